@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 
-#include <tutti/backend/host/kernels.hpp>
+#include <tutti/backend/cpu/kernels.hpp>
 #include <tutti/catch2.hpp>
 
 namespace host = tutti::detail::host;

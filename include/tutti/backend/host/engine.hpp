@@ -9,11 +9,11 @@
 #include <utility>
 #include <vector>
 
+#include <tutti/backend/cpu/kernels.hpp>
+#include <tutti/backend/cpu/scaled_sum.hpp>
+#include <tutti/backend/cpu/worker.hpp>
 #include <tutti/backend/host/algorithms.hpp>
-#include <tutti/backend/host/kernels.hpp>
-#include <tutti/backend/host/scaled_sum.hpp>
 #include <tutti/backend/host/survivors.hpp>
-#include <tutti/backend/host/worker.hpp>
 #include <tutti/comm/backend.hpp>
 #include <tutti/core/lazy.hpp>
 #include <tutti/launch/rendezvous.hpp>

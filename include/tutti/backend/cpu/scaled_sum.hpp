@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <span>
 
-#include <tutti/backend/host/kernels.hpp>
+#include <tutti/backend/cpu/kernels.hpp>
 
 namespace tutti::detail::host {
 
