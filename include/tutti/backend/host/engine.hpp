@@ -171,8 +171,8 @@ class Engine {
 
  private:
   static constexpr const char* one_machine_only =
-      "this job spans machines, but tutti::Host shares memory on one; use tutti::Nccl, or start all ranks "
-      "here";
+      "this job spans machines, but tutti::Host shares memory on one; use tutti::Mpi for CPUs or "
+      "tutti::Nccl for GPUs, or start all ranks here";
 
   /// Waits until all ranks have attached. Whenever a failure comes, either all of them throw or none does,
   /// so that the survivors of a shrink never end up in different communicators.
