@@ -38,6 +38,7 @@ mount -t tmpfs tmpfs /run
 mkdir -p $home/{bin,alpha/shm,beta/shm}
 ln -s "$(realpath "$0")" $home/bin/on
 PATH=$home/bin:$PATH
+export TUTTI_DOUBLE_NETWORK=$home
 ip link set lo up
 ip netns add alpha
 ip netns add beta

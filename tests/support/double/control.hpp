@@ -4,6 +4,8 @@
 // starts with "violation" to stderr, and aborts the process.
 //
 //   TUTTI_DOUBLE_DEVICES       the number of devices (8)
+//   TUTTI_DOUBLE_FIRST_DEVICE  which of the machine's devices this process sees as its device 0 (0)
+//   TUTTI_DOUBLE_NETWORK       a folder through which ranks in different network namespaces connect
 //   TUTTI_DOUBLE_SEED          decides the delays, the order in groups and when ncclInProgress comes (1)
 //   TUTTI_DOUBLE_SM            the compute capability (90)
 //   TUTTI_DOUBLE_NCCL_VERSION  what ncclGetVersion reports, such as 21805; newer features then fail

@@ -1,4 +1,6 @@
 // NCCL's entry points that make communicators.
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <random>
@@ -61,8 +63,11 @@ struct Seat {
 };
 
 Seat seat_of_this_thread() {
-  const char* const host = std::getenv("NCCL_HOSTID");
-  return {std::hash<std::string_view>{}(host == nullptr ? "" : host), this_thread.device};
+  char name[256]{};
+  gethostname(name, sizeof name - 1);
+  const char* const claimed = std::getenv("NCCL_HOSTID");
+  return {std::hash<std::string_view>{}(claimed == nullptr ? name : claimed),
+          setting("TUTTI_DOUBLE_FIRST_DEVICE", 0) + this_thread.device};
 }
 
 void meet(Communicator& comm, Seat seat) {

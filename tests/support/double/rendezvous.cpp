@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdlib>
 #include <cstring>
 #include <system_error>
 
@@ -37,7 +38,11 @@ class Address {
   explicit Address(std::uint64_t name) {
     address_.sun_family = AF_UNIX;
     const std::string text = "tutti-double-" + std::to_string(name);
-    std::ranges::copy(text, address_.sun_path + 1);  // A leading zero makes the name abstract.
+    const char* const folder = std::getenv("TUTTI_DOUBLE_NETWORK");
+    // A leading zero makes the name abstract. That leaves no file, but no other network namespace sees it.
+    const std::string path = folder == nullptr ? '\0' + text : folder + ('/' + text);
+    if (path.size() >= sizeof address_.sun_path) violation("TUTTI_DOUBLE_NETWORK is too long");
+    std::ranges::copy(path, address_.sun_path);
   }
 
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address_); }
