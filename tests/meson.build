@@ -27,6 +27,13 @@ support_dep = declare_dependency(
 # is compiled where `init` is called, in suite.cpp, and is optimised.
 quickly = ['optimization=0']
 
+# Joins a program's files into one, as in custom_target(input: files, output: 'name.cpp', kwargs: batch).
+batch = {'command': [find_program('support/batch.py'), '@OUTPUT@', '@INPUT@']}
+
+# The suite `world` installs and compiles much, so it runs only when asked for: meson test --suite world.
+# Its programs say `build_by_default: false`.
+add_test_setup('default', exclude_suites: 'world', is_default: true)
+
 # Each folder adds its files to these lists.
 unit_sources = files('support/harness_test.cpp')  # need no back end, or only Host
 unit_libraries = []
@@ -38,16 +45,19 @@ foreach folder : ['core', 'sharding', 'launch', 'comm', 'memory', 'collectives',
   subdir(folder)
 endforeach
 
-test_options = {'workdir': top, 'timeout': 600}
+test_options = {'workdir': top, 'timeout': 600, 'priority': 1}  # the long ones start first
 
-host_start = static_library('host_start', optimised_sources, dependencies: support_dep)
+host_start = static_library(
+  'host_start',
+  custom_target(input: optimised_sources, output: 'host_start.cpp', kwargs: batch),
+  dependencies: support_dep,
+)
 host_tests = executable(
   'host_tests',
-  unit_sources + suite_sources,
+  custom_target(input: unit_sources + suite_sources, output: 'host_tests.cpp', kwargs: batch),
   link_whole: host_start,
   link_with: unit_libraries,
   dependencies: support_dep,
-  cpp_pch: 'support/precompiled/suite.hpp',
   override_options: quickly,
 )
 test('host', host_tests, depends: tutti_run, env: {'TUTTI_RUN': tutti_run.full_path()}, kwargs: test_options)
@@ -57,15 +67,14 @@ if has_cuda
   on_nccl = declare_dependency(compile_args: '-DSUITE_ON_NCCL', dependencies: [support_dep, cuda_headers_dep])
   nccl_suite = static_library(
     'nccl_suite',
-    suite_sources + gpu_sources + files('support/suite.cpp'),
+    custom_target(input: [suite_sources, gpu_sources, 'support/suite.cpp'], output: 'nccl_suite.cpp', kwargs: batch),
     dependencies: on_nccl,
-    cpp_pch: 'support/precompiled/suite.hpp',
     override_options: quickly,
   )
   # The same objects are linked twice: with the double, and with the real libraries.
   nccl_double_tests = executable(
     'nccl_double_tests',
-    double_sources + double_tests,
+    custom_target(input: double_sources + double_tests, output: 'nccl_double_tests.cpp', kwargs: batch),
     link_whole: nccl_suite,
     dependencies: [on_nccl, double_dep],
     override_options: quickly,

@@ -1,6 +1,6 @@
 #include "support/suite.hpp"
 
-float* scratch_in_plugin();
+extern float* scratch_in_plugin();
 
 TEST_CASE("a shared library with hidden visibility has the same pool, and sees what calls hold") {
   support::on_world(1, [](support::Comm& world) {

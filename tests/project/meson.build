@@ -1,6 +1,6 @@
 python = find_program('python3')
 test('tree', python, args: files('tree.py'), workdir: top)
-test('subproject', find_program('subproject.sh'), workdir: top, timeout: 300, suite: 'compiler')
+test('subproject', find_program('subproject.sh'), workdir: top, timeout: 300, suite: 'world')
 test(
   'must-not-compile',
   python,
@@ -14,7 +14,11 @@ if has_cuda
   # Parts of the suite, built against variants of the back end.
   oldest_nccl_tests = executable(
     'oldest_nccl_tests',
-    ['../collectives/moves_test.cpp', '../backend/nccl/registration_test.cpp', '../support/suite.cpp'],
+    custom_target(
+      input: ['../collectives/moves_test.cpp', '../backend/nccl/registration_test.cpp', '../support/suite.cpp'],
+      output: 'oldest_nccl_tests.cpp',
+      kwargs: batch,
+    ),
     include_directories: '../support/variants/nccl-2.18',
     dependencies: [on_nccl, double_dep],
     override_options: quickly,
@@ -23,7 +27,7 @@ if has_cuda
 
   dropped_wait_tests = executable(
     'dropped_wait_tests',
-    ['../comm/streams_test.cpp', '../support/suite.cpp'],
+    custom_target(input: ['../comm/streams_test.cpp', '../support/suite.cpp'], output: 'dropped_wait_tests.cpp', kwargs: batch),
     cpp_args: ['-include', top / 'tests/support/variants/drop_wait.hpp'],
     dependencies: [on_nccl, double_dep],
     override_options: quickly,
