@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <climits>
+#include <clocale>
 #include <cstdlib>
 #include <cstring>
 #include <optional>
@@ -73,11 +74,27 @@ inline const char* reason_of(const Error& error) { return std::strchr(error.what
   raise(Fault::argument, {name, " is ", in_quotes(value), ", but must be 0 or 1"});
 }
 
+/// The number that the whole text spells, whatever the locale; else 0. A null or a blank must follow the
+/// text.
+[[gnu::cold]] inline double decimal_in(std::string_view text) {
+  double number = 0;
+#ifdef __cpp_lib_to_chars
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), number).ptr;
+#else  // libc++ before 20 reads only integers
+  char* end = nullptr;
+  if (const locale_t plain = newlocale(LC_ALL_MASK, "C", nullptr)) {
+    number = strtod_l(text.data(), &end, plain);
+    freelocale(plain);
+  }
+#endif
+  return end == text.data() + text.size() ? number : 0;
+}
+
 [[gnu::cold]] inline Milliseconds default_timeout() {
   const auto value = text_variable("TUTTI_TIMEOUT");
   if (!value) return Milliseconds{600'000};
-  double seconds = 0;
-  if (std::from_chars(value->begin(), value->end(), seconds).ptr != value->end() || !(seconds >= 0.001)) {
+  const double seconds = decimal_in(*value);
+  if (!(seconds >= 0.001)) {
     raise(Fault::argument,
           {"TUTTI_TIMEOUT is ", in_quotes(*value), ", but must be a number of seconds, from 0.001 up"});
   }
