@@ -41,7 +41,7 @@ optimised_sources = files('support/suite.cpp')
 suite_sources = []  # the one suite, compiled for each back end
 double_sources = []  # look into the double of CUDA and NCCL
 gpu_sources = []  # particular to Nccl, and run on the double and on real GPUs alike
-foreach folder : ['core', 'sharding', 'launch', 'comm', 'memory', 'collectives', 'parallel', 'checkpoint', 'backend', 'faults']
+foreach folder : ['core', 'sharding', 'launch', 'comm', 'memory', 'collectives', 'tensors', 'parallel', 'checkpoint', 'backend', 'faults']
   subdir(folder)
 endforeach
 
@@ -86,4 +86,5 @@ endif
 if get_option('tests') == 'all'
   subdir('project')
   subdir('bench')
+  subdir('tensors/world')
 endif

@@ -10,6 +10,12 @@
 #include <thrust/device_vector.h>
 
 #include <tutti/nccl.hpp>
+
+#include "../tensors/mdspan_cases.hpp"
+
+using tensors::EveryOther;
+template <std::semiregular Accessor>
+using Vector = cuda::std::mdspan<float, cuda::std::dextents<int, 1>, cuda::std::layout_right, Accessor>;
 #endif
 
 // clang-format off
@@ -64,11 +70,17 @@ void on_gpu(tutti::Communicator<tutti::Nccl>& gpu, tutti::Communicator<tutti::Ho
   tutti::all_reduce(gpu, floats);                          // the_buffer_is_in_host_memory
   tutti::all_reduce(gpu, on_device, tutti::view(floats));  // the_buffer_is_in_host_memory
   tutti::all_reduce(host, on_device);                      // the_buffer_is_in_device_memory
+  tutti::all_reduce(gpu, cuda::std::array<float, 2>{});    // the_buffer_is_in_host_memory
+  tutti::all_reduce(gpu, Vector<EveryOther>{});            // the_mdspan_has_an_accessor
+  tutti::all_reduce(gpu, on_device, Vector<EveryOther>{}); // the_mdspan_has_an_accessor
   tutti::all_reduce(gpu, std::span<__half2>{});            // the_element_type_has_no_dtype
 #else
   tutti::all_reduce(host, floats);
   tutti::all_reduce(gpu, on_device, tutti::view(on_device));
   tutti::all_reduce(gpu, on_device);
+  tutti::all_reduce(host, cuda::std::array<float, 2>{});
+  tutti::all_reduce(gpu, Vector<cuda::std::default_accessor<float>>{});
+  tutti::all_reduce(gpu, on_device, Vector<cuda::std::default_accessor<float>>{});
   tutti::broadcast(gpu, std::span<__half2>{}, 0);
 #endif
 }

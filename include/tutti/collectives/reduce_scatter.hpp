@@ -21,8 +21,8 @@ template <Target To, ReadableOn<To> In, WritableOn<To> Out>
 auto reduce_scatter(To&& to, In&& in, Out&& out, Reduction op, Dim dim, Site site = Site::current()) {
   using namespace detail;
   const Op call{.kind = Kind::reduce_scatter, .reduction = op, .kernel = kernel_for<To, In>(), .site = site};
-  return submit(to, Along{to, "reduce_scatter", site}.cutting(with_buffers(to, call, in, out), shape_of(in),
-                                                              shape_of(out), dim));
+  const Op whole = with_buffers(to, call, in, out);
+  return submit(to, Along{to, "reduce_scatter", site}.cutting(whole, shape_of(in), shape_of(out), dim));
 }
 
 /// The sum along a dimension.

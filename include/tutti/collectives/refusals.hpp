@@ -12,6 +12,7 @@ namespace detail {
 enum class Because {
   nothing,
   the_argument_is_not_a_contiguous_buffer_with_data_and_size,
+  the_mdspan_has_an_accessor_that_is_not_a_plain_pointer,
   the_output_buffer_is_const,
   the_buffers_have_different_element_types,
   the_element_type_has_no_dtype_so_it_can_be_moved_but_not_reduced,
@@ -40,7 +41,8 @@ template <Target To, Use use, Argument T>
 consteval Because fault_of_buffer() {
   using enum Because;
   if constexpr (!Buffer<T>) {
-    return the_argument_is_not_a_contiguous_buffer_with_data_and_size;
+    return Mdspan<T> ? the_mdspan_has_an_accessor_that_is_not_a_plain_pointer
+                     : the_argument_is_not_a_contiguous_buffer_with_data_and_size;
   } else {
     if (!Transferable<ElementOf<T>>) return the_elements_are_pointers_or_not_trivially_copyable;
     if (use.reduces && std::same_as<ElementOf<T>, bool>)
@@ -63,6 +65,8 @@ consteval Because fault_of_call() {
   using enum Because;
   if constexpr (constexpr Because fault = fault_of_buffer<To, use, First>(); fault != nothing) {
     return fault;
+  } else if constexpr (Mdspan<Second> && !Buffer<Second>) {
+    return fault_of_buffer<To, use, Second>();
   } else if constexpr (Buffer<Second>) {
     if (!SameElement<First, Second>) return the_buffers_have_different_element_types;
     return Writable<Second> ? fault_of_buffer<To, use, Second>() : the_output_buffer_is_const;

@@ -181,6 +181,7 @@ auto reduce_scatter_v(To&& to, In&& in, Out&& out, Reduction op = sum, Site site
   using namespace detail;
   checked_ahead(to, Origin::reduce_scatter_v, site, in);
   checked_ahead(to, Origin::reduce_scatter_v, site, out);
+  with_buffers(to, {.kind = Kind::reduce, .origin = Origin::reduce_scatter_v, .site = site}, in, out);
   return reduce_scatter_v(to, in, out, output_counts(state_at(to, site), count_of(in), count_of(out), site),
                           op, site);
 }

@@ -144,6 +144,14 @@ template <Target To, Buffer In, Buffer Out>
   return op;
 }
 
+/// The same where a dtype is known only at run time. memory/any_view.hpp, which such buffers bring, has the
+/// rest.
+template <Target To, Buffer In, Buffer Out>
+  requires RunTimeTyped<In> || RunTimeTyped<Out>
+Op with_buffers(const To& to, Op op, In& in, Out& out) {
+  return with_run_time_types(to, op, in, out);
+}
+
 template <Target To, Buffer T>
 constexpr Kernel kernel_for() {
   return BackendOf<To>::Engine::template kernel<dtype_v<ElementOf<T>>>();

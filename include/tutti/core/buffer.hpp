@@ -44,18 +44,46 @@ template <class T>
 concept SurelyBorrows = Borrows<T> && (std::ranges::enable_borrowed_range<T> || requires(const T& span) { span.subspan(0); } ||
                                        requires(const T& view) { *view.data() = *view.data(); });
 
+/// A pointer that yields a proxy, not a reference, points where the host cannot read.
+template <class Pointer>
+concept DevicePointer = FancyPointer<Pointer> && !std::is_reference_v<decltype(*std::declval<Pointer>())>;
+
 template <HasDataAndSize T>
 consteval Memory apparent_memory() {
-  using Pointer = decltype(std::data(std::declval<T&>()));
-  if constexpr (FancyPointer<Pointer>) {
-    // A pointer that yields a proxy, not a reference, points where the host cannot read.
-    if (!std::is_reference_v<decltype(*std::declval<Pointer>())>) return Memory::device;
-  }
+  if (DevicePointer<decltype(std::data(std::declval<T&>()))>) return Memory::device;
   constexpr bool is_array = std::is_array_v<T> || requires { std::tuple_size<T>::value; };
   return is_array || StandardAllocated<T> ? Memory::host : Memory::unknown;
 }
 
+/// The standard's `mdspan`, or a library's. It is known by its members, so that nobody pays for its header.
+template <class T>
+concept Mdspan = !HasDataAndSize<T> && requires(T& span) {
+  span.data_handle();
+  span.accessor();
+  span.mapping().required_span_size();
+};
+
+/// The accessor that the same library's `mdspan` has by default.
+template <template <class...> class Span, Object T, Object Extents, Object... Policies>
+typename Span<T, Extents>::accessor_type default_accessor_of(const Span<T, Extents, Policies...>&);
+
+/// One whose elements are simply those at its pointer. An accessor says so by converting to the default one.
+template <class T>
+concept PlainMdspan =
+    Mdspan<T> && std::same_as<typename T::reference, typename T::element_type&> &&
+    std::convertible_to<typename T::data_handle_type, typename T::element_type*> &&
+    std::convertible_to<typename T::accessor_type, decltype(detail::default_accessor_of(std::declval<T&>()))>;
+
+/// The element of a tensor whose dtype is known only at run time. It passes the checks at compile time, and
+/// memory/any_view.hpp makes them when it is called.
+enum class Untyped : unsigned char {};
+
 }  // namespace detail
+
+template <>
+struct dtype_traits<detail::Untyped> {
+  static constexpr DType value = DType::uint8;
+};
 
 /// Specialise this to make any class a buffer, or to state where its memory is. It needs static
 /// `data(buffer)` and `size(buffer)`. It may add `shape(buffer)`, a `Memory memory`, and `bool borrowed`
@@ -84,7 +112,21 @@ struct buffer_traits<T> {
   }
 };
 
-/// Contiguous elements: anything with `data()` and `size()`, or with `buffer_traits`.
+template <detail::Object T>
+  requires detail::PlainMdspan<T>
+struct buffer_traits<T> {
+  static constexpr bool borrowed = true;
+
+  static constexpr typename T::element_type* data(const T& span) { return span.data_handle(); }
+  static constexpr std::size_t size(const T& span) { return static_cast<std::size_t>(span.size()); }
+  static constexpr Shape shape(const T& span) {
+    Shape extents;
+    for (std::size_t axis = 0; axis != T::rank(); ++axis) extents.push_back(span.extent(axis));
+    return extents;
+  }
+};
+
+/// Contiguous elements: anything with `data()` and `size()`, an `mdspan`, or a class with `buffer_traits`.
 template <class T>
 concept Buffer = requires(std::remove_reference_t<T>& buffer) {
   { buffer_traits<std::remove_cvref_t<T>>::data(buffer) } -> detail::RawPointer;
@@ -123,6 +165,9 @@ consteval Memory memory_of() {
 template <class T>
 concept Lasting = std::is_lvalue_reference_v<T> || requires { requires TraitsOf<T>::borrowed; };
 
+template <class T>
+concept RunTimeTyped = Buffer<T> && std::same_as<std::remove_cv_t<AccessOf<T>>, Untyped>;
+
 }  // namespace detail
 
 /// A buffer's element type, without const.
@@ -133,10 +178,12 @@ using ElementOf = std::remove_cv_t<detail::AccessOf<T>>;
 template <class T>
 concept Writable = Buffer<T> && !std::is_const_v<detail::AccessOf<T>>;
 
-/// Buffers of one element type, or of two names for one dtype, like `long` and `long long`.
+/// Buffers of one element type, or of two names for one dtype, like `long` and `long long`. A dtype that is
+/// known only at run time is compared then.
 template <class A, class B>
-concept SameElement = std::same_as<ElementOf<A>, ElementOf<B>> ||
-                      (Reducible<ElementOf<A>> && dtype_v<ElementOf<A>> == dtype_v<ElementOf<B>> &&
-                       sizeof(ElementOf<A>) == sizeof(ElementOf<B>));
+concept SameElement =
+    std::same_as<ElementOf<A>, ElementOf<B>> || detail::RunTimeTyped<A> || detail::RunTimeTyped<B> ||
+    (Reducible<ElementOf<A>> && dtype_v<ElementOf<A>> == dtype_v<ElementOf<B>> &&
+     sizeof(ElementOf<A>) == sizeof(ElementOf<B>));
 
 }  // namespace tutti

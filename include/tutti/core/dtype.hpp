@@ -103,8 +103,9 @@ concept Borrows = std::is_trivially_destructible_v<T> && requires(T& object, con
 
 /// Its bytes would mean nothing in another process.
 template <class T>
-concept HoldsAddress = std::is_pointer_v<std::remove_all_extents_t<T>> || std::is_member_pointer_v<T> ||
-                       (Borrows<T> && sizeof(T) >= sizeof(void*));
+concept HoldsAddress =
+    std::is_pointer_v<std::remove_all_extents_t<T>> || std::is_member_pointer_v<T> ||
+    (Borrows<T> && sizeof(T) >= sizeof(void*)) || requires(T& mdspan) { mdspan.data_handle(); };
 
 }  // namespace detail
 

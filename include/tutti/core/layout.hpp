@@ -113,11 +113,32 @@ constexpr bool is_row_major(const Shape& shape, const Shape& strides) {
   return true;
 }
 
+template <Mdspan T>
+constexpr bool is_row_major(const T& span) {
+  if (span.size() == 0) return true;
+  // A layout may also leave room before its first element.
+  if (static_cast<std::size_t>(span.mapping().required_span_size()) != span.size()) return false;
+  if constexpr (T::rank() == 0) {
+    return true;
+  } else if constexpr (requires { span.mapping().stride(0); }) {
+    if (!span.is_strided()) return false;
+    std::size_t expected = 1;
+    for (std::size_t axis = T::rank(); axis-- > 0; expected *= static_cast<std::size_t>(span.extent(axis))) {
+      if (span.extent(axis) != 1 && static_cast<std::size_t>(span.stride(axis)) != expected) return false;
+    }
+    return true;
+  } else {
+    return false;
+  }
+}
+
 /// False if the type exposes strides, and they show gaps or a transposition.
 template <Buffer T>
 constexpr bool is_contiguous([[maybe_unused]] T& buffer) {
   if constexpr (requires { bool{buffer.is_contiguous()}; }) {
     return buffer.is_contiguous();
+  } else if constexpr (PlainMdspan<T>) {
+    return is_row_major(buffer);
   } else if constexpr (Strided<T>) {
     static_assert(
         Shaped<T>,

@@ -24,6 +24,7 @@ struct Region {
 /// The const goes: the concepts have already seen to it that only writable buffers are written.
 template <Buffer T>
 Region region_of(T& buffer) {
+  static_assert(!RunTimeTyped<T>, "tutti: this call needs the element type; give it tutti::view<T>(tensor)");
   return {static_cast<std::byte*>(const_cast<void*>(static_cast<const void*>(data_of(buffer)))),
           count_of(buffer) * sizeof(ElementOf<T>)};
 }

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <type_traits>
 
 #include <tutti/core/buffer.hpp>
 #include <tutti/core/layout.hpp>
@@ -64,7 +65,7 @@ struct buffer_traits<View<T, memory>> : detail::OwnBufferTraits<memory, true> {}
 
 /// The buffer's elements under a shape, which must have as many.
 template <Buffer T>
-  requires detail::Lasting<T>
+  requires detail::Lasting<T> && (!detail::RunTimeTyped<T>)
 constexpr auto view(T&& buffer, const Shape& shape, Site site = Site::current()) {
   if (!detail::is_contiguous(buffer)) detail::refuse("view", site, {detail::strided_buffer});
   if (element_count(shape, site) != detail::count_of(buffer)) {
@@ -77,15 +78,24 @@ constexpr auto view(T&& buffer, const Shape& shape, Site site = Site::current())
 
 /// The buffer's elements under the shape that it has.
 template <Buffer T>
-  requires detail::Lasting<T>
+  requires detail::Lasting<T> && (!detail::RunTimeTyped<T>)
 constexpr auto view(T&& buffer, Site site = Site::current()) {
   return view(buffer, shape_of(buffer), site);
 }
 
 /// The elements at a raw pointer, under a shape or a count.
 template <detail::Object T>
+  requires(!detail::RunTimeTyped<T*>)
 constexpr View<T> view(T* const& data, const Shape& shape, Site site = Site::current()) {
   return {data, shape, site};
+}
+
+/// The same at one of Thrust's pointers, whose type tells the memory.
+template <detail::FancyPointer Pointer>
+  requires std::is_trivially_destructible_v<Pointer> && (!Buffer<Pointer>)
+constexpr auto view(const Pointer& data, const Shape& shape, Site site = Site::current()) {
+  constexpr Memory memory = detail::DevicePointer<Pointer> ? Memory::device : Memory::unknown;
+  return View<std::remove_pointer_t<decltype(data.get())>, memory>{data.get(), shape, site};
 }
 
 }  // namespace tutti
