@@ -11,8 +11,11 @@ namespace tutti {
 /// The back end for CUDA devices, on any number of machines. A call is enqueued on a stream, and the host
 /// goes on.
 struct [[gnu::visibility("default")]] Nccl {  // so that shared libraries agree on its pool
+  /// What `comm.on` takes.
   using Stream = cudaStream_t;
+  /// What runs the calls. Its members are not for users.
   using Engine = detail::nccl::Engine;
+  /// Where a call's buffers must be.
   static constexpr Memory memory = Memory::device;
   /// The legacy default stream, whatever the compiler's flags.
   static Stream default_stream() { return cudaStreamLegacy; }

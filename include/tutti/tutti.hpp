@@ -12,8 +12,11 @@ namespace tutti {
 struct [[gnu::visibility("default")]] Host {  // so that shared libraries agree on its pool
   /// A placeholder, so that generic code compiles: the host's one stream is the calling thread.
   using Stream = detail::host::Stream;
+  /// What runs the calls. Its members are not for users.
   using Engine = detail::host::Engine<>;
+  /// Where a call's buffers must be.
   static constexpr Memory memory = Memory::host;
+  /// The one stream.
   static Stream default_stream() { return {}; }
 };
 

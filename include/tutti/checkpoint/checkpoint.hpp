@@ -45,6 +45,7 @@ class Checkpoint {
     return all;
   }
 
+  /// Whether it has a tensor of this name.
   [[nodiscard]] bool contains(std::string_view name) const { return catalog_.contains(name); }
 
   /// The shape of the whole tensor, however it was sharded.

@@ -18,9 +18,9 @@ namespace tutti {
 
 /// How far one call of `Checkpoint::load` has come. The bytes are those of this rank's slices, as stored.
 struct LoadProgress {
-  std::string_view tensor;
-  std::uint64_t bytes_done = 0;
-  std::uint64_t bytes_total = 0;
+  std::string_view tensor;        ///< the name of the one being read
+  std::uint64_t bytes_done = 0;   ///< of all tensors of the call
+  std::uint64_t bytes_total = 0;  ///< what `bytes_done` ends at
 };
 
 namespace detail {

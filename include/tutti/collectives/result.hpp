@@ -15,6 +15,7 @@ class [[nodiscard]] Future {
  public:
   Future(Result result, Work work) : result_{std::move(result)}, work_{std::move(work)} {}
   Future(Future&&) noexcept = default;
+  /// Waits for the call that this one held, as `Work::wait` does.
   Future& operator=(Future&& other) noexcept {
     // First, as it waits for the call that writes the old result.
     static_cast<void>(work_ = std::move(other.work_));

@@ -24,7 +24,9 @@ class Counts {
   template <std::integral Number>
   Counts(const std::initializer_list<Number>& list) : Counts{list.begin(), list.size()} {}
 
+  /// How many counts there are.
   [[nodiscard]] std::size_t size() const { return size_; }
+  /// One rank's count.
   std::int64_t operator[](int rank) const { return read_(values_, rank); }
 
  private:
@@ -42,8 +44,8 @@ class Counts {
 /// The ranks' parts of different sizes, one after another, and how many elements each has.
 template <Transferable T, Memory memory>
 struct Uneven {
-  Array<T, memory> values;
-  std::vector<std::size_t> counts;
+  Array<T, memory> values;          ///< all parts, in rank order
+  std::vector<std::size_t> counts;  ///< the elements in each rank's part
 };
 
 namespace detail {

@@ -23,6 +23,7 @@ namespace tutti {
 template <Backend B>
 class Communicator {
  public:
+  /// What `on` takes: a `cudaStream_t` on `Nccl`.
   using Stream = typename B::Stream;
 
   explicit Communicator(std::unique_ptr<typename B::Engine> engine)

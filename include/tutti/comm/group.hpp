@@ -30,7 +30,9 @@ class Group {
     if (!batch_->empty() && std::uncaught_exceptions() == exceptions_) static_cast<void>(launch());
   }
 
+  /// This rank's number in the target's communicator.
   [[nodiscard]] int rank() const { return target_.rank(); }
+  /// The number of ranks in the target's communicator.
   [[nodiscard]] int size() const { return target_.size(); }
 
   /// Records a call for another communicator or stream in this group.

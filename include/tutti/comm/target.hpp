@@ -91,11 +91,13 @@ concept OrderedTarget = Target<To> && detail::mode_of<To> == detail::Mode::order
 template <Target To>
 using BackendOf = typename detail::TraitsOfRoute<To>::Type;
 
-/// What `comm.on(stream)` returns. It must not outlive the communicator.
+/// What `comm.on(stream)` returns: a Target with `rank()`, `size()`, `stream()` and `async()`. It must not
+/// outlive the communicator.
 template <Backend B>
 using OnStream = detail::Route<B, detail::Mode::ordered>;
 
-/// What `comm.async()` returns. It must not outlive the communicator.
+/// What `comm.async()` returns: a Target with `rank()`, `size()` and `stream()`. It must not outlive the
+/// communicator.
 template <Backend B>
 using Async = detail::Route<B, detail::Mode::overlapped>;
 

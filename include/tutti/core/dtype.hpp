@@ -81,6 +81,7 @@ consteval DType builtin_dtype() {
 /// Specialise this to register an element type that consists of one or more values of a dtype.
 template <detail::Object T>
 struct dtype_traits {
+  /// The dtype of the values that a `T` consists of; `opaque` if it has none.
   static constexpr DType value = detail::builtin_dtype<T>();
 };
 

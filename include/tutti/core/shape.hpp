@@ -12,14 +12,15 @@ namespace tutti {
 /// The most dimensions that a tensor can have.
 inline constexpr std::size_t max_dimensions = 8;
 
-/// The extents of a row-major tensor, outermost first. `Shape{}` is a scalar.
+/// The extents of a row-major tensor, outermost first. `Shape{}` is a scalar. It is built from any
+/// integers or a range of them, and has `size`, `empty`, `[]`, `push_back`, `begin`, `end` and `==`.
 struct Shape : detail::InlineVector<std::int64_t, max_dimensions> {
   using InlineVector::InlineVector;
 };
 
 /// The dimension along which a collective joins or cuts. A negative one counts from the end.
 struct Dim {
-  int index = 0;
+  int index = 0;  ///< 0 is the outermost, and -1 the innermost
 };
 
 /// The shape as "[2, 3]".

@@ -18,10 +18,15 @@ class View {
   constexpr View(T* data, const Shape& shape, Site site = Site::current())
       : data_{data}, size_{element_count(shape, site)}, shape_{shape} {}
 
+  /// The first element.
   [[nodiscard]] constexpr T* data() const { return data_; }
+  /// The number of elements.
   [[nodiscard]] constexpr std::size_t size() const { return size_; }
+  /// Whether it has no elements.
   [[nodiscard]] constexpr bool empty() const { return size_ == 0; }
+  /// The extents, outermost first.
   [[nodiscard]] constexpr const Shape& shape() const { return shape_; }
+  /// The elements in row-major order. The host cannot read through these in device memory.
   [[nodiscard]] constexpr T* begin() const { return data_; }
   [[nodiscard]] constexpr T* end() const { return data_ + size_; }
 

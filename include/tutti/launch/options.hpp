@@ -15,11 +15,13 @@ struct Options {
   std::chrono::milliseconds timeout = detail::default_timeout();
   /// The communicator's name in messages and traces.
   std::string name{};
-  /// This rank's number and the number of ranks, in place of the launcher's.
+  /// This rank's number, in place of the launcher's.
   std::optional<int> rank{};
+  /// The number of ranks, in place of the launcher's.
   std::optional<int> size{};
   /// Where rank 0 listens, in place of `MASTER_ADDR` and `MASTER_PORT`: "host", "host:port" or "[::1]:port".
   std::string address{};
+  /// Rank 0's port, in place of the one in `address` or `MASTER_PORT`.
   std::optional<int> port{};
   /// The CUDA device, in place of the local rank.
   std::optional<int> device{};

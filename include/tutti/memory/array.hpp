@@ -17,17 +17,23 @@ class Array {
   Array(detail::Allocation owner, const Shape& shape)
       : owner_{std::move(owner)}, view_{reinterpret_cast<T*>(owner_.get()), shape} {}
   Array(Array&& other) noexcept : owner_{std::move(other.owner_)}, view_{std::exchange(other.view_, {})} {}
+  /// Lets go of its own elements and takes the other's, leaving that one empty.
   Array& operator=(Array&& other) noexcept {
     owner_ = std::move(other.owner_);
     view_ = std::exchange(other.view_, {});
     return *this;
   }
 
+  /// The first element.
   [[nodiscard]] T* data() { return view_.data(); }
   [[nodiscard]] const T* data() const { return view_.data(); }
+  /// The number of elements.
   [[nodiscard]] std::size_t size() const { return view_.size(); }
+  /// Whether it has no elements.
   [[nodiscard]] bool empty() const { return view_.empty(); }
+  /// The extents, outermost first.
   [[nodiscard]] const Shape& shape() const { return view_.shape(); }
+  /// The elements in row-major order. The host cannot read through these in device memory.
   [[nodiscard]] T* begin() { return view_.begin(); }
   [[nodiscard]] T* end() { return view_.end(); }
   [[nodiscard]] const T* begin() const { return view_.begin(); }

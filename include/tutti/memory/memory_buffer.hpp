@@ -37,12 +37,12 @@ struct buffer_traits<Scratch<T, memory>> : detail::OwnBufferTraits<memory, true>
 
 /// What the pool holds for one name, dtype and device.
 struct PoolEntry {
-  std::string name;
-  DType dtype;
-  int device;
-  bool symmetric;
-  std::size_t blocks;
-  std::size_t bytes;
+  std::string name;    ///< as given to `get`
+  DType dtype;         ///< of its elements
+  int device;          ///< 0 in host memory
+  bool symmetric;      ///< whether `get_symmetric` made it
+  std::size_t blocks;  ///< more than one if a request came while a call held a block
+  std::size_t bytes;   ///< of all its blocks
 };
 
 /// The process's pool of scratch memory on a back end. It is safe across threads, and is never destroyed.

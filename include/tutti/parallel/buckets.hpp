@@ -20,6 +20,7 @@ namespace tutti {
 struct BucketOptions {
   /// A bucket takes gradients until it holds this many bytes.
   std::size_t bucket_bytes = std::size_t{25} << 20;
+  /// How the ranks' gradients are combined.
   Reduction reduction = sum;
   /// Multiplies every value before the sum. Unless it is 1, the gradients are floats of 16 bits or more.
   double scale = 1;

@@ -14,12 +14,12 @@ namespace tutti {
 
 /// The Options of each group of a ParallelContext. What is left at its default comes from the world.
 struct MeshOptions {
-  Options ep{};
-  Options pp{};
-  Options dp{};
-  Options cp{};
-  Options tp{};
-  Options mp{};
+  Options ep{};  ///< of the expert-parallel group
+  Options pp{};  ///< of the pipeline-parallel group
+  Options dp{};  ///< of the data-parallel group
+  Options cp{};  ///< of the context-parallel group
+  Options tp{};  ///< of the tensor-parallel group
+  Options mp{};  ///< of the model-parallel group
 };
 
 /// This rank's communicators in a mesh. Groups with the same ranks and Options share one, which never is the
@@ -49,27 +49,37 @@ class ParallelContext {
     if (index >= detail::axis_count) detail::refuse("along", site, {"there is no axis number ", index});
     return *groups_[index];
   }
+  /// This rank's expert-parallel group.
   [[nodiscard]] const Communicator<B>& ep() const { return along(Axis::ep); }
+  /// This rank's pipeline-parallel group.
   [[nodiscard]] const Communicator<B>& pp() const { return along(Axis::pp); }
+  /// This rank's data-parallel group.
   [[nodiscard]] const Communicator<B>& dp() const { return along(Axis::dp); }
+  /// This rank's context-parallel group.
   [[nodiscard]] const Communicator<B>& cp() const { return along(Axis::cp); }
+  /// This rank's tensor-parallel group.
   [[nodiscard]] const Communicator<B>& tp() const { return along(Axis::tp); }
   /// The ranks that hold one copy of the model: those with this rank's dp and cp coordinates.
   [[nodiscard]] const Communicator<B>& mp() const { return *groups_[model]; }
+  /// The communicator that it was made from.
   [[nodiscard]] const Communicator<B>& world() const { return *world_; }
 
+  /// The number of ranks along each axis.
   [[nodiscard]] const Mesh& mesh() const { return mesh_; }
   /// Where this rank is.
   [[nodiscard]] const Coordinates& coordinates() const { return at_; }
 
-  /// This rank's neighbours in the pipeline, as ranks of `pp()`. Empty past either end.
+  /// The stage before this rank's, as a rank of `pp()`. Empty on the first.
   [[nodiscard]] std::optional<int> previous_stage() const {
     return is_first_stage() ? std::nullopt : std::optional{at_.pp - 1};
   }
+  /// The stage after this rank's, as a rank of `pp()`. Empty on the last.
   [[nodiscard]] std::optional<int> next_stage() const {
     return is_last_stage() ? std::nullopt : std::optional{at_.pp + 1};
   }
+  /// Whether this rank is at the start of the pipeline.
   [[nodiscard]] bool is_first_stage() const { return at_.pp == 0; }
+  /// Whether this rank is at the end of the pipeline.
   [[nodiscard]] bool is_last_stage() const { return at_.pp == mesh_.pp - 1; }
 
   /// The first and the last stage, which share a tied embedding; null on the stages between them.

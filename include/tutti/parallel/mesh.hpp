@@ -19,22 +19,22 @@ constexpr const char* name_of(Axis axis) {
 
 /// A place in the mesh.
 struct Coordinates {
-  int ep = 0;
-  int pp = 0;
-  int dp = 0;
-  int cp = 0;
-  int tp = 0;
+  int ep = 0;  ///< the rank in its expert-parallel group
+  int pp = 0;  ///< the rank in its pipeline-parallel group
+  int dp = 0;  ///< the rank in its data-parallel group
+  int cp = 0;  ///< the rank in its context-parallel group
+  int tp = 0;  ///< the rank in its tensor-parallel group
 
   friend constexpr bool operator==(const Coordinates&, const Coordinates&) = default;
 };
 
 /// The number of ranks along each axis. Neighbouring ranks differ in `tp`.
 struct Mesh {
-  int ep = 1;
-  int pp = 1;
-  int dp = 1;
-  int cp = 1;
-  int tp = 1;
+  int ep = 1;  ///< expert-parallel ranks
+  int pp = 1;  ///< pipeline-parallel ranks
+  int dp = 1;  ///< data-parallel ranks
+  int cp = 1;  ///< context-parallel ranks
+  int tp = 1;  ///< tensor-parallel ranks
 
   friend constexpr bool operator==(const Mesh&, const Mesh&) = default;
 };

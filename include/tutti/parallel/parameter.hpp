@@ -17,7 +17,7 @@ namespace tutti {
 
 /// What this rank holds of a sharded parameter, and the world ranks among which it is cut.
 struct Sharding : ShardedInfo {
-  std::vector<int> global_ranks{};
+  std::vector<int> global_ranks{};  ///< in the order of the group
 };
 
 /// How the copies of a tied parameter belong together.
@@ -30,21 +30,28 @@ struct TieOptions {
 
 /// A tie, and the world ranks that hold a copy.
 struct Tie : TieOptions {
-  std::vector<int> global_ranks{};
+  std::vector<int> global_ranks{};  ///< in the order of the group
 };
 
 /// One entry of Parameters. Its bytes are the user's, in the back end's memory.
 struct Parameter {
+  /// As given to `add`.
   std::string name{};
   /// The shape on this rank.
   Shape shape{};
+  /// The dtype of its values.
   DType dtype = DType::opaque;
+  /// Its values.
   std::span<std::byte> bytes{};
-  /// `opaque` and empty if it has no gradient.
+  /// `opaque` if it has no gradient.
   DType gradient_dtype = DType::opaque;
+  /// Its gradient; empty if it has none.
   std::span<std::byte> gradient_bytes{};
+  /// Empty unless it is marked as sharded.
   std::optional<Sharding> sharding{};
+  /// Empty unless it is marked as tied.
   std::optional<Tie> tie{};
+  /// Whether each tp rank applies it to a part of the sequence.
   bool sequence_parallel = false;
 
   /// The shape of the whole tensor.

@@ -67,8 +67,11 @@ class Parameters {
     insert(name, shape_of(values), elements_of(name, values, site), elements_of(name, gradient, site), site);
   }
 
+  /// The number of parameters on this rank.
   [[nodiscard]] std::size_t size() const { return model_.entries.size(); }
+  /// Whether this rank has a parameter of this name.
   [[nodiscard]] bool contains(std::string_view name) const { return model_.entries.contains(name); }
+  /// The parameter of this name. An unknown name is an ArgumentError.
   [[nodiscard]] const Parameter& at(std::string_view name, Site site = Site::current()) const {
     return model_.at(name, "Parameters::at", site);
   }

@@ -13,8 +13,8 @@ namespace tutti {
 
 /// A place in a counter-based random stream, as `curand_init(seed, subsequence, offset, &philox)` takes it.
 struct RngState {
-  std::uint64_t seed = 0;
-  std::uint64_t offset = 0;
+  std::uint64_t seed = 0;    ///< chooses the stream
+  std::uint64_t offset = 0;  ///< how many numbers of each subsequence have been taken
 
   friend constexpr bool operator==(const RngState&, const RngState&) = default;
 };
@@ -40,8 +40,8 @@ constexpr std::uint32_t philox(const RngState& state, std::uint64_t subsequence,
 
 /// A state of an RngTracker under its name.
 struct NamedRngState {
-  std::string name;
-  RngState state;
+  std::string name;  ///< as `RngScope` takes it
+  RngState state;    ///< where its stream stands
 
   friend bool operator==(const NamedRngState&, const NamedRngState&) = default;
 };

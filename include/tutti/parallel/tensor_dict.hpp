@@ -56,8 +56,11 @@ class TensorDict {
   /// Whether there was such an entry.
   bool erase(std::string_view name) { return entries_.erase(std::string{name}) != 0; }
 
+  /// The number of tensors and values.
   [[nodiscard]] std::size_t size() const { return entries_.size(); }
+  /// Whether it has no entries.
   [[nodiscard]] bool empty() const { return entries_.empty(); }
+  /// Whether it has a tensor or a value of this name.
   [[nodiscard]] bool contains(std::string_view name) const { return entries_.contains(name); }
 
   /// All names, sorted.

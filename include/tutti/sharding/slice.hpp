@@ -14,8 +14,8 @@ struct Slice {
   /// As `stop`: up to the end, whatever the extent.
   static constexpr std::int64_t to_end = INT64_MAX;
 
-  std::int64_t start = 0;
-  std::int64_t stop = to_end;
+  std::int64_t start = 0;      ///< the first index
+  std::int64_t stop = to_end;  ///< one past the last
 
   /// How many indices it selects from a dimension of this extent.
   [[nodiscard]] constexpr std::int64_t length(std::int64_t extent) const {
@@ -30,8 +30,8 @@ using Slices = detail::InlineVector<Slice, max_dimensions>;
 
 /// One box of a shard, and the box of the whole tensor that it holds.
 struct SlicesPair {
-  Slices local_slices{};
-  Slices global_slices{};
+  Slices local_slices{};   ///< within the shard
+  Slices global_slices{};  ///< within the whole tensor
 
   friend constexpr bool operator==(const SlicesPair&, const SlicesPair&) = default;
 };

@@ -28,6 +28,7 @@ struct SplitConfig {
   std::int64_t granule = 1;
   /// Whether a chunk with fewer granules than ranks, like key/value heads, is shared by neighbouring ranks.
   bool replicate = false;
+  /// What to do with granules that do not divide among the ranks.
   Remainder remainder = Remainder::refuse;
 
   friend constexpr bool operator==(const SplitConfig&, const SplitConfig&) = default;
@@ -35,9 +36,9 @@ struct SplitConfig {
 
 /// What one rank holds of a tensor. Local elements outside every pair are padding.
 struct ShardedInfo {
-  Shape local_shape{};
-  Shape unsharded_shape{};
-  SlicesPairs slices_pairs{};
+  Shape local_shape{};         ///< of this rank's shard, with its padding
+  Shape unsharded_shape{};     ///< of the whole tensor
+  SlicesPairs slices_pairs{};  ///< where the pieces of the shard lie in the whole
 
   friend constexpr bool operator==(const ShardedInfo&, const ShardedInfo&) = default;
 };
