@@ -96,6 +96,7 @@ TEST_CASE("each launcher's variables give a rank its place", "[launch]") {
     CHECK(place(slurm) == "3 of 8, local 2 at a name");
     CHECK(place(slurm + "|PMI_RANK=1|PMI_SIZE=4|MPI_LOCALRANKID=0" + master) ==
           "1 of 4, local 0 at ::1 port 7");
+    CHECK(place(slurm + "|PMI_RANK=3|PMI_SIZE=8") == "3 of 8, local 2 at a name");
     CHECK(place(slurm + "|OMPI_COMM_WORLD_RANK=1|OMPI_COMM_WORLD_SIZE=2|OMPI_COMM_WORLD_LOCAL_RANK=1") ==
           "1 of 2, local 1 at a name");
     CHECK(place(slurm + "|RANK=4|WORLD_SIZE=5" + master) == "4 of 5, local -1 at ::1 port 7");
@@ -225,6 +226,24 @@ TEST_CASE("a rank 0 that never arrives is named", "[launch]") {
   });
 }
 
+TEST_CASE("ranks that wait on loopback for another machine say so", "[launch]") {
+  unlaunched(2, [](int rank) {
+    const ReservedPort port;
+    set_environment(by_hand(rank, 2, port) + "|LOCAL_WORLD_SIZE=1|TUTTI_TIMEOUT=0.1");
+    check_throws<tutti::TimeoutError>([] { start(); }, {"MASTER_ADDR is a loopback address"});
+  });
+}
+
+TEST_CASE("a rank 0 that may not open a file for each rank says so at once", "[launch]") {
+  const ReservedPort port;
+  unlaunched(1, [&](int) {
+    set_environment(by_hand(0, 200, port));
+    const rlimit few{100, 100};
+    REQUIRE(::setrlimit(RLIMIT_NOFILE, &few) == 0);
+    check_throws<tutti::BackendError>([] { start(); }, {"200 ranks, but its hard limit is 100", "ulimit"});
+  });
+}
+
 TEST_CASE("a rank that dies at the meeting fails it, and the job restarts on the same port", "[launch]") {
   const ReservedPort port;
   const int victim = GENERATE(0, 1);
@@ -343,18 +362,35 @@ TEST_CASE("shared memory is offered to its user alone, and only until all have i
   });
 }
 
-TEST_CASE("ranks meet at the store of torchrun's agent, across restarts", "[launch]") {
+TEST_CASE("ranks meet at the store of torchrun's agent, whatever earlier attempts left there", "[launch]") {
   const ReservedPort port;
   const Descriptor listener = tutti::detail::listen_at(port.at);
-  const auto meet = [&](int rank) {
-    if (rank == 2) return serve_as_agent(listener);
-    const std::string own =
-        by_hand(rank, 2, port) + "|TORCHELASTIC_USE_AGENT_STORE=True|TORCHELASTIC_RESTART_COUNT=";
-    set_environment(own + "0");
-    if (rank == 1) check_throws<tutti::TimeoutError>([] { start({.timeout = 100ms}); }, {"rank 0 of 2"});
-    set_environment(own + "1");
-    join(rank, 2);
-    join(rank, 2);
+  const auto attempt = [&](int size, int latest, const std::vector<int>& absent = {}) {
+    const auto meet = [&](int rank) {
+      if (std::ranges::count(absent, rank) != 0) return;
+      // Agents on different machines count restarts differently.
+      set_environment(text({by_hand(rank, size, port),
+                            "|TORCHELASTIC_USE_AGENT_STORE=True|TORCHELASTIC_RESTART_COUNT=", rank}));
+      if (!absent.empty()) return check_throws<tutti::TimeoutError>([] { start({.timeout = 100ms}); });
+      if (rank == latest) ::usleep(50'000);
+      for (int world = 0; world < 2; ++world) join(rank, size, {.timeout = ample});
+    };
+    unlaunched(size, meet);
   };
-  unlaunched(3, meet, {.casualties = {2}});
+  tutti::detail::Processes agent;
+  agent.start({}, [&] { return serve_as_agent(listener), 0; });
+  for (const int latest : {0, 1}) {
+    attempt(2, latest, {0});
+    attempt(2, latest);
+    attempt(3, latest);
+    attempt(3, latest, {1});
+    attempt(3, latest);
+
+    // A rank 0 that was killed after it had begun a round.
+    tutti::detail::StoreClient store{port.at, Deadline{ample}};
+    const auto round = store.increment("tutti//0/rounds/0");
+    REQUIRE(round > 1);
+    if (latest == 0) store.propose(text({"tutti//", round, "/size/0"}), "2");
+    attempt(2, 0);
+  }
 }

@@ -14,29 +14,32 @@ namespace tutti::detail {
 
 inline constexpr int max_world_size = 100'000;
 
-/// The variables through which a launcher tells a rank its place.
+/// The variables through which a launcher tells a rank its place. One of the last two is null.
 struct Launcher {
   const char* name;
   const char* rank;
   const char* size;
   const char* local_rank;
   const char* local_size;
+  const char* machines = nullptr;
 };
 
 /// The launcher that started this process, if any. Slurm comes last because the others run inside it.
 [[gnu::cold]] inline const Launcher* detect_launcher() {
-  static constexpr Launcher launchers[] = {
-      {"tutti-run, torchrun or by hand", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"},
-      {"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
-       "OMPI_COMM_WORLD_LOCAL_SIZE"},
-      {"MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"},
-      {"Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""},
-  };
-  for (const Launcher& launcher : launchers) {
-    // A batch script has a SLURM_PROCID too, but only a step has ranks.
-    if (variable(&launcher == &launchers[3] ? launcher.size : launcher.rank)) return &launcher;
-  }
-  return variable("WORLD_SIZE") ? &launchers[0] : nullptr;
+  static constexpr Launcher plain{"RANK and WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK",
+                                  "LOCAL_WORLD_SIZE"};
+  static constexpr Launcher open_mpi{"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                                     "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"};
+  static constexpr Launcher mpich{"MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"};
+  static constexpr Launcher slurm{"Slurm",         "SLURM_PROCID", "SLURM_STEP_NUM_TASKS",
+                                  "SLURM_LOCALID", nullptr,        "SLURM_STEP_NUM_NODES"};
+  if (variable(plain.rank)) return &plain;
+  if (variable(open_mpi.rank)) return &open_mpi;
+  // A batch script has a SLURM_PROCID too, but only a step has ranks.
+  const bool in_step = variable(slurm.size).has_value();
+  // `srun --mpi=pmi2` sets MPICH's rank and size, but not the rest.
+  if (variable(mpich.rank) && (!in_step || variable(mpich.local_rank))) return &mpich;
+  return in_step ? &slurm : variable(plain.size) ? &plain : nullptr;
 }
 
 /// What sets this launch apart from others on the machine; empty if the launcher tells nothing.
@@ -68,6 +71,8 @@ struct Job {
   std::optional<int> local_rank{};
   /// Known only if the launcher says, or the address is a loopback one.
   std::optional<bool> one_machine{};
+  /// Whether the launcher spoke of several machines, and a loopback address overruled it.
+  bool kept_to_loopback = false;
   Endpoint master{};
   std::string token{};
   /// Whether torchrun's agent, and not rank 0, hosts the store.
@@ -105,9 +110,11 @@ struct Job {
       if (!options.rank && (size > 1 || variable(launcher->rank)))
         rank = required(rank_source = launcher->rank, 0, size_source);
       if (!options.rank) local_rank = number_variable(launcher->local_rank, 0);
-      if (const auto local_size = number_variable(launcher->local_size, 1)) one_machine = *local_size >= size;
-      if (*launcher->local_size == '\0')
-        one_machine = number_variable("SLURM_STEP_NUM_NODES", 1).value_or(1) == 1;
+      if (launcher->machines != nullptr) {
+        one_machine = number_variable(launcher->machines, 1).value_or(1) == 1;
+      } else if (const auto local_size = number_variable(launcher->local_size, 1)) {
+        one_machine = *local_size >= size;
+      }
     } else if (!stated && size > 1) {
       raise(Fault::argument, {"Options::size is ", size, ", but neither Options::rank nor RANK is set"});
     }
@@ -155,7 +162,9 @@ struct Job {
 
     master = {std::string{host.empty() ? "127.0.0.1" : host}, *port};
     // Under torchrun, only the first machine need call itself localhost.
-    if (master.is_loopback() && (!one_machine || !agent_hosts)) one_machine = true;
+    if (!master.is_loopback() || (agent_hosts && one_machine)) return;
+    kept_to_loopback = one_machine == false;
+    one_machine = true;
   }
 
   [[gnu::cold]] void meet_locally(const Options& options) {

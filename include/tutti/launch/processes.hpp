@@ -7,8 +7,10 @@
 #include <cstring>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <vector>
 
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -50,6 +52,25 @@ struct Blame {
     return text({"rank ", first->rank, " failed first: it ", first->describe(),
                  is_echo ? ", after it lost a peer" : ""});
   }
+};
+
+/// Zeroed values through which forked children answer their parent.
+template <std::default_initializable T>
+  requires std::is_trivially_copyable_v<T>
+class SharedWithForks {
+ public:
+  explicit SharedWithForks(std::size_t count) : bytes_{count * sizeof(T)} {
+    if (values_ == MAP_FAILED) raise_errno({"map memory for the ranks' outcomes"});
+  }
+  SharedWithForks(const SharedWithForks&) = delete;
+  SharedWithForks& operator=(const SharedWithForks&) = delete;
+  ~SharedWithForks() { ::munmap(values_, bytes_); }
+
+  T& operator[](int index) const { return static_cast<T*>(values_)[index]; }
+
+ private:
+  std::size_t bytes_;
+  void* values_ = ::mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 };
 
 /// The variables that tell the ranks of one machine their places.
@@ -101,7 +122,7 @@ class Processes {
 
   /// Forks the next rank, which runs `body` and exits with its result.
   template <std::invocable Body>
-  pid_t start(const Placement& placement, Body&& body) {
+  void start(const Placement& placement, Body&& body) {
     running_.reserve(running_.size() + 1);
     std::fflush(nullptr);  // or the child would write the parent's buffered output again
     const pid_t parent = ::getpid();
@@ -118,18 +139,14 @@ class Processes {
       }();
     }
     running_.push_back(child);
-    return child;
   }
 
-  /// How this rank ended, if it has since the last call.
-  std::optional<Ending> reap_rank(std::size_t rank) {
-    if (rank >= running_.size() || running_[rank] == 0) return std::nullopt;
-    int wait_status = 0;
-    const pid_t reaped = ::waitpid(running_[rank], &wait_status, WNOHANG);
-    if (reaped == 0) return std::nullopt;
-    running_[rank] = 0;
-    if (reaped < 0) raise_errno({"learn how rank ", rank, " ended (is SIGCHLD ignored?)"});
-    return Ending{static_cast<int>(rank), wait_status};
+  /// How this process ended, if it is a rank and has since the last call.
+  std::optional<Ending> reap(pid_t process) {
+    for (std::size_t rank = 0; process != 0 && rank < running_.size(); ++rank) {
+      if (running_[rank] == process) return reap_rank(rank);
+    }
+    return std::nullopt;
   }
 
   /// A rank that has ended since the last call, if there is one.
@@ -140,7 +157,7 @@ class Processes {
     return std::nullopt;
   }
 
-  /// For when they have been reaped by other means, and their ids may be anyone's.
+  /// For when they cannot be ended, or have been reaped by other means and their ids may be anyone's.
   void forget() { running_.clear(); }
 
   [[nodiscard]] std::vector<int> running() const {
@@ -158,6 +175,15 @@ class Processes {
   }
 
  private:
+  std::optional<Ending> reap_rank(std::size_t rank) {
+    int wait_status = 0;
+    const pid_t reaped = running_[rank] == 0 ? 0 : ::waitpid(running_[rank], &wait_status, WNOHANG);
+    if (reaped == 0) return std::nullopt;
+    running_[rank] = 0;
+    if (reaped < 0) raise_errno({"learn how rank ", rank, " ended (is SIGCHLD ignored?)"});
+    return Ending{static_cast<int>(rank), wait_status};
+  }
+
   std::vector<pid_t> running_;  // 0 once reaped
 };
 

@@ -20,6 +20,11 @@ namespace tutti::detail {
 ///
 /// Each hands in its card. The outcome is settled by whichever comes first: the last rank's arrival, a
 /// rank's timeout, or a rank's death. Rank 0 waits for it, and the others for rank 0's announcement.
+///
+/// Under torchrun the agent hosts the store, which outlives meetings and restarts, and whose agents need not
+/// agree on how many restarts there were. So rank 0 numbers each meeting as a round with keys of its own, and
+/// voids the round before. The others start in the latest round, and move on if it turns out to be an old
+/// one.
 template <Lazy = void>
 class Rendezvous {
  public:
@@ -38,8 +43,8 @@ class Rendezvous {
     if (job_.size == 1) {
       put(roster, card);
     } else {
-      hand_in(card);
-      roster = job_.rank == 0 ? lead(roster) : await("announcement");
+      enter(card);
+      roster = take_part(card, roster);
       if (roster.starts_with(timed_out) || roster.starts_with(died))
         fail(roster.starts_with(died) ? Fault::peer : Fault::timeout, {roster.c_str() + 1});
       roster.erase(0, 1);
@@ -49,6 +54,9 @@ class Rendezvous {
         {.name = job_.name, .rank = job_.rank, .size = job_.size, .timeout = job_.timeout}, {}, {}};
     if (!meeting.read(roster))
       fail(Fault::backend, {"the store at ", job_.master.label(), " sent a broken list of ranks"});
+    for (Card& other : meeting.cards) {
+      if (other.host[0] == '\0') home_.copy(other.host, sizeof other.host - 1);
+    }
     return meeting;
   }
 
@@ -58,21 +66,47 @@ class Rendezvous {
   static constexpr std::string_view all_met = "+";
   static constexpr std::string_view timed_out = "-";
   static constexpr std::string_view died = "!";
+  static constexpr std::string_view voided = "x";
   /// How long a store that is there may take to answer.
   static constexpr Milliseconds answer_patience{5000};
 
-  [[gnu::cold]] void hand_in(Card& card) {
+  [[gnu::cold]] void enter(Card& card) {
     if (const char* error = Addresses{job_.master}.error(); error != nullptr && job_.one_machine == true) {
       fail(Fault::argument,
            {job_.address_source, " ", in_quotes(job_.master.host), " does not resolve: ", error});
     }
     if (job_.rank == 0 && !job_.agent_hosts) host_store();
     store_ = connect();
-    if (job_.one_machine != true) {
-      const Endpoint own = Address::of(store_.socket()).numeric();
-      if (!own.is_loopback()) own.host.copy(card.host, sizeof card.host - 1);
+    store_.until(lenient());
+    if (job_.one_machine == true) return;
+    const Endpoint own = Address::of(store_.socket()).numeric();
+    if (!own.is_loopback()) own.host.copy(card.host, sizeof card.host - 1);
+    home_ = Address::of_peer(store_.socket()).numeric().host;
+  }
+
+  /// Returns the announcement.
+  [[gnu::cold]] std::string take_part(const Card& card, std::string_view preamble) {
+    if (job_.agent_hosts) find_round();
+    for (;; ++round_) {
+      if (!claim_rank()) continue;
+      hand_in(card);
+      std::string announcement = job_.rank == 0 ? lead(preamble) : await("announcement");
+      if (announcement != voided) return announcement;
     }
-    claim_rank();
+  }
+
+  [[gnu::cold]] void find_round() {
+    const std::string rounds = key("rounds");
+    if (job_.rank != 0) {
+      round_ = std::max<std::int64_t>(store_.increment(rounds, 0), 1);
+      return;
+    }
+    round_ = store_.increment(rounds) - 1;
+    for (const char* name : {"size", "announcement"}) settle(store_, name, voided);
+    ++round_;
+  }
+
+  [[gnu::cold]] void hand_in(const Card& card) {
     // torchrun ends the job itself when a rank dies.
     if (!job_.agent_hosts) {
       store_.leave_will(key("outcome"),
@@ -80,7 +114,7 @@ class Rendezvous {
                               ") died while it waited for the others at ", job_.master.label()}));
     }
     store_.set(key("card", job_.rank), bytes_of(card));
-    if (store_.increment(key("arrivals")) == job_.size) settle(store_, all_met);
+    if (store_.increment(key("arrivals")) == job_.size) settle(store_, "outcome", all_met);
   }
 
   /// A one-machine job meets on loopback, whatever name it has for the machine.
@@ -97,6 +131,10 @@ class Rendezvous {
     if (::getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < to_size(job_.size) + 512) {
       files.rlim_cur = std::min<rlim_t>(files.rlim_max, to_size(job_.size) + 1024);
       ::setrlimit(RLIMIT_NOFILE, &files);
+      if (constexpr std::size_t spare = 16; files.rlim_max < to_size(job_.size) + spare) {
+        fail(Fault::backend, {"rank 0 needs ", to_size(job_.size) + spare, " open files to meet ", job_.size,
+                              " ranks, but its hard limit is ", files.rlim_max, "; raise it (ulimit -Hn)"});
+      }
     }
     // Across machines it listens everywhere, as rank 0's own name often resolves to loopback.
     const Endpoint at = job_.one_machine == true ? meeting_point() : Endpoint{"::", job_.master.port};
@@ -141,38 +179,37 @@ class Rendezvous {
         const char* error = Addresses{meeting_point()}.error();
         fail(Fault::timeout,
              {"rank 0 did not answer at ", job_.master.label(), " within ", to_text(job_.timeout),
-              error == nullptr ? "" : text({"; ", job_.address_source, " does not resolve: ", error})});
+              error == nullptr ? "" : text({"; ", job_.address_source, " does not resolve: ", error}),
+              loopback_warning()});
       }
     }
   }
 
-  [[gnu::cold]] void claim_rank() {
-    // The agent's store outlives restarts and earlier meetings, so each has keys of its own.
-    if (job_.agent_hosts) {
-      prefix_ = text({"tutti/", variable("TORCHELASTIC_RESTART_COUNT").value_or("0"), "/"});
-      append(prefix_, {store_.increment(key("meetings", job_.rank)), "/"});
-    }
+  /// False if this round is an old one.
+  [[gnu::cold]] bool claim_rank() {
     const std::string size = text({job_.size});
     if (job_.rank == 0) store_.set(key("size"), size);
     const std::string agreed_size = await("size");
     if (agreed_size != size)
-      turn_away(text(
-          {job_.size_source, " is ", size, " on rank ", job_.rank, ", but ", agreed_size, " on rank 0"}));
+      return turn_away(
+          {job_.size_source, " is ", size, " on rank ", job_.rank, ", but ", agreed_size, " on rank 0"});
     if (store_.increment(key("claims", job_.rank)) > 1)
-      turn_away(text({"two processes have ", job_.rank_source, " ", job_.rank}));
+      return turn_away({"two processes have ", job_.rank_source, " ", job_.rank});
+    return !job_.agent_hosts || !store_.has(key("announcement"));
   }
 
-  /// The job goes on without this process, which may be another job's. If the job then times out, it says
-  /// why.
-  [[noreturn, gnu::cold]] void turn_away(const std::string& reason) {
-    store_.set(key("turned away"), reason);
+  /// The round goes on without this process, which may be another job's. If it then times out, it says why.
+  [[gnu::cold]] bool turn_away(Pieces reason) {
+    store_.set(key("turned away"), text(reason));
     store_.has(key("turned away"));
-    fail(Fault::argument, {reason});
+    if (!job_.agent_hosts) fail(Fault::argument, reason);
+    return false;
   }
 
-  [[gnu::cold]] void settle(StoreClient& store, std::string_view outcome) const {
+  /// Sets a key, unless it has a value.
+  [[gnu::cold]] void settle(StoreClient& store, const char* name, std::string_view value) const {
     // Some of torchrun's stores wake those who wait only on a plain set.
-    store.set(key("outcome"), store.propose(key("outcome"), outcome));
+    store.set(key(name), store.propose(key(name), value));
   }
 
   /// Announces the outcome. If all have met, that is `preamble` and their cards.
@@ -180,8 +217,10 @@ class Rendezvous {
     std::string announcement = await("outcome");
     if (announcement == all_met) {
       announcement += preamble;
-      for (int rank = 0; rank < job_.size; ++rank)
-        announcement += store_.until(Deadline{answer_patience}).get(key("card", rank));
+      for (int rank = 0; rank < job_.size; ++rank) {
+        ask_ahead(store_, &StoreClient::begin_get, rank);
+        announcement += store_.finish_get();
+      }
     }
     // A rank that has heard may start another meeting at once, and must not find this store.
     server_.stop_listening();
@@ -193,15 +232,24 @@ class Rendezvous {
     return announcement;
   }
 
+  /// Asks after many cards at a time, because each turn of the store costs it a look at all of its clients.
+  [[gnu::cold]] void ask_ahead(StoreClient& store, void (StoreClient::*ask)(std::string_view),
+                               int next) const {
+    constexpr int at_once = 256;
+    if (next % at_once != 0) return;
+    store.until(Deadline{answer_patience});
+    for (int rank = next; rank < std::min(next + at_once, job_.size); ++rank) (store.*ask)(key("card", rank));
+  }
+
   /// Waits for a key. At the deadline it tells the others who is missing, and listens a little longer.
   [[gnu::cold]] std::string await(const char* name) {
     std::string complaint;
     store_.begin_wait(key(name));
     if (!store_.socket().await(POLLIN, deadline_)) complaint = give_up();
     // A long roster can take a while to reach thousands of ranks.
-    store_.until(Deadline{complaint.empty() ? std::max(job_.timeout, answer_patience) : Milliseconds{1000}});
+    store_.until(complaint.empty() ? lenient() : Deadline{Milliseconds{1000}});
     std::string value = store_.finish_wait(key(name));
-    store_.until(Deadline{std::max(job_.timeout, answer_patience)});
+    store_.until(lenient());
     if (store_.is_open()) return value;
     if (store_.state() == State::silent || !complaint.empty())
       fail(Fault::timeout, {complaint.empty() ? give_up() : complaint});
@@ -215,19 +263,29 @@ class Rendezvous {
     std::vector<int> absent;
     // Nobody hands in a card before rank 0 has come.
     const bool is_led = store.has(key("size"));
-    for (int rank = 1; is_led && rank < job_.size; ++rank) {
-      if (!store.until(Deadline{answer_patience}).has(key("card", rank)) && store.is_open())
-        absent.push_back(rank);
+    for (int rank = 0; is_led && rank < job_.size; ++rank) {
+      ask_ahead(store, &StoreClient::begin_has, rank);
+      if (!store.finish_has() && store.is_open() && rank != 0) absent.push_back(rank);
     }
     std::string message =
         text({absent.size() > 1 ? "ranks " : "rank ", absent.empty() ? "0" : list_ranks(absent), " of ",
               job_.size, absent.empty() ? " did not answer at " : " did not join at ", job_.master.label(),
-              " within ", to_text(job_.timeout)});
+              " within ", to_text(job_.timeout), loopback_warning()});
     if (store.has(key("turned away")))
       append(message, {"\n  a process was turned away: ", store.get(key("turned away"))});
-    settle(store, text({timed_out, message}));
+    // A round that has not begun may become the first of the job's next attempt.
+    if (is_led) settle(store, "outcome", text({timed_out, message}));
     return message;
   }
+
+  [[gnu::cold]] [[nodiscard]] std::string loopback_warning() const {
+    if (!job_.kept_to_loopback) return {};
+    return text({"\n  ", job_.address_source, " is a loopback address, which no other machine can reach; ",
+                 "give all machines the name or address of rank 0's"});
+  }
+
+  /// For requests to a store that is known to be there, however busy.
+  [[nodiscard]] Deadline lenient() const { return Deadline{std::max(job_.timeout, answer_patience)}; }
 
   [[noreturn, gnu::cold]] void fail(Fault fault, Pieces reason) const {
     raise(fault,
@@ -235,13 +293,15 @@ class Rendezvous {
   }
 
   [[gnu::cold]] [[nodiscard]] std::string key(const char* name, int rank = 0) const {
-    return text({prefix_, name, "/", rank});
+    if (!job_.agent_hosts) return text({name, "/", rank});
+    return text({"tutti/", variable("TORCHELASTIC_RUN_ID").value_or(""), "/", round_, "/", name, "/", rank});
   }
 
   const Job& job_;
   Site site_;
   Deadline deadline_;
-  std::string prefix_;
+  std::int64_t round_ = 0;
+  std::string home_ = "127.0.0.1";  // the address at which this rank reaches rank 0's machine
   StoreServer server_;
   StoreClient store_;
 };

@@ -17,7 +17,7 @@ struct Card {
   std::int32_t port = 0;     ///< and that store's port
   std::int32_t process = 0;
   std::uint8_t checks = 0;  ///< whether it asks for calls to be compared across ranks
-  char host[63]{};          ///< empty on rank 0's machine, which the others reach at the job's address
+  char host[63]{};          ///< numeric; rank 0's machine leaves it empty, and each reader fills it in
 };
 
 /// What every rank knows once all have met.

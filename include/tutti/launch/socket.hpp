@@ -53,6 +53,13 @@ struct Address {
     return address;
   }
 
+  /// The other end of a socket.
+  static Address of_peer(const Descriptor& socket) {
+    Address address;
+    ::getpeername(socket.get(), address.get(), &address.length);
+    return address;
+  }
+
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
 
   [[gnu::cold]] Endpoint numeric() {
@@ -146,7 +153,8 @@ inline bool belongs_to_stranger(const Descriptor& socket) {
     if (error != 0) continue;
     // With no listener, TCP can pick the port that it dials as its own, and connect to itself.
     const Address own = Address::of(socket);
-    if (own.length == address.length && std::memcmp(&own.storage, &address.storage, own.length) == 0) {
+    const Address peer = Address::of_peer(socket);
+    if (own.length == peer.length && std::memcmp(&own.storage, &peer.storage, own.length) == 0) {
       error = ECONNREFUSED;
       continue;
     }

@@ -7,8 +7,6 @@
 #include <iostream>
 #include <type_traits>
 
-#include <sys/mman.h>
-
 #include <tutti/launch/exit_hooks.hpp>
 #include <tutti/launch/processes.hpp>
 
@@ -26,22 +24,6 @@ concept RankBody = std::invocable<Body&> && (std::is_void_v<std::invoke_result_t
                                              std::same_as<std::invoke_result_t<Body&>, int>);
 
 namespace detail {
-
-/// A flag for each rank, which it sets for its parent if it ends with a PeerError.
-class Echoes {
- public:
-  Echoes() {
-    if (flags_ == MAP_FAILED) raise_errno({"map memory for the ranks' outcomes"});
-  }
-  Echoes(const Echoes&) = delete;
-  Echoes& operator=(const Echoes&) = delete;
-  ~Echoes() { ::munmap(flags_, max_local_ranks); }
-
-  bool& operator[](int rank) const { return static_cast<bool*>(flags_)[rank]; }
-
- private:
-  void* flags_ = ::mmap(nullptr, max_local_ranks, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-};
 
 template <RankBody Body>
 int run_rank(int rank, Body& body, bool& lost_a_peer) {
@@ -78,7 +60,7 @@ int spawn(int ranks, Body&& body, SpawnOptions options = {}, Site site = Site::c
         {"cannot start ", ranks, " ranks; the number must be from 1 to ", detail::max_local_ranks});
   }
   const detail::Placement placement{.local_size = ranks};
-  const detail::Echoes echoes;
+  const detail::SharedWithForks<bool> echoes{detail::to_size(ranks)};  // whether each ended with a PeerError
   detail::Processes processes;
   std::cout.flush();
   for (int rank = 0; rank < ranks; ++rank)

@@ -64,9 +64,13 @@ class StoreClient {
 
   /// The key's value. tutti's store answers for an absent key with nothing; torchrun's must have it.
   [[gnu::cold]] std::string get(std::string_view key) {
-    request(Opcode::get, {key});
-    return receive_string();
+    begin_get(key);
+    return finish_get();
   }
+
+  // Requests may be sent ahead of their answers, which come in order.
+  void begin_get(std::string_view key) { request(Opcode::get, {key}); }
+  std::string finish_get() { return receive_string(); }
 
   /// Asks to be told once the key is set, which makes the socket readable. `finish_wait` comes next.
   void begin_wait(std::string_view key) { request(Opcode::wait, {key}); }
@@ -81,9 +85,12 @@ class StoreClient {
   void leave_will(std::string_view key, std::string_view value) { request(Opcode::will, {key, value}); }
 
   [[gnu::cold]] bool has(std::string_view key) {
-    request(Opcode::check, {key});
-    return receive<std::uint8_t>() == 0 && is_open();
+    begin_has(key);
+    return finish_has();
   }
+
+  void begin_has(std::string_view key) { request(Opcode::check, {key}); }
+  bool finish_has() { return receive<std::uint8_t>() == 0 && is_open(); }
 
   /// Sets the key unless it has a value, and returns the value that it then has.
   [[gnu::cold]] std::string propose(std::string_view key, std::string_view value) {
@@ -96,9 +103,9 @@ class StoreClient {
   }
   std::string finish_proposal() { return receive_string(); }
 
-  /// Adds one to a counter, and returns it.
-  [[gnu::cold]] std::int64_t increment(std::string_view key) {
-    request(Opcode::add, {key}, bytes_of(std::int64_t{1}));
+  /// Adds to a counter, and returns it.
+  [[gnu::cold]] std::int64_t increment(std::string_view key, std::int64_t step = 1) {
+    request(Opcode::add, {key}, bytes_of(step));
     return receive<std::int64_t>();
   }
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <cstddef>
 #include <cstdio>
 #include <optional>
 #include <string>
@@ -73,7 +71,7 @@ class Supervisor {
       const Descriptor output = relay_.connect(rank, STDOUT_FILENO);
       const Descriptor errors = relay_.connect(rank, STDERR_FILENO);
       Pipe verdict = Pipe::open();
-      ids_.push_back(processes_.start(command_.placement, [&] {
+      processes_.start(command_.placement, [&] {
         if (rank != 0) ::dup2(nothing.get(), STDIN_FILENO);
         ::dup2(output.get(), STDOUT_FILENO);
         ::dup2(errors.get(), STDERR_FILENO);
@@ -82,7 +80,7 @@ class Supervisor {
         ::execvp(arguments.front(), arguments.data());
         const int reason = errno;
         return verdict.writer.write(bytes_of(reason)) ? 127 : 126;
-      }));
+      });
       verdict.writer = {};
       if (::read(verdict.reader.get(), &error, sizeof error) != sizeof error) error = 0;
     }
@@ -93,8 +91,7 @@ class Supervisor {
     while (const auto event = signals_.take()) {
       if (event->signal == SIGCHLD) {
         // Of several ranks that ended since the last look, the signal names the earliest.
-        const auto local_rank = std::ranges::find(ids_, event->sender) - ids_.begin();
-        if (const auto ending = processes_.reap_rank(static_cast<std::size_t>(local_rank))) note(*ending);
+        if (const auto ending = processes_.reap(event->sender)) note(*ending);
       } else if (event->signal == SIGUSR1 || event->signal == SIGUSR2) {
         processes_.signal_all(event->signal);
       } else if (event->signal == Signals::orphaned()) {
@@ -133,7 +130,7 @@ class Supervisor {
       siginfo_t ended{};
       if (::waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) != 0) stage_ = Stage::over;
       if (ended.si_pid == 0) break;
-      if (const auto ending = processes_.reap()) {
+      if (const auto ending = processes_.reap(ended.si_pid)) {
         note(*ending);
       } else {
         ::waitpid(ended.si_pid, nullptr, WNOHANG);  // an adopted orphan
@@ -185,7 +182,6 @@ class Supervisor {
   const Signals& signals_;
   Relay relay_;
   Processes processes_;
-  std::vector<pid_t> ids_;
   Blame blame_;
   Stage stage_ = Stage::running;
   Deadline deadline_{Milliseconds::max()};  // of the stage

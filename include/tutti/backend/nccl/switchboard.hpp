@@ -22,8 +22,8 @@ namespace tutti::detail::nccl {
 /// This rank's store, and the addresses of all others'. All communicators of a job share it.
 class Switchboard {
  public:
-  explicit Switchboard(const Job& job) : home_{job.one_machine == true ? "127.0.0.1" : job.master.host} {
-    Descriptor listener = listen_at({job.one_machine == true ? home_ : "::", 0});
+  explicit Switchboard(const Job& job) {
+    Descriptor listener = listen_at({job.one_machine == true ? "127.0.0.1" : "::", 0});
     if (!listener) raise_errno({"listen for the other ranks"});
     own_card.port = Address::of(listener).numeric().port;
     own_card.secret = random_word();
@@ -34,7 +34,7 @@ class Switchboard {
 
   [[nodiscard]] StoreClient dial(int world_rank, const Deadline& deadline) const {
     const Card& card = cards[to_size(world_rank)];
-    StoreClient client{{card.host[0] == '\0' ? home_ : card.host, card.port}, deadline};
+    StoreClient client{{card.host, card.port}, deadline};
     client.say_hello(text({card.secret}));
     return client;
   }
@@ -59,7 +59,6 @@ class Switchboard {
   std::unique_ptr<StoreServer> store;
 
  private:
-  std::string home_;  // rank 0's machine
   std::optional<Unshared> listener_;
   std::mutex mutex_;
   std::vector<std::string> prefixes_;
