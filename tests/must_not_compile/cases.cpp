@@ -18,6 +18,18 @@ template <std::semiregular Accessor>
 using Vector = cuda::std::mdspan<float, cuda::std::dextents<int, 1>, cuda::std::layout_right, Accessor>;
 #endif
 
+struct GpuFloats {
+  float* start;
+  int length;
+};
+
+template <>
+struct tutti::buffer_traits<GpuFloats> {
+  static constexpr Memory memory = Memory::device;
+  static float* data(const GpuFloats& floats) { return floats.start; }
+  static int size(const GpuFloats& floats) { return floats.length; }
+};
+
 // clang-format off
 void on_host(tutti::Communicator<tutti::Host>& comm, std::vector<float>& floats, std::span<bool> flags) {
   tutti::Group group{comm};
@@ -34,6 +46,7 @@ void on_host(tutti::Communicator<tutti::Host>& comm, std::vector<float>& floats,
   tutti::broadcast(comm, std::span<std::span<int>>{}, 0);         // the_elements_are_pointers
   tutti::send(comm, std::list<float>{}, 0);                       // the_argument_is_not_a_contiguous_buffer
   tutti::all_reduce(comm, floats.data(), floats.size());          // the_argument_is_not_a_contiguous_buffer
+  tutti::all_reduce(comm, GpuFloats{});                           // the_buffer_is_in_device_memory
   tutti::send(group, std::vector<float>(4), 0);                   // a_temporary_buffer_would_be_destroyed
   tutti::all_reduce(comm.async(), std::vector<float>(4)).wait();  // a_temporary_buffer_would_be_destroyed
   tutti::all_reduce(group, floats).wait();                        // void
@@ -53,6 +66,7 @@ void on_host(tutti::Communicator<tutti::Host>& comm, std::vector<float>& floats,
   tutti::broadcast(comm, std::span<std::array<int, 2>>{}, 0);
   tutti::send(comm, std::vector<float>{}, 0);
   tutti::all_reduce(comm, tutti::view(floats.data(), floats.size()));
+  static_assert(tutti::Writable<GpuFloats>);
   tutti::send(group, std::span{floats}, 0);
   tutti::all_reduce(comm.async(), floats).wait();
   tutti::all_reduce(group, floats);

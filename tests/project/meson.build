@@ -1,5 +1,6 @@
 python = find_program('python3')
 test('tree', python, args: files('tree.py'), workdir: top)
+test('manual', python, args: files('manual.py'), workdir: top)
 test('subproject', find_program('subproject.sh'), workdir: top, timeout: 300, suite: 'world')
 test(
   'must-not-compile',
