@@ -39,10 +39,12 @@ def race(command, choices):
 
 def print_table(rows):
     line = "{:25} {:9} {:>5} {:>10} {:>11} {:>9}  {:24} {:>11} {:>6}"
-    print(line.format("case", "dtype", "ranks", "bytes", "tutti us", "bus GB/s", "best rival", "rival us", "ratio"))
+    if any(row["fast_us"] for row in rows):
+        line += " {:>12} {:>6}"
+    print(line.format("case", "dtype", "ranks", "bytes", "tutti us", "bus GB/s", "best rival", "rival us", "ratio", "fast path us", "ratio"))
     for row in rows:
-        figures = ("tutti_us", "bus_gb_s", "rival_us", "ratio")
-        print(line.format(*(f"{float(value):.2f}" if column in figures else value for column, value in row.items())))
+        figures = ("tutti_us", "bus_gb_s", "rival_us", "ratio", "fast_us", "fast_ratio")
+        print(line.format(*(f"{float(value):.2f}" if value and column in figures else value for column, value in row.items())))
 
 
 def main():
@@ -50,7 +52,7 @@ def main():
     parser.add_argument("--sizes", help="such as 8,16K,64M (default: 8 B to 64 MiB)")
     parser.add_argument("--dtypes", help="float32 (the default), bfloat16, float16, or all")
     parser.add_argument("--collectives", help="all_reduce (the default), symmetric, reduce_scatter, broadcast, all_gather; "
-                        "on Host also all_to_all, group, last_dim, memcpy, cache_line; or all")
+                        "on Host also all_to_all, group, last_dim, memcpy, cache_line, waiting; or all")
     parser.add_argument("--ranks", default=[2], type=lambda text: [int(number) for number in text.split(",")], help="such as 2,4,8 (default: 2)")
     parser.add_argument("--rounds", help="how many rounds to take the median of (default: 15)")
     parser.add_argument("--csv", default=BUILD / "bench.csv", help="where to write the table (default: %(default)s)")

@@ -29,6 +29,7 @@ struct Race {
   Runner tutti;
   std::string rival_name;
   Runner rival;
+  Runner fast_path{};  ///< a third contender, if there is one
 };
 
 inline double bus_factor(const std::string& collective, int ranks) {
@@ -64,9 +65,11 @@ class Track {
     if (world.rank() != 0) return;
     if (!choices.csv.empty()) csv_.open(choices.csv, std::ios::app);
     if (!csv_) throw std::runtime_error{"cannot write " + choices.csv};
-    if (csv_.tellp() == 0) csv_ << "case,dtype,ranks,bytes,tutti_us,bus_gb_s,rival,rival_us,ratio\n";
-    std::printf("%-25s %-9s %5s %10s %11s %9s  %-24s %11s %6s\n", "case", "dtype", "ranks", "bytes",
-                "tutti us", "bus GB/s", "rival", "rival us", "ratio");
+    if (csv_.tellp() == 0)
+      csv_ << "case,dtype,ranks,bytes,tutti_us,bus_gb_s,rival,rival_us,ratio,fast_us,fast_ratio\n";
+    std::printf("%-25s %-9s %5s %10s %11s %9s  %-24s %11s %6s%s\n", "case", "dtype", "ranks", "bytes",
+                "tutti us", "bus GB/s", "rival", "rival us", "ratio",
+                B::memory == tutti::Memory::host ? "" : " fast path us  ratio");
   }
 
   void run(const Race& race) {
@@ -76,31 +79,51 @@ class Track {
     const double slower = std::max(per_call(race.tutti, 3), per_call(race.rival, 3));
     const int calls = static_cast<int>(std::clamp(seconds_per_round / slower, 1.0, 5000.0));
 
-    std::vector<double> ours, theirs, ratios;
+    Results ours, fast;
+    std::vector<double> theirs;
     for (int round = 0; round < choices_.rounds; ++round) {
-      ours.push_back(per_call(race.tutti, calls));
+      const double own = per_call(race.tutti, calls);
       theirs.push_back(per_call(race.rival, calls));
-      ratios.push_back(theirs.back() / ours.back());
+      ours.add(own, theirs.back());
+      if (race.fast_path) fast.add(per_call(race.fast_path, calls), theirs.back());
     }
-    if (world_.rank() == 0) report(race, median(ours) * 1e6, median(theirs) * 1e6, median(ratios));
+    if (world_.rank() == 0) report(race, ours, median(theirs) * 1e6, fast);
   }
 
  private:
+  struct Results {
+    std::vector<double> microseconds, ratios;
+
+    void add(double seconds, double rivals_seconds) {
+      microseconds.push_back(seconds * 1e6);
+      ratios.push_back(rivals_seconds / seconds);
+    }
+  };
+
   /// The slowest rank's seconds for one call.
   double per_call(const Runner& runner, int calls) const {
     runner(1);  // brings the ranks into step, and this contender's memory into the cache
     return tutti::all_reduce_value(world_, runner(calls), tutti::max) / calls;
   }
 
-  void report(const Race& race, double ours, double theirs, double ratio) {
-    const double bus = static_cast<double>(race.bytes) * race.bus_factor / ours / 1e3;
-    std::printf("%-25s %-9s %5d %10zu %11.2f %9.2f  %-24s %11.2f %6.2f\n", race.name.c_str(),
-                race.dtype.c_str(), world_.size(), race.bytes, ours, bus, race.rival_name.c_str(), theirs,
+  void report(const Race& race, const Results& ours, double theirs, const Results& fast) {
+    const double time = median(ours.microseconds);
+    const double ratio = median(ours.ratios);
+    const double bus = static_cast<double>(race.bytes) * race.bus_factor / time / 1e3;
+    std::printf("%-25s %-9s %5d %10zu %11.2f %9.2f  %-24s %11.2f %6.2f", race.name.c_str(),
+                race.dtype.c_str(), world_.size(), race.bytes, time, bus, race.rival_name.c_str(), theirs,
                 ratio);
+    csv_ << race.name << ',' << race.dtype << ',' << world_.size() << ',' << race.bytes << ',' << time << ','
+         << bus << ',' << race.rival_name << ',' << theirs << ',' << ratio << ',';
+    if (race.fast_path) {
+      std::printf(" %12.2f %6.2f", median(fast.microseconds), median(fast.ratios));
+      csv_ << median(fast.microseconds) << ',' << median(fast.ratios) << '\n';
+    } else {
+      csv_ << ",\n";
+    }
+    std::printf("\n");
     std::fflush(stdout);
-    csv_ << race.name << ',' << race.dtype << ',' << world_.size() << ',' << race.bytes << ',' << ours << ','
-         << bus << ',' << race.rival_name << ',' << theirs << ',' << ratio
-         << std::endl;  // NOLINT(performance-avoid-endl): a run that is cut short keeps its rows
+    csv_.flush();  // a run that is cut short keeps its rows
   }
 
   const tutti::Communicator<B>& world_;

@@ -2,8 +2,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <ctime>
 #include <memory>
 #include <span>
+#include <thread>
 
 #include <mpi.h>
 
@@ -213,6 +215,17 @@ bench::Runner cache_line(const World& world) {
   };
 }
 
+/// The processor time that a barrier takes when rank 0 comes 50 ms late.
+template <std::invocable Barrier>
+bench::Runner late_barrier(const World& world, Barrier barrier) {
+  return [=, late = world.rank() == 0](int calls) {
+    if (late) std::this_thread::sleep_for(std::chrono::milliseconds{50});
+    const std::clock_t start = std::clock();
+    barrier();
+    return calls * static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
+  };
+}
+
 template <tutti::Reducible T>
 void race(bench::Track<tutti::Host>& track, const World& world, const bench::Choices& choices,
           const std::string& name) {
@@ -228,6 +241,11 @@ void race(bench::Track<tutti::Host>& track, const World& world, const bench::Cho
     if (world.size() == 2)
       track.run({"all_reduce vs line", dtype, 8, 1, buffers.of("all_reduce", Ours::ours), "one cache line",
                  cache_line(world)});
+    return;
+  }
+  if (name == "waiting") {
+    track.run({"CPU in a wait of 50 ms", dtype, 0, 0, late_barrier(world, [&] { tutti::barrier(world); }),
+               choices.rival, late_barrier(world, [] { MPI_Barrier(MPI_COMM_WORLD); })});
     return;
   }
   if (name == "group") {
@@ -268,7 +286,7 @@ int main(int argc, char** argv) {
     const bench::Choices choices{argc,
                                  argv,
                                  {"all_reduce", "symmetric", "reduce_scatter", "broadcast", "all_gather",
-                                  "all_to_all", "group", "last_dim", "memcpy", "cache_line"}};
+                                  "all_to_all", "group", "last_dim", "memcpy", "cache_line", "waiting"}};
     const World world = tutti::init<tutti::Host>();
     bench::Track track{world, choices};
     for (const std::string& name : choices.collectives) {

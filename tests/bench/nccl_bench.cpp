@@ -114,12 +114,10 @@ void race(bench::Track<tutti::Nccl>& track, const Venue& venue, const std::strin
     }
   }
   for (const bool in_graph : {false, true}) {
-    for (const auto& [label, call] : {std::pair{name, ours}, std::pair{name + " fast", fast}}) {
-      if (!call) continue;
-      track.run({label + (in_graph ? " graph" : ""), name_of(tutti::dtype_v<T>), count * sizeof(T),
-                 bench::bus_factor(name == "symmetric" ? "all_reduce" : name, world.size()),
-                 runner(stream, in_graph, call), "raw NCCL", runner(stream, in_graph, theirs)});
-    }
+    track.run({name + (in_graph ? " graph" : ""), name_of(tutti::dtype_v<T>), count * sizeof(T),
+               bench::bus_factor(name == "symmetric" ? "all_reduce" : name, world.size()),
+               runner(stream, in_graph, ours), "raw NCCL", runner(stream, in_graph, theirs),
+               fast ? runner(stream, in_graph, fast) : nullptr});
   }
 }
 

@@ -48,6 +48,44 @@ TEST_CASE("ranks may group their calls differently, and need not all use symmetr
   });
 }
 
+TEST_CASE("broadcasts of changing roots and sizes go round the belt between other calls") {
+  constexpr std::size_t belt = host::Board::belt_from / sizeof(int);
+  for (const int ranks : {2, 3}) {
+    on_world(ranks, [](Comm& world) {
+      int turn = 0;
+      for (const std::size_t count :
+           {belt - 1, belt, 300 * belt + 1, belt + 3, std::size_t{2}, 70 * belt - 1}) {
+        for (const int root : {0, 0, world.size() - 1}) {
+          const std::vector<int> expected = counting(count, ++turn);
+          std::vector<int> values = world.rank() == root ? expected : std::vector(count, -1);
+          tutti::broadcast(world, values, root);
+          CHECK(std::ranges::equal(values, expected));
+        }
+        CHECK(tutti::all_reduce_value(world, turn) == turn * world.size());
+      }
+    });
+  }
+}
+
+TEST_CASE("the courier follows the cheaper way when the cores move, and is not put off by one delay") {
+  host::Courier courier;
+  const auto count_streamed = [&](int deliveries, float cached_cost, float streamed_cost) {
+    int streamed = 0;
+    for (int delivery = 0; delivery < deliveries; ++delivery) {
+      const host::Way way = courier.choose();
+      courier.learn(way, way == host::Way::cached ? cached_cost : streamed_cost);
+      streamed += way == host::Way::streamed ? 1 : 0;
+    }
+    return streamed;
+  };
+  CHECK(count_streamed(200, 3, 6) < 10);
+  count_streamed(1, 1000, 1000);
+  CHECK(count_streamed(10, 3, 6) == 0);
+  CHECK(count_streamed(200, 16, 6) > 185);
+  count_streamed(64, 3, 6);
+  CHECK(count_streamed(200, 3, 6) < 10);
+}
+
 TEST_CASE("a send in a group moves while the group's collectives wait") {
   on_world(2, [](Comm& world) {
     std::vector<int> message(1'000'000, world.rank());

@@ -30,10 +30,9 @@ T plain_loop(Reduction op, const std::vector<std::vector<T>>& inputs, std::size_
 }
 
 template <tutti::Reducible T>
-int count_wrong_elements(host::Width width) {
-  constexpr std::size_t count = 4096 + 37;
+int count_wrong_elements(host::Width width, std::size_t ranks, std::size_t count) {
   std::mt19937_64 random{1};
-  std::vector<std::vector<T>> inputs(3, std::vector<T>(count));
+  std::vector<std::vector<T>> inputs(ranks, std::vector<T>(count));
   std::vector<const std::byte*> sources;
   for (std::vector<T>& input : inputs) {
     // Random bits hold infinities, NaNs and subnormal numbers too.
@@ -56,6 +55,13 @@ int count_wrong_elements(host::Width width) {
     }
   }
   return wrong;
+}
+
+/// The sum of two ranks has loops of its own, one of them for a few elements.
+template <tutti::Reducible T>
+int count_wrong_elements(host::Width width) {
+  return count_wrong_elements<T>(width, 3, 4096 + 37) + count_wrong_elements<T>(width, 2, 4096 + 57) +
+         count_wrong_elements<T>(width, 2, 3);
 }
 
 }  // namespace

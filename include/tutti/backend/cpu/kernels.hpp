@@ -194,6 +194,42 @@ inline std::size_t reduce_steps(Reduction reduction, std::span<const std::byte* 
   return offset;
 }
 
+/// The commonest case, with no choice left in its loop, since narrow floats are bound by instructions.
+template <DType dtype, std::size_t width>
+inline std::size_t sum_two(const std::byte* first, const std::byte* second, std::byte* out, std::byte* copy,
+                           std::size_t bytes) {
+  using L = Lanes<dtype, width>;
+  constexpr std::size_t stride = L::step > 64 ? L::step : 64;
+  std::size_t offset = 0;
+  for (; offset + stride <= bytes; offset += stride) {
+    const std::size_t ahead = offset + lookahead < bytes ? offset + lookahead : offset;
+    __builtin_prefetch(first + ahead);
+    __builtin_prefetch(second + ahead);
+    for (std::size_t step = 0; step < stride; step += L::step) {
+      typename L::Value total[2];
+      typename L::Value next[2];
+      L::load(total, first + offset + step);
+      L::load(next, second + offset + step);
+      combine<typename L::Scalar>(Reduction::sum, total[0], next[0]);
+      combine<typename L::Scalar>(Reduction::sum, total[1], next[1]);
+      L::store(out + offset + step, total);
+      if (copy != nullptr) L::store(copy + offset + step, total);
+    }
+  }
+  return offset;
+}
+
+template <DType dtype, std::size_t width>
+inline std::size_t reduce_vectors(Reduction reduction, std::span<const std::byte* const> sources,
+                                  std::byte* out, std::byte* copy, std::size_t bytes) {
+  std::size_t done = 0;
+  if constexpr (Lanes<dtype, width>::count == 2) {
+    if (reduction == Reduction::sum && sources.size() == 2)
+      done = sum_two<dtype, width>(sources[0], sources[1], out, copy, bytes);
+  }
+  return reduce_steps<dtype, width>(reduction, sources, out, copy, done, bytes);
+}
+
 /// The widest vectors that a kernel can use, in bytes.
 enum class Width : std::size_t { portable = 16, avx2 = 32, avx512 = 64 };
 
@@ -209,16 +245,24 @@ struct Kernels {
   [[gnu::flatten, gnu::target("avx2,f16c")]] static std::size_t avx2(Reduction reduction, Sources sources,
                                                                      std::byte* out, std::byte* copy,
                                                                      std::size_t bytes) {
-    return reduce_steps<dtype, 32>(reduction, sources, out, copy, 0, bytes);
+    return reduce_vectors<dtype, 32>(reduction, sources, out, copy, bytes);
   }
   [[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,f16c")]] static std::size_t avx512(
       Reduction reduction, Sources sources, std::byte* out, std::byte* copy, std::size_t bytes) {
-    return reduce_steps<dtype, 64>(reduction, sources, out, copy, 0, bytes);
+    return reduce_vectors<dtype, 64>(reduction, sources, out, copy, bytes);
   }
 #endif
 
-  static void with([[maybe_unused]] Width width, Reduction reduction, Sources sources, std::byte* out,
-                   std::byte* copy, std::size_t bytes) {
+  [[gnu::flatten]] static void with(Width width, Reduction reduction, Sources sources, std::byte* out,
+                                    std::byte* copy, std::size_t bytes) {
+    if (bytes >= 32 || reduction != Reduction::sum || sources.size() != 2)
+      return in_general(width, reduction, sources, out, copy, bytes);
+    const std::byte* const two[]{sources[0], sources[1]};
+    reduce_steps<dtype, 0>(Reduction::sum, two, out, copy, 0, bytes);
+  }
+
+  [[gnu::noinline]] static void in_general([[maybe_unused]] Width width, Reduction reduction, Sources sources,
+                                           std::byte* out, std::byte* copy, std::size_t bytes) {
     std::size_t done = 0;
     // No processor divides integer vectors.
     if (bytes >= 32 && !(std::is_integral_v<Stored<dtype>> && reduction == Reduction::avg)) {

@@ -30,10 +30,14 @@ class Algorithms {
   /// The smallest all-reduce that reads symmetric buffers in place, which takes two rounds.
   static constexpr std::size_t zero_copy_from = std::size_t{4} << 10;
 
-  void run(const Op& op) {
+  /// The call whose latency matters most is inlined, and skips the choice of an algorithm.
+  [[gnu::always_inline]] void run(const Op& op) {
     const Signature signature{op, size_};
-    link_.own_seat().recorder.record(signature, op.site);
-    run_recorded(op, signature);
+    rounds.record(op, signature);
+    if (op.kind != Kind::all_reduce || op.in.bytes > sizeof Envelope::payload)
+      return run_recorded(op, signature);
+    rounds.begin(op, signature);
+    if (!reduce_in_one_pass(op)) run_recorded(op, signature);
   }
 
   /// Runs collectives in order. Neighbouring small all-reduces share a round.
@@ -47,21 +51,22 @@ class Algorithms {
       if (count > 1) {
         run_fused(ops.first(count));
       } else {
-        run(*ops[0]);
+        run_alone(*ops[0]);
       }
       ops = ops.subspan(std::max<std::size_t>(count, 1));
     }
   }
 
  private:
-  static constexpr std::size_t line = 64;
   static constexpr std::size_t padded(std::size_t bytes) { return (bytes + line - 1) / line * line; }
 
   [[nodiscard]] bool is_fusible(const Op& op) const {
-    return op.kind == Kind::all_reduce && op.in.bytes <= one_pass_limit(size_);
+    return op.kind == Kind::all_reduce && op.in.bytes <= one_pass_limit_;
   }
 
-  [[gnu::noinline]] void run_recorded(const Op& op, const Signature& signature) {
+  [[gnu::noinline]] void run_alone(const Op& op) { run(op); }
+
+  [[gnu::noinline]] void run_recorded(const Op& op, Signature signature) {
     if (op.kind == Kind::all_reduce && op.in.bytes >= zero_copy_from && !windows.empty() &&
         reduce_in_windows(op, signature))
       return;
@@ -70,17 +75,18 @@ class Algorithms {
       case Kind::all_reduce:
       case Kind::reduce:
         // A first round is repeated if another rank proposed a shortcut that this one did not.
-        while (!(op.in.bytes <= one_pass_limit(size_) ? reduce_in_one_pass(op) : reduce_in_two_passes(op))) {
+        while (!(op.in.bytes <= one_pass_limit_ ? reduce_in_one_pass(op) : reduce_in_two_passes(op))) {
         }
         break;
       case Kind::reduce_scatter: reduce_scatter(op); break;
       case Kind::scatter:
       case Kind::all_to_all: deal(op, signature.bytes); break;
-      default: share(op, signature.bytes);
+      case Kind::broadcast: broadcast(op); break;
+      default: gather(op);
     }
   }
 
-  bool reduce_in_one_pass(const Op& op) {
+  [[gnu::always_inline]] bool reduce_in_one_pass(const Op& op) {
     const std::size_t bytes = op.in.bytes;
     copy_bytes(rounds.outbox_for_all(bytes), op.in.data, bytes);
     rounds.post();
@@ -159,9 +165,8 @@ class Algorithms {
 
   /// One pass over several all-reduces, of any dtypes, if all ranks have grouped them alike.
   void run_fused(std::span<const Op* const> ops) {
-    Recorder& recorder = link_.own_seat().recorder;
     const Signature first{*ops[0], size_};
-    recorder.record(first, ops[0]->site);
+    rounds.record(*ops[0], first);
     std::uint64_t digest = 0;
     for (const Op* op : ops) digest = mix(digest, Signature{*op, size_}.call ^ op->in.bytes << 32);
     rounds.begin(*ops[0], {first.call, digest, Rounds::proposal | ops.size()});
@@ -174,13 +179,13 @@ class Algorithms {
     rounds.post();
     if (!rounds.collect()) {
       run_recorded(*ops[0], first);
-      for (const Op* op : ops.subspan(1)) run(*op);
+      for (const Op* op : ops.subspan(1)) run_alone(*op);
       return;
     }
 
     for (int rank = 0; rank < size_; ++rank) source(rank) = rounds.inbox_for_all(rank, Board::largest_slot);
     for (const Op* op : ops) {
-      if (op != ops[0]) recorder.record({*op, size_}, op->site);
+      if (op != ops[0]) rounds.record(*op, {*op, size_});
       source(rank_) = op->in.data;
       op->kernel(op->reduction, sources_, op->out.data, nullptr, op->in.bytes);
       for (const std::byte*& from : sources_) from += padded(op->in.bytes);
@@ -206,27 +211,47 @@ class Algorithms {
     } while (done < part);
   }
 
-  /// Ranks show one buffer to all others: broadcast, gather, all_gather, and with no bytes, barrier.
-  [[gnu::noinline]] void share(const Op& op, std::size_t part) {
-    const bool is_root = op.root == rank_;
-    const bool joins = op.kind != Kind::broadcast;
-    const bool gives = joins || is_root;
-    const bool takes = op.kind == Kind::broadcast ? !is_root : op.kind != Kind::gather || is_root;
-    const Parts out{op.out, part};
+  [[gnu::noinline]] void broadcast(const Op& op) {
+    const Parts out{op.out, op.out.bytes};
     std::size_t done = 0;
     do {
-      const std::size_t bytes = std::min(part - done, Board::largest_slot);
-      rounds.settle();
-      if (gives) copy_bytes(rounds.outbox_for_all(bytes), op.in.data + done, bytes);
-      rounds.post();
-      if (gives && op.out.bytes != 0) out.write(joins ? rank_ : 0, done, bytes, op.in.data + done);
-      if (takes) rounds.collect();
-      for (int peer = next(rank_); takes && peer != rank_; peer = next(peer)) {
-        if (joins || peer == op.root)
-          out.write(joins ? peer : 0, done, bytes, rounds.inbox_for_all(peer, bytes));
+      const std::size_t bytes = std::min(op.out.bytes - done, Board::largest_slot);
+      if (op.root == rank_) {
+        rounds.settle();
+        link_.courier.deliver(
+            bytes, [&](Way way) { copy_bytes(rounds.root_outbox(bytes), op.in.data + done, bytes, way); });
+        rounds.post();
+        if (op.in.data != op.out.data) out.write(0, done, bytes, op.in.data + done);
+      } else {
+        rounds.post();
+        rounds.collect();
+        out.write(0, done, bytes, rounds.root_inbox(op.root, bytes));
       }
       done += bytes;
-    } while (done < part);
+    } while (done < op.out.bytes);
+  }
+
+  /// gather, all_gather, and with no bytes, barrier.
+  [[gnu::noinline]] void gather(const Op& op) {
+    const bool takes = op.kind != Kind::gather || op.root == rank_;
+    const bool gives = op.kind != Kind::gather || op.root != rank_;
+    const Parts out{op.out, op.in.bytes};
+    std::size_t done = 0;
+    do {
+      const std::size_t bytes = std::min(op.in.bytes - done, Board::largest_slot);
+      const std::byte* own = op.in.data + done;
+      const auto fill = [&](Way way) { copy_bytes(rounds.outbox_for_all(bytes), own, bytes, way); };
+      rounds.settle();
+      if (gives) takes ? fill(Way::cached) : link_.courier.deliver(bytes, fill);
+      rounds.post();
+      if (takes) {
+        rounds.collect();
+        for (int rank = 0; rank < size_; ++rank)
+          source(rank) = rank == rank_ ? own : rounds.inbox_for_all(rank, bytes);
+        out.write_each(done, bytes, sources_);
+      }
+      done += bytes;
+    } while (done < op.in.bytes);
   }
 
   /// Ranks hand each other rank its own part: scatter and all_to_all.
@@ -240,8 +265,10 @@ class Algorithms {
     do {
       const std::size_t bytes = std::min(part - done, link_.board.slot_bytes());
       rounds.settle();
-      for (int peer = next(rank_); gives && peer != rank_; peer = next(peer))
-        in.read(peer, done, bytes, rounds.outbox(peer, bytes));
+      for (int peer = next(rank_); gives && peer != rank_; peer = next(peer)) {
+        const auto fill = [&](Way way) { in.read(peer, done, bytes, rounds.outbox(peer, bytes), way); };
+        takes ? fill(Way::cached) : link_.courier.deliver(bytes, fill);
+      }
       rounds.post();
       in.for_each_run(rank_, done, gives ? bytes : 0,
                       [&](const std::byte* run, std::size_t offset, std::size_t length) {
@@ -262,6 +289,7 @@ class Algorithms {
   Link& link_;
   int rank_;
   int size_;
+  std::size_t one_pass_limit_ = one_pass_limit(size_);
   std::vector<const std::byte*> sources_;
 };
 

@@ -17,6 +17,8 @@ inline constexpr int max_ranks = 256;
 
 /// Processors fetch cache lines in pairs, so what different ranks write lies this far apart.
 inline constexpr std::size_t apart = 128;
+/// They also fetch ahead of a run of stores, up to the end of its page.
+inline constexpr std::size_t page = 4096;
 
 /// One cache line that announces a message, says which call it belongs to, and carries it if it is small.
 struct alignas(apart) Envelope {
@@ -29,8 +31,8 @@ enum class Presence : std::uint32_t { here, left };
 enum class Verdict : std::uint32_t { open, survives, dropped };
 
 /// All that one rank shows the others.
-struct Seat {
-  Envelope envelopes[2];  ///< of odd and even rounds
+struct alignas(page) Seat {
+  Envelope envelopes[2];  ///< of odd and even rounds; two ranks share rank 0's
 
   alignas(apart) std::atomic<std::uint32_t> asleep;  ///< a futex: 0, or whose post shall wake the rank
 
@@ -56,7 +58,7 @@ struct Channel {
 };
 
 /// What concerns the whole communicator.
-struct Notices {
+struct alignas(page) Notices {
   enum Stage : std::uint32_t { healthy, failing, failed };
   std::atomic<Stage> stage;
   std::atomic<std::uint32_t> sleepers;
@@ -79,6 +81,8 @@ struct Notices {
 class Board {
  public:
   static constexpr std::size_t largest_slot = std::size_t{64} << 10;
+  /// The smallest piece of a broadcast that goes on the belt.
+  static constexpr std::size_t belt_from = std::size_t{16} << 10;
 
   Board(std::byte* memory, int ranks)
       : memory_{memory},
@@ -87,7 +91,8 @@ class Board {
             std::clamp(std::bit_floor((std::size_t{8} << 20) / (ranks_ * ranks_)), page, largest_slot)},
         channels_{sizeof(Notices) + ranks_ * sizeof(Seat)},
         bulletins_{(channels_ + ranks_ * ranks_ * sizeof(Channel) + page - 1) / page * page},
-        slots_{bulletins_ + ranks_ * 2 * largest_slot},
+        belt_{bulletins_ + ranks_ * 2 * largest_slot},
+        slots_{belt_ + belt_slots * largest_slot},
         parcels_{slots_ + ranks_ * ranks_ * slot_bytes_} {}
 
   static std::size_t bytes_for(int ranks) {
@@ -103,6 +108,11 @@ class Board {
     return reinterpret_cast<Channel*>(memory_ + channels_)[pair(from, to)];
   }
 
+  /// Where a rank posts a round. Two ranks swap their envelopes each round, as they do their slots.
+  [[nodiscard]] Envelope& envelope(int rank, std::uint64_t round) const {
+    return ranks_ == 2 ? seat(0).envelopes[(to_size(rank) + round) % 2] : seat(rank).envelopes[round % 2];
+  }
+
   /// Where one rank writes to another in a round. A pair's two slots swap directions each round, so a rank
   /// writes into the cache lines that it has just read.
   [[nodiscard]] std::byte* slot(int from, int to, std::uint64_t round) const {
@@ -116,6 +126,12 @@ class Board {
     return memory_ + bulletins_ + (to_size(from) * 2 + round % 2) * largest_slot;
   }
 
+  /// Where a broadcast's root writes in a round; it holds `largest_slot` bytes. The belt is long, so that a
+  /// slot has left its readers' own caches when it comes round again.
+  [[nodiscard]] std::byte* belt(std::uint64_t round) const {
+    return memory_ + belt_ + round % belt_slots * largest_slot;
+  }
+
   /// Where piece `number` of a channel travels.
   [[nodiscard]] std::byte* parcel(int from, int to, std::uint64_t number) const {
     return memory_ + parcels_ + (pair(from, to) * Channel::depth + number % Channel::depth) * parcel_bytes();
@@ -123,14 +139,14 @@ class Board {
   [[nodiscard]] std::size_t parcel_bytes() const { return slot_bytes_ / 2; }
 
  private:
-  static constexpr std::size_t page = 4096;
+  static constexpr std::size_t belt_slots = 16;
 
   [[nodiscard]] std::size_t pair(int from, int to) const { return to_size(from) * ranks_ + to_size(to); }
 
   std::byte* memory_;
   std::size_t ranks_;
   std::size_t slot_bytes_;
-  std::size_t channels_, bulletins_, slots_, parcels_;  // offsets
+  std::size_t channels_, bulletins_, belt_, slots_, parcels_;  // offsets
 };
 
 }  // namespace tutti::detail::host

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <span>
 
 #if defined(__x86_64__)
 #include <emmintrin.h>
@@ -19,15 +20,25 @@ namespace tutti::detail::host {
 /// An output this large would not stay in the cache, so it is written past it.
 inline constexpr std::size_t uncached_from = std::size_t{16} << 20;
 
+inline constexpr std::size_t line = 64;
+
 inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
   if (bytes != 0 && to != from) std::memcpy(to, from, bytes);
+}
+
+/// Asks for the right to write a cache line, ahead of time.
+inline void claim(const void* address) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw (%0)" : : "r"(address));  // the builtin would need a compiler flag
+#else
+  __builtin_prefetch(address, 1);
+#endif
 }
 
 /// Copies without first reading the destination into the cache. `end_streaming` must follow.
 [[gnu::noinline]] inline void stream_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
   std::size_t done = 0;
 #if defined(__x86_64__)
-  constexpr std::size_t line = 64;
   if (bytes >= 16 * line && to != from) {
     done = -reinterpret_cast<std::uintptr_t>(to) % line;
     copy_bytes(to, from, done);
@@ -48,6 +59,15 @@ inline void end_streaming() {
 #if defined(__x86_64__)
   _mm_sfence();
 #endif
+}
+
+/// How stores reach their destination.
+enum class Way { cached, streamed };
+
+inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes, Way way) {
+  if (way == Way::cached) return copy_bytes(to, from, bytes);
+  stream_bytes(to, from, bytes);
+  end_streaming();
 }
 
 /// A region as a part for each rank, whose bytes are numbered as if the part were contiguous.
@@ -75,16 +95,28 @@ class Parts {
     }
   }
 
-  [[gnu::noinline]] void read(int part, std::size_t offset, std::size_t bytes, std::byte* to) const {
+  [[gnu::noinline]] void read(int part, std::size_t offset, std::size_t bytes, std::byte* to,
+                              Way way = Way::cached) const {
     for_each_run(part, offset, bytes, [=](const std::byte* run, std::size_t done, std::size_t length) {
-      copy_bytes(to + done, run, length);
+      way == Way::streamed ? stream_bytes(to + done, run, length) : copy_bytes(to + done, run, length);
     });
+    if (way == Way::streamed) end_streaming();
   }
 
-  [[gnu::noinline]] void write(int part, std::size_t offset, std::size_t bytes, const std::byte* from) const {
+  void write(int part, std::size_t offset, std::size_t bytes, const std::byte* from) const {
+    write_each(offset, bytes, {&from, 1}, part);
+  }
+
+  /// Writes neighbouring parts from one source each. It goes row by row, so that the stores move forwards.
+  [[gnu::noinline]] void write_each(std::size_t offset, std::size_t bytes,
+                                    std::span<const std::byte* const> sources, int first_part = 0) const {
     const bool uncached = region_.bytes >= uncached_from;
-    for_each_run(part, offset, bytes, [=](std::byte* run, std::size_t done, std::size_t length) {
-      uncached ? stream_bytes(run, from + done, length) : copy_bytes(run, from + done, length);
+    for_each_run(first_part, offset, bytes, [&](std::byte* run, std::size_t done, std::size_t length) {
+      for (std::size_t part = 0; part < sources.size(); ++part) {
+        std::byte* to = run + part * run_;
+        uncached ? stream_bytes(to, sources[part] + done, length)
+                 : copy_bytes(to, sources[part] + done, length);
+      }
     });
     if (uncached) end_streaming();
   }

@@ -148,7 +148,6 @@ class Engine {
 
   [[gnu::cold]] Allocation allocate_symmetric(std::size_t bytes, const Site& site) {
     if (team().size == 1) return allocate(bytes, 0);
-    constexpr std::size_t page = 4096;
     const std::size_t stride = (bytes + page - 1) / page * page;
     if (stride > SIZE_MAX / 2 / to_size(team().size))
       team().refuse("allocate_symmetric", site, {bytes, " bytes are too many"});

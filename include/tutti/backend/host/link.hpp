@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <tutti/backend/host/board.hpp>
+#include <tutti/backend/host/courier.hpp>
 #include <tutti/backend/host/process.hpp>
 
 namespace tutti::detail::host {
@@ -122,6 +123,7 @@ class Link {
   const Board board;
   /// Whether the job has more ranks than cores. Spinning would then keep a peer from running.
   bool crowded = true;
+  Courier courier;
 
  private:
   [[gnu::noinline]] void wake(std::uint32_t poster) const {

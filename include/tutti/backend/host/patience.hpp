@@ -104,7 +104,7 @@ class Patience {
   }
 
   [[nodiscard]] bool has_posted(int rank) const {
-    return link_.board.seat(rank).envelopes[round_ % 2].number.load(std::memory_order_acquire) >= round_;
+    return link_.board.envelope(rank, round_).number.load(std::memory_order_acquire) >= round_;
   }
 
   /// A ring of ranks that each wait for the next, and that each polled in vain after the last began to wait.

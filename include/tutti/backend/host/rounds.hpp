@@ -23,12 +23,14 @@ class Rounds {
   /// Sends and receives to keep moving during waits.
   Transfers* meanwhile = nullptr;
 
+  void record(const Op& op, const Signature& signature) { recorder_.record(signature, op.site); }
+
   /// Starts the rounds of `op`, which has just been recorded.
   void begin(const Op& op, const Signature& signature) {
     op_ = &op;
     settle();
     signature_ = signature;
-    call_ = link_.own_seat().recorder.collectives();
+    call_ = recorder_.collectives();
   }
 
   [[nodiscard]] std::byte* outbox(int peer, std::size_t bytes) const {
@@ -44,6 +46,14 @@ class Rounds {
     return bulletin(peer, round_, bytes);
   }
 
+  /// Where a broadcast's root writes the next round, and where the others read this one.
+  [[nodiscard]] std::byte* root_outbox(std::size_t bytes) const {
+    return bytes < Board::belt_from ? outbox_for_all(bytes) : link_.board.belt(round_ + 1);
+  }
+  [[nodiscard]] std::byte* root_inbox(int root, std::size_t bytes) const {
+    return bytes < Board::belt_from ? inbox_for_all(root, bytes) : link_.board.belt(round_);
+  }
+
   void post() {
     Envelope& own = envelope(rank_, ++round_);
     own.signature = signature_;
@@ -53,12 +63,13 @@ class Rounds {
   }
 
   /// Waits for all ranks to post. False, on all of them, if they did not all make the same proposal.
-  bool collect() {
+  [[gnu::always_inline]] bool collect() {
     bool unanimous = true;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
       const Envelope& theirs = envelope(peer, round_);
       if (theirs.number.load(std::memory_order_acquire) != round_) await(peer);
+      if (size_ == 2) claim(&theirs);  // this rank's next envelope
       if (theirs.signature != signature_) [[unlikely]]
         unanimous = dissent(theirs.signature);
     }
@@ -68,7 +79,7 @@ class Rounds {
 
   /// A rank that only sends need not collect its last round at once, but it must before it writes again.
   void settle() {
-    if (!settled_) collect();
+    if (!settled_) collect_late();
   }
 
   /// Settles for the sake of another call than a collective.
@@ -87,13 +98,15 @@ class Rounds {
 
  private:
   [[nodiscard]] Envelope& envelope(int rank, std::uint64_t round) const {
-    return link_.board.seat(rank).envelopes[round % 2];
+    return link_.board.envelope(rank, round);
   }
 
   [[nodiscard]] std::byte* bulletin(int rank, std::uint64_t round, std::size_t bytes) const {
     return bytes <= sizeof Envelope::payload ? envelope(rank, round).payload
                                              : link_.board.bulletin(rank, round);
   }
+
+  [[gnu::noinline]] void collect_late() { collect(); }
 
   [[gnu::noinline]] void await(int peer) const {
     const std::atomic<std::uint64_t>& number = envelope(peer, round_).number;
@@ -128,6 +141,7 @@ class Rounds {
   }
 
   Link& link_;
+  Recorder& recorder_ = link_.own_seat().recorder;
   int rank_;
   int size_;
   const Op* op_ = nullptr;

@@ -52,9 +52,9 @@ class Transfer {
       tally_->known_taken = channel.taken.load(std::memory_order_acquire);
     if (piece - tally_->known_taken == Channel::depth) return false;
     Envelope& envelope = channel.envelopes[piece % Channel::depth];
-    copy_bytes(
-        bytes <= sizeof envelope.payload ? envelope.payload : link_->board.parcel(rank, op_->root, piece),
-        op_->in.data + done_, bytes);
+    std::byte* slot =
+        bytes <= sizeof envelope.payload ? envelope.payload : link_->board.parcel(rank, op_->root, piece);
+    link_->courier.deliver(bytes, [&](Way way) { copy_bytes(slot, op_->in.data + done_, bytes, way); });
     envelope.signature = signature_;
     envelope.number.store(++tally_->pieces, std::memory_order_release);
     return true;
