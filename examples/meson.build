@@ -11,9 +11,7 @@ if has_cuda and get_option('tests') == 'all'
   if nvcc.found()
     nvcc_flags = ['-std=c++20', '-Xcompiler=-Wall,-Wextra', '-I' + meson.project_source_root() / 'include']
     nvcc_flags += get_option('werror') ? ['-Werror=all-warnings'] : []
-    if get_option('nccl_path') != ''
-      nvcc_flags += '-I' + get_option('nccl_path') / 'include'
-    endif
+    nvcc_flags += '-I' + nccl_include_dir
     nvcc_compile = [nvcc, nvcc_flags, '-Xcompiler=-fPIC', '-x', 'cu', '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@']
     mlp_object = custom_target(input: 'mlp.cpp', output: 'mlp_gpu.o', depfile: 'mlp_gpu.d', command: [nvcc_compile, '-O2'])
     executable('mlp_gpu', mlp_object, dependencies: tutti_nccl_dep, link_language: 'cpp')

@@ -2,6 +2,14 @@
 
 // The library with the Nccl back end. A host compiler is enough; link libnccl and libcudart.
 
+#if __cplusplus < 202002L
+#error "tutti needs C++20: compile with -std=c++20 or later"
+#elif !__has_include(<cuda_runtime_api.h>)
+#error "<tutti/nccl.hpp> needs CUDA: add -I<toolkit>/include. For CPUs alone, include <tutti/tutti.hpp>"
+#elif !__has_include(<nccl.h>)
+#error "<tutti/nccl.hpp> needs NCCL: install libnccl-dev, conda's nccl or NVIDIA's wheel, and add -I for nccl.h"
+#endif
+
 #include <tutti/backend/nccl/launch.hpp>
 #include <tutti/backend/nccl/lifetime.hpp>
 #include <tutti/library.hpp>

@@ -2,6 +2,10 @@
 
 // The library with the Host back end. It needs no other library.
 
+#if __cplusplus < 202002L
+#error "tutti needs C++20: compile with -std=c++20 or later"
+#endif
+
 #include <tutti/backend/host/engine.hpp>
 #include <tutti/library.hpp>
 

@@ -35,3 +35,5 @@ if has_cuda
   )
   test('teeth', python, args: [files('teeth.py'), dropped_wait_tests], kwargs: test_options)
 endif
+
+test('find-nccl', python, args: [files('find_nccl.py'), cpp.cmd_array()], workdir: top)
