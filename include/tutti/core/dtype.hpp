@@ -53,6 +53,8 @@ constexpr std::size_t size_of(DType dtype) { return detail::dtype_sizes[static_c
 
 namespace detail {
 
+constexpr bool is_float8(DType dtype) { return dtype == DType::float8_e4m3 || dtype == DType::float8_e5m2; }
+
 template <class T>
 concept Object = std::is_object_v<T>;
 

@@ -26,6 +26,21 @@ TEST_CASE("16-bit floats are summed in 32 bits and rounded once") {
   });
 }
 
+TEST_CASE("two ranks sum 16-bit floats alike on both sides of their own threshold") {
+  on_world(2, [](Comm& world) {
+    constexpr std::size_t limit = host::Algorithms<>::narrow_one_pass_limit / 2;
+    for (const std::size_t count : {limit, limit + 1, 3 * limit + 5}) {
+      std::vector<tutti::bfloat16> values(count), expected(count);
+      for (std::size_t index = 0; index < count; ++index) {
+        values[index] = static_cast<float>(index % 101 + rank_of(world));
+        expected[index] = static_cast<float>(2 * (index % 101) + 1);
+      }
+      tutti::all_reduce(world, values);
+      CHECK(std::ranges::equal(values, expected));
+    }
+  });
+}
+
 TEST_CASE("ranks may group their calls differently, and need not all use symmetric memory") {
   on_world(3, [](Comm& world) {
     std::vector<std::vector<int>> values(6, std::vector(100, 1));

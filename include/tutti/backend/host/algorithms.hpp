@@ -27,6 +27,9 @@ class Algorithms {
   static constexpr std::size_t one_pass_limit(int ranks) {
     return std::max<std::size_t>(std::size_t{32 << 10} / to_size(ranks), 256);
   }
+  /// The same for floats that must be widened, on two ranks: a second round costs less than the arithmetic
+  /// that it saves.
+  static constexpr std::size_t narrow_one_pass_limit = std::size_t{4} << 10;
   /// The smallest all-reduce that reads symmetric buffers in place, which takes two rounds.
   static constexpr std::size_t zero_copy_from = std::size_t{4} << 10;
 
@@ -60,6 +63,12 @@ class Algorithms {
  private:
   static constexpr std::size_t padded(std::size_t bytes) { return (bytes + line - 1) / line * line; }
 
+  [[nodiscard]] bool takes_one_pass(const Op& op) const {
+    const bool narrow =
+        size_ == 2 && (op.dtype == DType::float16 || op.dtype == DType::bfloat16 || is_float8(op.dtype));
+    return op.in.bytes <= (narrow ? narrow_one_pass_limit : one_pass_limit_);
+  }
+
   [[nodiscard]] bool is_fusible(const Op& op) const {
     return op.kind == Kind::all_reduce && op.in.bytes <= one_pass_limit_;
   }
@@ -75,7 +84,7 @@ class Algorithms {
       case Kind::all_reduce:
       case Kind::reduce:
         // A first round is repeated if another rank proposed a shortcut that this one did not.
-        while (!(op.in.bytes <= one_pass_limit_ ? reduce_in_one_pass(op) : reduce_in_two_passes(op))) {
+        while (!(takes_one_pass(op) ? reduce_in_one_pass(op) : reduce_in_two_passes(op))) {
         }
         break;
       case Kind::reduce_scatter: reduce_scatter(op); break;

@@ -11,8 +11,9 @@
 namespace tutti::detail::host {
 
 /// Chooses how to fill slots whose data goes one way. The reader's cache still holds such a slot. If the two
-/// cores share a cache, taking it back is quick; if not, it is three times as fast to go round by memory.
-/// Nothing tells which is so, and a virtual machine's cores move, so both ways are timed as they are used.
+/// cores share a cache, taking it back is quick; if not, it is up to three times as fast to go round by
+/// memory. Nothing tells which is so, and a virtual machine's cores move, so both ways are timed as they are
+/// used.
 class Courier {
  public:
   /// Less takes too little time to measure.
@@ -32,7 +33,7 @@ class Courier {
   Way choose() {
     constexpr std::uint32_t between_trials = 64;
     const bool trial = ++deliveries_ % between_trials == 0;
-    constexpr float readers_share = 1.4F;  // what has gone round by memory is slower to read, too
+    constexpr float readers_share = 1.2F;  // what has gone round by memory is slower to read, too
     return (streamed_cost_ * readers_share < cached_cost_) != trial ? Way::streamed : Way::cached;
   }
 

@@ -8,8 +8,6 @@
 // The checks of a call's arguments that only the GPU has.
 namespace tutti::detail::nccl {
 
-constexpr bool is_float8(DType dtype) { return dtype == DType::float8_e4m3 || dtype == DType::float8_e5m2; }
-
 [[gnu::cold]] inline void expect_float8_reductions(const Team& team, const Op& op, int device) {
   int major = 0;
   expect(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
