@@ -4,6 +4,7 @@
 // It needs no Catch2, which is not built for libc++.
 
 #include <array>
+#include <functional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -40,14 +41,18 @@ Floats values_of(const tutti::Communicator<B>& comm, const T& buffer) {
   return values;
 }
 
-template <tutti::Backend B, tutti::Buffer T>
-bool is_refused(const tutti::Communicator<B>& comm, const T& buffer) {
+inline bool throws_for_strides(const std::function<void()>& action) {
   try {
-    tutti::all_reduce(comm, buffer);
+    action();
   } catch (const tutti::ArgumentError& error) {
     return std::string{error.what()}.find("strided or transposed") != std::string::npos;
   }
   return false;
+}
+
+template <tutti::Backend B, tutti::Buffer T>
+bool is_refused(const tutti::Communicator<B>& comm, const T& buffer) {
+  return throws_for_strides([&] { tutti::all_reduce(comm, buffer); });
 }
 
 /// It has a pointer and gives references, but to every other element.
@@ -94,6 +99,10 @@ void check_mdspan(const tutti::Communicator<B>& world) {
   expect(is_refused(world, strided(whole.data(), Extents{2, 3}, 6, 1)));
   expect(is_refused(world, strided(whole.data(), Extents{2, 3}, 1, 2)));
   expect(is_refused(world, strided(whole.data(), Extents{1, 3}, 6, 2)));
+  const int counts[] = {6, 6, 6};
+  const md::mdspan<const int, Extents, md::layout_stride> column{counts,
+                                                                 {Extents{2, 1}, md::array<int, 2>{2, 1}}};
+  expect(throws_for_strides([&] { tutti::all_gather_v(world, part, whole, column); }));
 
   const md::mdspan<float, md::extents<int>> scalar{whole.data() + 11};
   expect(tutti::shape_of(scalar).empty());

@@ -19,7 +19,10 @@ class Counts {
  public:
   template <Buffer List>
     requires std::integral<ElementOf<const List>> && (detail::memory_of<const List>() != Memory::device)
-  Counts(const List& list) : Counts{detail::data_of(list), detail::count_of(list)} {}
+  Counts(const List& list, Site site = Site::current())
+      : Counts{detail::data_of(list), detail::count_of(list)} {
+    if (!detail::is_contiguous(list)) detail::refuse("a list of counts", site, {detail::strided_buffer});
+  }
 
   template <std::integral Number>
   Counts(const std::initializer_list<Number>& list) : Counts{list.begin(), list.size()} {}
