@@ -87,4 +87,7 @@ if get_option('tests') == 'all'
   subdir('project')
   subdir('bench')
   subdir('tensors/world')
+  if has_cuda
+    subdir('launch/end_to_end')
+  endif
 endif

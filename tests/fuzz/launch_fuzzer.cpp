@@ -30,16 +30,9 @@ constexpr const char* variables[] = {"RANK",
                                      "SLURM_STEP_NUM_NODES",
                                      "SLURM_STEP_ID",
                                      "TORCHELASTIC_USE_AGENT_STORE"};
-constexpr const char* options[] = {"",
-                                   "-n",
-                                   "--nnodes=",
-                                   "--node_rank=",
-                                   "--master-addr=",
-                                   "--master-port=",
-                                   "--grace=",
-                                   "--keep-going",
-                                   "--no-label",
-                                   "--"};
+constexpr const char* options[] = {
+    "",         "-n",           "--nnodes=",  "--node_rank=", "--master-addr=",    "--master-port=",
+    "--grace=", "--keep-going", "--no-label", "--check",      "--nproc-per-node=", "--"};
 
 void require(bool holds) {
   if (!holds) std::abort();
@@ -82,8 +75,10 @@ void read_command(const std::vector<std::string>& words) {
   try {
     const CommandLine command{pointers};
     const Placement& place = command.placement;
-    require(command.help || (!command.program.empty() && place.local_size > 0 && place.rank_of(0) >= 0 &&
-                             place.rank_of(place.local_size) <= max_world_size));
+    require(command.help ||
+            (command.program.empty() == command.check && place.rank_of(0) >= 0 &&
+             (place.local_size > 0 || command.check || command.per != CommandLine::Per::nothing) &&
+             place.rank_of(place.local_size) <= max_world_size));
   } catch (const tutti::ArgumentError& error) {
     require(*reason_of(error) != '\0');
   }

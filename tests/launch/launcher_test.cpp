@@ -1,4 +1,4 @@
-// tutti-run, spawn and other people's launchers, as a user runs them.
+// tutti-run and spawn, as a user runs them.
 #include <csignal>
 #include <filesystem>
 #include <fstream>
@@ -337,19 +337,4 @@ TEST_CASE("jobs of tutti-run meet, side by side", "[launch]") {
   for (const int job : {0, 1})
     check_mentions(jobs[job].out(), {"[0] rank 0 of 3 has 3", "[2] rank 2 of 3 has 3"});
   check_mentions(jobs[2].out(), {"[3] rank 3 of 4 has 6"});
-}
-
-TEST_CASE("a job starts from mpirun", "[launch]") {
-  const std::string mpirun = GENERATE(
-      "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none "
-      "--mca oob_tcp_if_include lo",
-      "mpirun.mpich -hosts 127.0.0.1");
-  const std::string name = mpirun.substr(0, mpirun.find(' '));
-  if (Process{"command -v " + name}.status() != 0) {
-    WARN("skipped: " << name << " is not installed");
-    return;
-  }
-  Process job{"exec " + mpirun + " -np 3 " + rank_program};
-  CHECK(job.status() == 0);
-  check_mentions(job.out() + job.err(), {"rank 0 of 3 has 3", "rank 1 of 3 has 3", "rank 2 of 3 has 3"});
 }

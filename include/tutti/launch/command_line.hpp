@@ -12,10 +12,13 @@
 namespace tutti::detail {
 
 inline constexpr const char* launcher_usage = R"(usage: tutti-run -n RANKS [option...] PROGRAM [argument...]
+       tutti-run --check [option...]
 
 Runs PROGRAM as the ranks of one job, and returns the status of the rank that failed first.
 
-  -n, --nproc-per-node N  the number of ranks on this machine
+  -n, --nproc-per-node N  the number of ranks on this machine; gpu or cpu for one on each; auto for
+                          one on each GPU, or on each CPU if there is none
+  --check                 say whether a job would run on this machine, and what to change if not
   --keep-going            let the other ranks run on when one fails
   --no-label              do not put "[rank] " before each line of output
   --grace SECONDS         the time from SIGTERM, or a forwarded signal, to SIGKILL (default 5)
@@ -42,11 +45,23 @@ class CommandLine {
     if (!help) complete();
   }
 
+  /// What there is to be one rank for, where `-n` gave no number. `placement.local_size` is then 0.
+  enum class Per { nothing, gpu, cpu, either };
+
+  /// Settles the number of ranks on this machine.
+  void set_local_size(int ranks) {
+    placement.local_size = ranks;
+    if (const int size = placement.machines * ranks; size > max_world_size)
+      raise(Fault::argument, {"that makes ", size, " ranks, but a job has at most ", max_world_size});
+  }
+
   Placement placement{.local_size = 0, .machine = -1};
+  Per per = Per::nothing;
   std::vector<std::string> program;
   std::chrono::seconds grace{5};
   bool keep_going = false;
   bool labels = true;
+  bool check = false;
   bool help = false;
 
  private:
@@ -58,7 +73,7 @@ class CommandLine {
 
   void read_option(std::string_view word) {
     if (word.starts_with("-n") && word.find_first_of("0123456789") == 2) {
-      placement.local_size = whole_number("-n", word.substr(2), 1, max_local_ranks);
+      read_ranks("-n", word.substr(2));
       return;
     }
     std::string name{word.substr(0, word.find('='))};
@@ -77,9 +92,9 @@ class CommandLine {
     };
 
     if (name == "-n" || name == "-np" || name == "--nproc-per-node") {
-      placement.local_size = whole_number(name, value(), 1, max_local_ranks);
+      read_ranks(name, value());
     } else if (name == "--nnodes") {
-      placement.machines = whole_number(name, value(), 1, max_world_size);
+      read_machines(value());
     } else if (name == "--node-rank") {
       placement.machine = whole_number(name, value(), 0);
     } else if (name == "--master-addr") {
@@ -92,6 +107,8 @@ class CommandLine {
       keep_going = flag();
     } else if (name == "--no-label") {
       labels = !flag();
+    } else if (name == "--check") {
+      check = flag();
     } else if (name == "-h" || name == "--help") {
       help = flag();
     } else {
@@ -99,9 +116,29 @@ class CommandLine {
     }
   }
 
+  void read_ranks(std::string_view name, std::string_view value) {
+    per = value == "gpu"    ? Per::gpu
+          : value == "cpu"  ? Per::cpu
+          : value == "auto" ? Per::either
+                            : Per::nothing;
+    placement.local_size = per == Per::nothing ? whole_number(name, value, 1, max_local_ranks) : 0;
+  }
+
+  /// torchrun also takes the least and the most, as in 2:4.
+  void read_machines(std::string_view value) {
+    const std::size_t colon = value.find(':');
+    placement.machines = whole_number("--nnodes", value.substr(0, colon), 1, max_world_size);
+    if (colon != std::string_view::npos && value.substr(colon + 1) != value.substr(0, colon))
+      raise(Fault::argument,
+            {"--nnodes is ", in_quotes(value), ", but must be one number; for a range, use torchrun"});
+  }
+
   void complete() {
-    if (program.empty()) raise(Fault::argument, {"name a program to run"});
-    if (placement.local_size == 0) raise(Fault::argument, {"say how many ranks to start, with -n"});
+    if (check && !program.empty())
+      raise(Fault::argument, {"--check runs no program, but was given ", in_quotes(program.front())});
+    if (!check && program.empty()) raise(Fault::argument, {"name a program to run"});
+    if (!check && placement.local_size == 0 && per == Per::nothing)
+      raise(Fault::argument, {"say how many ranks to start, with -n"});
     if (placement.machines > 1 && (placement.address.empty() || placement.machine < 0))
       raise(Fault::argument, {"--nnodes ", placement.machines, " needs --master-addr and --node-rank"});
     placement.machine = std::max(placement.machine, 0);
@@ -109,8 +146,7 @@ class CommandLine {
       raise(Fault::argument, {"--node-rank is ", placement.machine, ", but --nnodes is ", placement.machines,
                               ", so it must be from 0 to ", placement.machines - 1});
     }
-    if (const int size = placement.machines * placement.local_size; size > max_world_size)
-      raise(Fault::argument, {"that makes ", size, " ranks, but a job has at most ", max_world_size});
+    set_local_size(placement.local_size);
     if (placement.port != 0 && placement.address.empty()) placement.address = "127.0.0.1";
     if (placement.port == 0) placement.port = 29'500;
   }

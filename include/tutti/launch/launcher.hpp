@@ -3,11 +3,15 @@
 // tutti-run is two processes, so that whichever is killed, the other ends the job: the launcher, which the
 // user started and which only passes signals on, and its child the supervisor, the parent of the ranks.
 
+#include <algorithm>
+#include <csignal>
 #include <cstdio>
 #include <exception>
 #include <span>
-#include <string_view>
 
+#include <sched.h>
+
+#include <tutti/launch/check/checkup.hpp>
 #include <tutti/launch/supervisor.hpp>
 
 namespace tutti::detail {
@@ -30,12 +34,26 @@ inline int await_supervisor(pid_t supervisor, const Signals& signals) {
   return ending.status();
 }
 
-/// Returns in both processes.
-inline int launch(const CommandLine& command) {
+/// Undoes what a parent can leave behind that would break a launcher.
+inline void start_afresh() {
+  std::signal(SIGCHLD, SIG_DFL);
   // If a standard descriptor is closed, a pipe must not take its number.
   for (int number = STDIN_FILENO; number <= STDERR_FILENO; ++number) {
     if (::fcntl(number, F_GETFD) < 0 && ::open("/dev/null", O_RDWR) < 0) raise_errno({"open /dev/null"});
   }
+}
+
+inline int count_ranks(CommandLine::Per per) {
+  if (const int gpus = per == CommandLine::Per::cpu ? 0 : check::count_gpus(); gpus > 0) return gpus;
+  if (per == CommandLine::Per::gpu)
+    raise(Fault::backend, {"-n gpu asks for GPUs, and there are none; see tutti-run --check"});
+  cpu_set_t allowed[8]{};
+  ::sched_getaffinity(0, sizeof allowed, allowed);
+  return std::clamp(CPU_COUNT_S(sizeof allowed, allowed), 1, max_local_ranks);
+}
+
+/// Returns in both processes.
+inline int launch(const CommandLine& command) {
   const Signals signals;
   adopt_orphans();
   const pid_t launcher = ::getpid();
@@ -55,15 +73,20 @@ inline int launch(const CommandLine& command) {
 }
 
 /// The whole of tutti-run.
-inline int launcher_main(std::span<const char* const> words) {
+inline int launcher_main(std::span<const char* const> words, const check::Build& build) {
   try {
-    const CommandLine command{words.subspan(words.empty() ? 0 : 1)};
-    if (!command.help) return launch(command);
-    std::fputs(launcher_usage, stdout);
-    return 0;
+    CommandLine command{words.subspan(words.empty() ? 0 : 1)};
+    if (command.help) return std::fputs(launcher_usage, stdout) < 0 ? 1 : 0;
+    start_afresh();
+    if (command.check) return check::Checkup{command, build}.run();
+    if (command.placement.local_size == 0) command.set_local_size(count_ranks(command.per));
+    return launch(command);
   } catch (const ArgumentError& error) {
     std::fprintf(stderr, "tutti-run: %s\nSee tutti-run --help.\n", reason_of(error));
     return 2;
+  } catch (const Error& error) {
+    std::fprintf(stderr, "tutti-run: %s\n", reason_of(error));
+    return 1;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "tutti-run: %s\n", error.what());
     return 1;

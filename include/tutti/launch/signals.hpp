@@ -25,7 +25,6 @@ class Signals {
   static int orphaned() { return SIGRTMIN; }
 
   Signals() {
-    std::signal(SIGCHLD, SIG_DFL);
     sigset_t watched;
     ::sigemptyset(&watched);
     ::sigaddset(&watched, orphaned());

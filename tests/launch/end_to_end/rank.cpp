@@ -1,0 +1,47 @@
+// The one program that every launcher starts. Each argument is a job to take part in, in turn: "host",
+// "nccl", or "loss", in which the last rank dies and the others go on without it.
+#include <csignal>
+#include <cstdio>
+#include <span>
+#include <string_view>
+
+#include <tutti/nccl.hpp>
+#include <tutti/tutti.hpp>
+
+namespace {
+
+template <tutti::Backend B>
+void take_part(const char* job, tutti::Communicator<B> world, int device) {
+  const int sum = tutti::all_reduce_value(world, world.rank() + 1);
+  std::printf("%s: rank %d of %d on device %d has %d\n", job, world.rank(), world.size(), device, sum);
+  std::fflush(stdout);
+}
+
+tutti::Communicator<tutti::Nccl> survivors_of(tutti::Communicator<tutti::Nccl>& world) {
+  try {
+    tutti::barrier(world);
+    if (world.rank() == world.size() - 1) std::raise(SIGKILL);
+    tutti::barrier(world);
+  } catch (const tutti::PeerError& error) {
+    std::puts(error.what());
+  }
+  return world.shrink();
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  for (const std::string_view job : std::span{argv + 1, argv + argc}) {
+    if (job == "host") {
+      take_part("host", tutti::init<tutti::Host>(), 0);
+      continue;
+    }
+    auto world = tutti::init<tutti::Nccl>();
+    int device = -1;
+    cudaGetDevice(&device);
+    take_part("nccl", job == "loss" ? survivors_of(world) : std::move(world), device);
+  }
+} catch (const tutti::Error& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}

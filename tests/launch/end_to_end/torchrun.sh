@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# usage: two_machines.sh torchrun.sh RANK TUTTI_RUN
+# TORCHRUN names the launcher, if it is not on the PATH.
+rank=$(realpath "$1") tutti_run=$(realpath "$2")
+source "$(dirname "$0")/expect.sh"
+torchrun=("${TORCHRUN:-torchrun}" --no-python --max-restarts 1 --monitor-interval 0.1)
+needs "${torchrun[0]}"
+export TUTTI_TIMEOUT=60 OMP_NUM_THREADS=1
+
+# In the first attempt the last rank fails, once all have had their sums. The others wait to be stopped.
+cat >fails_once <<'END'
+#!/bin/sh -e
+"$@"
+! mkdir "attempt.$RANK" 2>/dev/null || {
+  [ $((RANK + 1)) = "$WORLD_SIZE" ] || exec sleep 200
+  until [ "$(ls -d attempt.* | wc -l)" = "$WORLD_SIZE" ]; do sleep 0.05; done
+  exit 7
+}
+echo "rank $RANK has finished, after $TORCHELASTIC_RESTART_COUNT restarts"
+END
+chmod +x fails_once
+
+try "the static rendezvous, and a restart"
+ends_with 0 on alpha "${torchrun[@]}" --nproc-per-node 3 --master-addr 127.0.0.1 --master-port 29500 \
+  ./fails_once sh -ec '"$0" host nccl; "$1" --check' "$rank" "$tutti_run"
+ran host 0 0 0
+ran nccl 0 1 2
+says_times 12 " has 6$"
+says_times 3 "after 1 restarts"
+says "launcher +torchrun: rank 2 of 3, local rank 2"
+
+# Only the agent that saw the failure counts a restart.
+try "the c10d rendezvous on two machines, and a restart"
+rm -r attempt.*
+job=("${torchrun[@]}" --nnodes 2 --nproc-per-node 2 --rdzv-backend c10d --rdzv-id job --rdzv-endpoint alpha:29400 ./fails_once "$rank" nccl)
+ends_with 0 on beta "${job[@]}" &
+ends_with 0 on alpha "${job[@]}"
+wait $!
+ran nccl 0 1 0 1
+says_times 8 " has 10$"
+says_times 2 "after 0 restarts"
+says_times 2 "after 1 restarts"
+
+try "the c10d rendezvous on one machine, where rank 0 hosts the meeting, and each rank sees one device"
+TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 TUTTI_DOUBLE_DEVICES=1 ends_with 0 on alpha "${torchrun[@]}" --standalone \
+  --nproc-per-node 2 sh -c 'TUTTI_DOUBLE_FIRST_DEVICE=$LOCAL_RANK exec "$0" host nccl' "$rank"
+ran host 0 0
+ran nccl 0 0
