@@ -90,4 +90,5 @@ if get_option('tests') == 'all'
   if has_cuda
     subdir('launch/end_to_end')
   endif
+  subdir('backend/mpi')
 endif

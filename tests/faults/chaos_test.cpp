@@ -178,14 +178,17 @@ class Player {
   std::size_t checked_ = 0;
 };
 
+/// What a rank that has met the mishap tells the others.
+constexpr std::string_view echo = survives_losses ? "has begun to shrink" : "has met the mishap";
+
 /// Plays until the error that the mishap must bring. False if that was only a peer's echo of it.
 bool meets_cause(Player& player, Mishap::Sort sort) {
   try {
     player.play();
   } catch (const tutti::PeerError& error) {
-    const bool echo = std::string_view{error.what()}.find("has begun to shrink") != std::string_view::npos;
-    if (!echo && sort != Mishap::kill) FAIL(error.what());
-    return !echo;
+    const bool is_echo = std::string_view{error.what()}.find(echo) != std::string_view::npos;
+    if (!is_echo && sort != Mishap::kill) FAIL(error.what());
+    return !is_echo;
   } catch (const tutti::TimeoutError&) {
     if (sort == Mishap::stop) return true;
     throw;
@@ -203,6 +206,7 @@ void run(const Program& program, const Mishap& mishap, bool check) {
   for (int rank = 0; rank < program.ranks; ++rank)
     (rank == mishap.victim && mishap.sort != Mishap::disagree ? casualties : survivors).push_back(rank);
   const Gate started;
+  const Gate ended;
   const Shared<std::atomic<int>> witnesses;
   const auto body = [&] {
     const Holdings before = holdings_at_rest();
@@ -213,8 +217,13 @@ void run(const Program& program, const Mishap& mishap, bool check) {
         player.play();
       } else {
         if (meets_cause(player, mishap.sort)) witnesses->fetch_add(1);
-        Comm rest = player.world().shrink();
-        check_works(rest, survivors);
+        if (survives_losses) {
+          Comm rest = player.world().shrink();
+          check_works(rest, survivors);
+        } else {
+          player.world().abort(echo);
+          ended.meet(static_cast<int>(survivors.size()));
+        }
         REQUIRE(witnesses->load() > 0);
       }
     }
@@ -238,7 +247,8 @@ TEST_CASE("random programs give the model's results, and survive a random fault"
       INFO("TUTTI_CHAOS_SEED=" << seed);
       Dice dice{seed};
       const Program program{dice};
-      const Mishap mishap = plan(static_cast<Mishap::Sort>(seed % 3), program, dice);
+      const auto sort = static_cast<Mishap::Sort>(survives_losses ? seed % 3 : 1 + seed % 2);
+      const Mishap mishap = plan(sort, program, dice);
       const bool check = dice.below(2) == 0;
       run(program, {}, check);
       run(program, mishap, check || mishap.sort == Mishap::disagree);

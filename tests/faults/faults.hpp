@@ -82,6 +82,7 @@ struct Holdings {
 /// The holdings once the back end has opened what it keeps for the life of a process.
 inline Holdings holdings_at_rest() {
   if (!support::on_host) static_cast<void>(support::start({.rank = 0, .size = 1}));
+  if (support::on_mpi) static_cast<void>(support::start(patient()));
   return {};
 }
 

@@ -98,6 +98,7 @@ TEST_CASE("a late or stopped rank is named in a TimeoutError, with what it did l
 
 TEST_CASE("a rank that is killed or leaves gives its peers a PeerError, whatever the timeout", "[faults]") {
   const Absence absence = GENERATE(Absence::killed, Absence::leaves);
+  if (absence == Absence::killed && !survives_losses) return;
   side_by_side({
       [=] { lose_rank(absence, in_collective, false); },
       [=] { lose_rank(absence, in_collective, true); },
@@ -110,6 +111,7 @@ TEST_CASE("a rank that is killed or leaves gives its peers a PeerError, whatever
 
 TEST_CASE("a rank that waits learns of a loss even while another is late", "[faults]") {
   const bool killed = GENERATE(false, true);
+  if (killed && !survives_losses) return;
   const Gate met;
   const Gate told;
   const auto body = [&](Comm& world) {
@@ -156,6 +158,7 @@ TEST_CASE("a group learns of a leaver while it waits for a late rank", "[faults]
 }
 
 TEST_CASE("a forked child does not hide its rank's death", "[faults]") {
+  if (!survives_losses) return;
   const Gate met;
   const Gate told;
   const auto body = [&](Comm& world) {
@@ -173,6 +176,7 @@ TEST_CASE("a forked child does not hide its rank's death", "[faults]") {
 }
 
 TEST_CASE("a death fails the communicators that the rank was in, and no others", "[faults]") {
+  if (!survives_losses) return;
   const Gate met;
   const Gate done;
   const auto body = [&](Comm& world) {
@@ -283,6 +287,7 @@ TEST_CASE("a communicator and the pool's memory may be destroyed after main", "[
 }
 
 TEST_CASE("a killed job leaves nothing behind", "[faults]") {
+  if (!survives_losses) return;
   const Gate met;
   const Shared<std::atomic<std::size_t>> named_mappings;
   const auto program = [&] {

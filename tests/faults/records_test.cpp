@@ -121,6 +121,7 @@ TEST_CASE("names stay text in a trace and in messages", "[faults]") {
 }
 
 TEST_CASE("a trace is whole after a rank is killed", "[faults]") {
+  if (!survives_losses) return;
   const TraceFile file;
   const Gate met;
   const auto program = [&] {

@@ -75,6 +75,7 @@ TEST_CASE("an abort from another thread ends a wait, and no destructor blocks", 
 }
 
 TEST_CASE("survivors shrink and go on, twice, though rank 0 dies each time", "[faults]") {
+  if (!survives_losses) return;
   const Gate first;
   const Gate second;
   const auto body = [&](Comm& world) {
@@ -95,6 +96,7 @@ TEST_CASE("survivors shrink and go on, twice, though rank 0 dies each time", "[f
 }
 
 TEST_CASE("a shrink drops a rank that aborted, and keeps ranks that only disagreed", "[faults]") {
+  if (!survives_losses) return;
   const Gate met;
   const Gate done;
   const auto body = [&](Comm& world) {
@@ -118,6 +120,7 @@ TEST_CASE("a shrink drops a rank that aborted, and keeps ranks that only disagre
 }
 
 TEST_CASE("a rank that fails just after a shrink does not divide the others", "[faults]") {
+  if (!survives_losses) return;
   const auto body = [&](Comm& world) {
     while (world.size() > 2) {
       world = world.shrink();
@@ -130,6 +133,7 @@ TEST_CASE("a rank that fails just after a shrink does not divide the others", "[
 }
 
 TEST_CASE("survivors shrink after a timeout", "[faults]") {
+  if (!survives_losses) return;
   const auto without = [](int absent, bool stopped) {
     const Gate met;
     const Gate shrunk;
@@ -209,7 +213,7 @@ TEST_CASE("a second thread in one communicator is refused, and harms nothing", "
 }
 
 TEST_CASE("many calls and many communicators leave memory and descriptors flat", "[faults]") {
-  const bool in_full = on_host || std::getenv("TUTTI_TEST_LONG") != nullptr;
+  const bool in_full = (on_host && !on_mpi) || std::getenv("TUTTI_TEST_LONG") != nullptr;
   const auto body = [&](Comm& world) {
     auto sent = upload(world, std::vector<int>(4));
     auto received = upload(world, std::vector<int>(4));

@@ -21,7 +21,7 @@ def may_include(header, included):
     # The two back ends for host memory share their arithmetic and their worker, which sleeps as Host does.
     if included.parts[:2] == ("backend", "cpu") and header.parts[:2] in (("backend", "host"), ("backend", "mpi")):
         return True
-    if (str(header), str(included)) == ("backend/cpu/worker.hpp", "backend/host/process.hpp"):
+    if (str(header), str(included)) in (("backend/cpu/worker.hpp", "backend/host/process.hpp"), ("backend/mpi/transfers.hpp", "backend/host/bytes.hpp")):
         return True
     if folder == "backend":
         return target in ("core", "launch") or included.parent == header.parent or str(included) == "comm/backend.hpp"

@@ -7,6 +7,8 @@
 
 #ifdef SUITE_ON_NCCL
 #include "shared_gpu.hpp"
+#elif defined(SUITE_ON_MPI)
+#include "mpirun.hpp"
 #endif
 
 namespace support {
@@ -32,7 +34,12 @@ void Stream::delay() const {
 
 #else
 
-Comm start(const tutti::Options& options) { return tutti::init<Backend>(options); }
+Comm start(const tutti::Options& options) {
+#ifdef SUITE_ON_MPI
+  join_mpirun();
+#endif
+  return tutti::init<Backend>(options);
+}
 
 bool reduces_float8(const Comm& /*comm*/) { return true; }
 

@@ -9,6 +9,8 @@
 
 #ifdef SUITE_ON_NCCL
 #include <tutti/nccl.hpp>
+#elif defined(SUITE_ON_MPI)
+#include <tutti/mpi.hpp>
 #else
 #include <tutti/tutti.hpp>
 #endif
@@ -19,16 +21,27 @@ namespace support {
 
 #ifdef SUITE_ON_NCCL
 using Backend = tutti::Nccl;
+#elif defined(SUITE_ON_MPI)
+using Backend = tutti::Mpi;
 #else
 using Backend = tutti::Host;
 #endif
+
+#ifdef SUITE_ON_MPI
+inline constexpr bool on_mpi = true;
+#else
+inline constexpr bool on_mpi = false;
+#endif
+
+/// Whether ranks can go on after one has died, and shrink. docs/mpi.md says that on Mpi they cannot.
+inline constexpr bool survives_losses = !on_mpi;
 
 using Comm = tutti::Communicator<Backend>;
 template <tutti::Transferable T>
 using Array = tutti::ArrayOn<T, Backend>;
 inline constexpr bool on_host = Backend::memory == tutti::Memory::host;
 
-/// `tutti::init`, with ranks sharing a GPU where there are too few.
+/// `tutti::init`, with ranks sharing a GPU where there are too few, and on Mpi with an mpirun of their own.
 Comm start(const tutti::Options& options = {});
 
 /// Runs `body` on `ranks` processes, each with its communicator of the world.

@@ -42,7 +42,8 @@ class Communicator {
   /// This rank's CUDA device; 0 on `Host`.
   [[nodiscard]] int device() const { return state().engine().device(); }
 
-  /// The `ncclComm_t` beneath. It stays this object's, and is null once the communicator has been aborted.
+  /// The `ncclComm_t` or `MPI_Comm` beneath. It stays this object's, and is null once NCCL's communicator has
+  /// been aborted, or MPI finalised.
   [[nodiscard]] auto native_handle() const
     requires requires(typename B::Engine& engine) { engine.native_handle(); }
   {
@@ -143,8 +144,10 @@ class Communicator {
 
   /// A communicator of the ranks that survived a failure, in their order; all of them call it. Ranks that
   /// died, left or aborted are dropped at once, and the others if they do not call it within the timeout.
-  /// This communicator and those split from it are failed afterwards.
+  /// This communicator and those split from it are failed afterwards. `Mpi` refuses it.
   [[nodiscard]] Communicator shrink(Site site = Site::current()) const {
+    if constexpr (requires { B::Engine::cannot_shrink; })
+      return Communicator{state(site).engine().shrink(site)};
     const typename detail::State<B>::Turn turn{state(site), "shrink", site};
     state_->engine().look_for_failure();
     state_->fail_with_children(

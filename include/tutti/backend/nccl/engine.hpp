@@ -43,6 +43,7 @@ class Engine {
   ~Engine() { leave(); }
 
   static std::unique_ptr<Engine> connect(const Options& options, const Site& site);
+  static std::unique_ptr<Engine> connect(const Job& job, const Options& options, const Site& site);
   static std::unique_ptr<Engine> borrow(ncclComm_t comm, const Options& options, const Site& site);
   std::unique_ptr<Engine> split(const Team* child, int color, const Options& options, const Site& site);
   std::unique_ptr<Engine> shrink(const Site& site);

@@ -12,7 +12,10 @@
 namespace tutti::detail::nccl {
 
 inline std::unique_ptr<Engine> Engine::connect(const Options& options, const Site& site) {
-  const Job job{options, site};
+  return connect(Job{options, site}, options, site);
+}
+
+inline std::unique_ptr<Engine> Engine::connect(const Job& job, const Options& options, const Site& site) {
   Settings settings = Settings{}.with(options);
   count_devices();
   expect_matching_library();

@@ -1,0 +1,273 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <tutti/backend/cpu/allocation.hpp>
+#include <tutti/backend/cpu/kernels.hpp>
+#include <tutti/backend/cpu/scaled_sum.hpp>
+#include <tutti/backend/cpu/task.hpp>
+#include <tutti/backend/mpi/algorithms.hpp>
+#include <tutti/backend/mpi/handles.hpp>
+#include <tutti/launch/trace.hpp>
+
+namespace tutti::detail::mpi {
+
+/// The host has one stream, the calling thread.
+struct Stream {};
+
+/// One rank's end of a communicator over MPI. See the Engine concept for its contracts.
+template <Lazy Later = void>
+class Engine {
+ public:
+  using Calls = std::span<const Call<Engine, Stream>>;
+  using Task = host::QueuedTask<Engine, Stream, Later>;
+
+  [[gnu::cold]] Engine(Session& session, Team team, const Handles& handles)
+      : session_{session}, link_{session.add(std::move(team), handles)} {}
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  [[gnu::cold]] ~Engine() { leave(); }
+
+  [[gnu::cold]] static std::unique_ptr<Engine> connect(const Options& options, const Site& site) {
+    return over(MPI_COMM_WORLD, options, "world", "init", site);
+  }
+
+  /// Collective. `name` is the communicator's unless the options give one.
+  [[gnu::cold]] static std::unique_ptr<Engine> over(MPI_Comm comm, const Options& options, const char* name,
+                                                    const char* call, const Site& site) {
+    Session& session = Session::open(call, site);
+    Team team = team_of(session.threading, comm, options, name, call, site);
+    const MPI_Comm wire = duplicate(session, comm, team, call, site);
+    auto engine = std::make_unique<Engine>(session, std::move(team), Handles{comm, wire});
+    engine->meet(site);
+    engine->trace_ = Trace::open(engine->team());
+    return engine;
+  }
+
+  [[gnu::cold]] std::unique_ptr<Engine> split(const Team* child, int color, const Options& /*options*/,
+                                              const Site& site) {
+    try {
+      const Op commitment{.origin = Origin::split, .site = site};
+      algorithms_.commit(commitment);
+      const MPI_Comm native =
+          cut(session_.threading, link_->mail.comm(), link_->native(),
+              child != nullptr ? color : MPI_UNDEFINED, child != nullptr ? child->rank : 0);
+      if (child == nullptr) return nullptr;
+      const MPI_Comm wire = duplicate(session_, native, *child, "split", site);
+      auto engine = std::make_unique<Engine>(session_, *child, Handles{native, wire, true});
+      engine->trace_ = Trace::open(*child);
+      return engine;
+    } catch (const Error& error) {
+      give_up(reason_of(error));
+      throw;
+    }
+  }
+
+  static constexpr const char* cannot_shrink =
+      "tutti::Mpi cannot go on without a rank, as MPI ends the job when one dies; start the job again from a "
+      "checkpoint, or use tutti::Host or tutti::Nccl";
+
+  std::unique_ptr<Engine> shrink(const Site& site) { team().refuse("shrink", site, {cannot_shrink}); }
+
+  [[nodiscard]] const Team& team() const { return link_->team; }
+  static int device() { return 0; }
+  static int current_device() { return 0; }
+
+  [[nodiscard]] MPI_Comm native_handle() const {
+    const std::lock_guard lock{link_->mutex};
+    return link_->native();
+  }
+
+  template <DType dtype>
+  static constexpr Kernel kernel() {
+    return host::reduce<dtype>;
+  }
+
+  template <DType dtype>
+  static constexpr ScaledKernel scaled_kernel() {
+    return host::ScaledSum<dtype>::run;
+  }
+
+  static void inspect(const Op& /*op*/) {}
+
+  void run(const Op& op, Stream stream = {}) {
+    const Call<Engine, Stream> call{this, stream, op};
+    run_all({&call, 1});
+  }
+  void run_on_host(const Op& op) { run(op); }
+
+  static void run_all(Calls calls) {
+    calls.front().engine->expect_right_thread(calls.front().op);
+    for (const auto& call : calls) call.engine->queue_.drain();
+    calls.front().engine->run_in_turn_(calls);
+  }
+
+  void copy(const Copy& copy, Stream /*stream*/, std::string_view /*what*/, const Site& /*site*/) const {
+    copy_on_host(copy);
+  }
+  void finish(Stream /*stream*/, std::string_view /*what*/, const Site& /*site*/) const {}
+
+  void synchronize(const Site& site) {
+    const Op op{.origin = Origin::synchronize, .site = site};
+    queue_.drain();
+    look_for_failure();
+    link_->check(op);
+    expect_right_thread(op);
+    algorithms_.rounds.settle_in(op);
+  }
+
+  void check(std::string_view what, const Site& site) const {
+    if (!link_->has_failed()) [[likely]]
+      return;
+    announce([&] { link_->poll(); });  // it may have failed on a thread that MPI does not admit
+    link_->check(what, site);
+  }
+
+  void look_for_failure() const {
+    const std::lock_guard lock{link_->mutex};
+    // One call of MPI's may only fetch what the next one finds.
+    for (int polls = 0; polls < 3; ++polls) link_->poll();
+  }
+
+  [[gnu::cold]] void fail(const Failure& failure) const {
+    announce([&] { link_->fail(failure); });
+  }
+  static void resign() {}
+
+  [[gnu::cold]] void leave() {
+    if (!session_.threading.is_own_process()) return;
+    if (trace_) trace_->flush();
+    announce([&] { link_->leave("this rank has left the communicator, as its process is ending"); });
+    session_.sweep();
+  }
+
+  static Allocation allocate(std::size_t bytes, int /*device*/) { return host::allocate_aligned(bytes); }
+
+  /// Ranks on other machines cannot reach it directly, so it is memory like any other.
+  [[gnu::cold]] Allocation allocate_symmetric(std::size_t bytes, const Site& /*site*/) {
+    try {
+      return allocate(bytes, 0);
+    } catch (const BackendError& error) {
+      give_up(reason_of(error));
+      throw;
+    }
+  }
+
+ private:
+  friend Task;
+
+  /// A round that no call counts, in which all learn rank 0's id and MPI connects every pair of ranks.
+  [[gnu::cold]] void meet(const Site& site) {
+    Rounds& rounds = algorithms_.rounds;
+    const Op met{.site = site};
+    std::uint64_t& id = link_->team.id;
+    id = random_word();
+    rounds.begin(met, {}, 0);
+    std::memcpy(rounds.outbox_for_all(sizeof id), &id, sizeof id);
+    rounds.post();
+    rounds.collect();
+    if (team().rank != 0) std::memcpy(&id, rounds.inbox(0), sizeof id);
+    rounds.flush(met);
+  }
+
+  /// Has `step` send notices, and gives MPI a moment to get them out, since this rank may not call it again
+  /// soon.
+  template <std::invocable Step>
+  [[gnu::cold]] void announce(Step step) const {
+    std::unique_lock lock{link_->mutex};
+    const std::uint64_t before = link_->mail.activity();
+    step();
+    if (link_->mail.activity() == before) return;
+    for (Pauses pauses; link_->may_call_mpi() && pauses.waited() < Milliseconds{50}; lock.lock()) {
+      link_->poll();
+      if (link_->has_sent_all()) return;
+      lock.unlock();
+      pauses.take();
+    }
+  }
+
+  /// What goes wrong for this rank in the middle of a call, the others must not wait for.
+  [[gnu::cold]] void give_up(std::string_view reason) const { fail(link_->excuse(reason)); }
+
+  void expect_right_thread(const Op& op) const {
+    if (!session_.threading.admits_this_thread()) [[unlikely]]
+      team().refuse(name_of(op), op.site, {Threading::wrong_thread});
+  }
+
+  /// A thread of tutti's may call MPI only if any thread may at any time.
+  host::Worker<Later>* worker_for(Calls calls) {
+    expect_right_thread(calls.front().op);
+    if (!worker_ && session_.threading.is_free()) worker_ = std::make_shared<host::Worker<Later>>();
+    return worker_.get();
+  }
+
+  /// Runs each communicator's collectives, in an order of communicators that all ranks share, while the
+  /// sends and receives go on.
+  static void run_in_turn(Calls calls) {
+    Engine& first = *calls.front().engine;
+    first.engines_.clear();
+    first.transfers_.clear();
+    try {
+      for (const auto& call : calls) first.enlist(call);
+      const Trace::Span span{first.trace_.get(), calls.front().op, first.team().size, calls.size()};
+      Transfers transfers{first.transfers_};
+      for (Engine* engine : first.engines_) {
+        engine->algorithms_.rounds.meanwhile = &transfers;
+        for (const auto& call : calls) {
+          if (call.engine == engine && !is_transfer(call.op.kind)) engine->algorithms_.run(call.op);
+        }
+        engine->algorithms_.rounds.meanwhile = nullptr;
+      }
+      transfers.finish();
+      for (Engine* engine : first.engines_) engine->algorithms_.rounds.flush(*engine->latest_);
+    } catch (const std::exception& error) {
+      for (const auto& call : calls) {  // each is left in the middle of a call
+        call.engine->algorithms_.rounds.meanwhile = nullptr;
+        call.engine->give_up(error.what());
+      }
+      throw;
+    }
+  }
+
+  void enlist(const Call<Engine, Stream>& call) {
+    Engine* engine = call.engine;
+    engine->latest_ = &call.op;
+    auto place = engines_.begin();
+    while (place != engines_.end() && *place != engine && (*place)->team().id <= engine->team().id) ++place;
+    if (place == engines_.end() || *place != engine) {
+      engine->link_->check(call.op);
+      engines_.insert(place, engine);
+    }
+    if (!is_transfer(call.op.kind)) return;
+    engine->algorithms_.rounds.try_to_settle_in(call.op);
+    transfers_.emplace_back(*engine->link_, call.op);
+  }
+
+  // Called through a pointer, so that only the file that calls `init` compiles the algorithms.
+  void (*run_in_turn_)(Calls) = run_in_turn;
+
+  Session& session_;
+  std::shared_ptr<Link> link_;
+  Algorithms algorithms_{*link_};
+  std::unique_ptr<Trace> trace_;
+
+  // The launch under way. They are members so that their storage serves the next.
+  std::vector<Engine*> engines_;
+  std::vector<Transfer> transfers_;
+  const Op* latest_ = nullptr;
+
+  host::Queue queue_;
+  // Shared, so that a program without asynchronous calls compiles none of it.
+  std::shared_ptr<host::Worker<Later>> worker_;
+};
+
+}  // namespace tutti::detail::mpi

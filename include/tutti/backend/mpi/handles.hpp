@@ -1,0 +1,113 @@
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <numeric>
+#include <string>
+
+#include <tutti/backend/mpi/session.hpp>
+#include <tutti/launch/job.hpp>
+
+// How the MPI communicators beneath one of tutti's come to be.
+namespace tutti::detail::mpi {
+
+/// Has MPI return its errors on a communicator for a while. Its default is to end the job.
+class ReturnedErrors {
+ public:
+  ReturnedErrors(Threading& threading, MPI_Comm comm) : threading_{threading}, comm_{comm} {
+    const auto turn = threading_.turn();
+    expect(MPI_Comm_get_errhandler(comm_, &handler_), "MPI_Comm_get_errhandler");
+    MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
+  }
+  ReturnedErrors(const ReturnedErrors&) = delete;
+  ReturnedErrors& operator=(const ReturnedErrors&) = delete;
+  ~ReturnedErrors() {
+    const auto turn = threading_.turn();
+    MPI_Comm_set_errhandler(comm_, handler_);
+    MPI_Errhandler_free(&handler_);
+  }
+
+ private:
+  Threading& threading_;
+  MPI_Comm comm_;
+  MPI_Errhandler handler_ = MPI_ERRHANDLER_NULL;
+};
+
+/// Collective. A communicator of the same ranks, whose messages no other sees and whose errors are returned.
+[[gnu::cold]] inline MPI_Comm duplicate(Session& session, MPI_Comm comm, const Team& team, const char* call,
+                                        const Site& site) {
+  session.sweep();  // MPI has only so many communicators
+  Threading& threading = session.threading;
+  const ReturnedErrors returned{threading, comm};
+  auto* copy = new MPI_Comm{MPI_COMM_NULL};  // stays MPI's if this wait is given up
+  MPI_Request request = MPI_REQUEST_NULL;
+  int done = 0;
+  for (Pauses pauses; pauses.waited() < team.timeout; pauses.take()) {
+    const auto turn = threading.turn();
+    int code = request == MPI_REQUEST_NULL ? MPI_Comm_idup(comm, copy, &request) : MPI_SUCCESS;
+    if (code == MPI_SUCCESS) code = MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+    if (code == MPI_SUCCESS && done == 0) continue;
+    const std::unique_ptr<MPI_Comm> finished{copy};
+    if (code != MPI_SUCCESS) team.raise(Fault::backend, call, site, {explain(code, "MPI_Comm_idup")});
+    MPI_Comm_set_errhandler(*finished, MPI_ERRORS_RETURN);
+    return *finished;
+  }
+  session.never_finalise();
+  team.raise(Fault::timeout, call, site,
+             {"not all ranks of ", team.label(), " came within ", to_text(team.timeout),
+              "; MPI does not tell which are missing"});
+}
+
+/// Collective, and it blocks. The part has the error handler that the user gave `model`.
+[[gnu::cold]] inline MPI_Comm cut(Threading& threading, MPI_Comm whole, MPI_Comm model, int color, int key) {
+  const auto turn = threading.turn();
+  MPI_Comm part = MPI_COMM_NULL;
+  expect(MPI_Comm_split(whole, color, key, &part), "MPI_Comm_split");
+  if (part == MPI_COMM_NULL) return part;
+  MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
+  expect(MPI_Comm_get_errhandler(model, &handler), "MPI_Comm_get_errhandler");
+  MPI_Comm_set_errhandler(part, handler);
+  MPI_Errhandler_free(&handler);
+  return part;
+}
+
+/// A process that another launcher than its MPI's has started takes itself for a whole world.
+[[gnu::cold]] inline void expect_own_launcher(const char* call, const Site& site) {
+  const Launcher* launcher = detect_launcher();
+  const int launched = launcher == nullptr ? 1 : number_variable(launcher->size, 1).value_or(1);
+  if (launched == 1) return;
+  char version[MPI_MAX_LIBRARY_VERSION_STRING + 1]{};
+  int length = 0;
+  MPI_Get_library_version(version, &length);
+  std::string name{version, std::strcspn(version, ",\n")};
+  std::ranges::replace(name, '\t', ' ');
+  refuse(call, site,
+         {launcher->size, " is ", launched, ", but MPI sees this process alone: its launcher (",
+          launcher->name, ") does not speak to the MPI that it is linked with (", name,
+          "); start it with that MPI's mpirun, or set Options::size to 1 to run alone"});
+}
+
+/// The team of a user's communicator, as yet without an id.
+[[gnu::cold]] inline Team team_of(Threading& threading, MPI_Comm comm, const Options& options,
+                                  const char* name, const char* call, const Site& site) {
+  if (comm == MPI_COMM_NULL || comm == MPI_Comm{}) refuse(call, site, {"the MPI_Comm is null"});
+  const auto turn = threading.turn();
+  Team team{.name = options.name.empty() ? name : options.name, .timeout = options.timeout};
+  int joins_two = 0;
+  expect(MPI_Comm_test_inter(comm, &joins_two), "MPI_Comm_test_inter");
+  if (joins_two != 0)
+    refuse(call, site, {"the MPI_Comm is an intercommunicator; MPI_Intercomm_merge makes one group of it"});
+  expect(MPI_Comm_rank(comm, &team.rank), "MPI_Comm_rank");
+  expect(MPI_Comm_size(comm, &team.size), "MPI_Comm_size");
+  if (comm == MPI_COMM_WORLD && team.size == 1 && !options.size) expect_own_launcher(call, site);
+  if (options.size.value_or(team.size) != team.size)
+    refuse(call, site, {"Options::size is ", *options.size, ", but MPI has ", team.size, " ranks"});
+  if (options.rank.value_or(team.rank) != team.rank)
+    refuse(call, site, {"Options::rank is ", *options.rank, ", but this is MPI's rank ", team.rank});
+  team.world_ranks.resize(to_size(team.size));
+  std::iota(team.world_ranks.begin(), team.world_ranks.end(), 0);
+  return team;
+}
+
+}  // namespace tutti::detail::mpi

@@ -1,0 +1,85 @@
+# Each test's ranks get an mpirun of their own (see support/mpirun.hpp), so these leave out what slows its start.
+quick_start = {
+  'HWLOC_COMPONENTS': '-gl,-opencl,-pci,-linuxio',
+  'HWLOC_PLUGINS_PATH': '/nonexistent',
+  'OMPI_MCA_btl': 'self,vader',
+  'OMPI_MCA_coll': 'basic,libnbc,self,tuned',
+  'OMPI_MCA_osc': 'pt2pt',
+  'OMPI_MCA_plm': 'isolated',
+  'OMPI_MCA_pml': 'ob1',
+}
+as_root = {'OMPI_ALLOW_RUN_AS_ROOT': '1', 'OMPI_ALLOW_RUN_AS_ROOT_CONFIRM': '1'}
+stand_in = executable('stand_in', '../../support/stand_in.cpp', override_options: quickly)
+own_sources = files('mpi_test.cpp', '../../support/suite.cpp')
+
+mpis = {
+  'openmpi': {
+    'dependency': openmpi_dep,
+    'flags': '--oversubscribe --bind-to none --mca orte_allowed_exit_without_sync 1',
+    'sources': suite_sources,
+    'suite': [],
+  },
+  'mpich': {
+    'dependency': dependency('mpich', required: false, include_type: 'system'),
+    'flags': '-disable-auto-cleanup',
+    # What reaches MPI in a way of its own. The rest of the suite is built on these calls.
+    'sources': files(
+      '../../collectives/moves_test.cpp',
+      '../../comm/communicator_test.cpp',
+      '../../comm/group_test.cpp',
+      '../../faults/mismatches_test.cpp',
+      '../../faults/missing_ranks_test.cpp',
+    ),
+    'suite': 'world',
+  },
+}
+foreach name, mpi : mpis
+  mpirun = find_program('mpirun.' + name, required: false)
+  if not mpi['dependency'].found() or not mpirun.found()
+    message('The tests of Mpi on ' + name + ' are not built.')
+    continue
+  endif
+  in_full = name == 'openmpi'
+  program = executable(
+    name + '_tests',
+    custom_target(input: mpi['sources'] + own_sources, output: name + '_tests.cpp', kwargs: batch),
+    cpp_args: '-DSUITE_ON_MPI',
+    dependencies: [support_dep, mpi['dependency']],
+    override_options: quickly,
+    build_by_default: in_full,
+  )
+  launch = {
+    'depends': stand_in,
+    'env': quick_start + as_root + {
+      'TUTTI_TEST_MPIRUN': mpirun.full_path() + ' ' + mpi['flags'],
+      'TUTTI_TEST_STAND_IN': stand_in.full_path(),
+    },
+  }
+  test(name, program, args: '~[faults]~[.]', suite: mpi['suite'], kwargs: test_options + launch)
+  test(name + '-faults', program, args: '[faults]', suite: mpi['suite'], kwargs: test_options + launch)
+
+  plain = {'dependencies': [tutti_dep, mpi['dependency']], 'build_by_default': false}
+  executable('mpi_bench_' + name, '../../bench/mpi_bench.cpp', kwargs: plain)
+  if in_full
+    test('mpi-huge', program, args: '[huge]', suite: 'world', kwargs: test_options + launch)
+    example = executable('with_mpi', top / 'examples/with_mpi.cpp', override_options: quickly, kwargs: plain)
+    test('mpi-launchers', find_program('launchers.sh'), args: [example, tutti_run], env: as_root, suite: 'world', timeout: 120)
+  endif
+
+  if has_cuda
+    with_nccl = executable(
+      name + '_with_nccl',
+      'with_nccl.cpp',
+      cpp_args: in_full ? [] : ['-include', 'tutti/nccl.hpp'],  # the two headers in the other order
+      dependencies: [tutti_dep, mpi['dependency'], double_dep],
+      override_options: quickly,
+      build_by_default: false,
+    )
+    world = {'env': as_root, 'suite': 'world', 'timeout': 120}
+    test(name + '-with-nccl', mpirun, args: [in_full ? '--oversubscribe' : [], '-n', '4', with_nccl], kwargs: world)
+    if in_full
+      two_machines = find_program('../../support/two_machines.sh')
+      test('mpi-on-two-machines', two_machines, args: [files('spread.sh'), with_nccl], kwargs: world)
+    endif
+  endif
+endforeach

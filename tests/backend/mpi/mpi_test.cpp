@@ -1,0 +1,308 @@
+// What is particular to Mpi: its life beside the program's own use of MPI, and the size of its messages.
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <optional>
+#include <random>
+#include <thread>
+
+#include "faults/faults.hpp"
+#include "support/mpirun.hpp"
+
+using namespace faults;
+using namespace support;
+using tutti::ArgumentError;
+using tutti::BackendError;
+using tutti::PeerError;
+using tutti::detail::mpi::largest_piece;
+
+namespace {
+
+std::atomic<int> largest_send{0};
+std::atomic<bool> next_send_fails{false};
+
+/// Initialises MPI as a program would. Returns the rank.
+int start_own_mpi(int level) {
+  join_mpirun();
+  int provided = 0;
+  int rank = 0;
+  MPI_Init_thread(nullptr, nullptr, level, &provided);
+  REQUIRE(provided == level);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return rank;
+}
+
+MPI_Errhandler handler_of(MPI_Comm comm) {
+  MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
+  MPI_Comm_get_errhandler(comm, &handler);
+  return handler;
+}
+
+/// Has MPI_Finalize add one to `count`.
+void count_finalisation(std::atomic<int>& count) {
+  const auto on_delete = [](MPI_Comm /*self*/, int /*key*/, void* counter, void* /*extra*/) {
+    static_cast<std::atomic<int>*>(counter)->fetch_add(1);
+    return int{MPI_SUCCESS};
+  };
+  int key = 0;
+  MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_delete, &key, nullptr);
+  MPI_Comm_set_attr(MPI_COMM_SELF, key, &count);
+}
+
+/// Its period is no power of two, so a piece in the wrong place shows.
+std::uint8_t pattern(int rank, std::size_t index) {
+  return static_cast<std::uint8_t>(index % 251 + 3 * static_cast<std::size_t>(rank));
+}
+
+/// Reduces, broadcasts and sends `count` bytes in one buffer.
+void check_calls_of(Comm& world, std::size_t count) {
+  constexpr std::size_t period = 251 * 256;
+  auto buffer = tutti::allocate<std::uint8_t>(world, count);
+  const auto period_of = [](int first_rank, int last_rank) {
+    std::vector<std::uint8_t> sums(period);
+    for (std::size_t i = 0; i < period; ++i) {
+      for (int rank = first_rank; rank <= last_rank; ++rank) sums[i] += pattern(rank, i);
+    }
+    return sums;
+  };
+  const auto fill = [&, own = period_of(world.rank(), world.rank())] {
+    for (std::size_t at = 0; at < count; at += period)
+      std::memcpy(buffer.data() + at, own.data(), std::min(period, count - at));
+  };
+  const auto holds = [&](const std::vector<std::uint8_t>& want) {
+    for (std::size_t at = 0; at < count; at += period) {
+      if (std::memcmp(buffer.data() + at, want.data(), std::min(period, count - at)) != 0) return false;
+    }
+    return true;
+  };
+  CAPTURE(count);
+  fill();
+  tutti::all_reduce(world, buffer);
+  CHECK(holds(period_of(0, world.size() - 1)));
+  fill();
+  tutti::reduce(world, buffer, 1);
+  CHECK(holds(world.rank() == 1 ? period_of(0, world.size() - 1) : period_of(world.rank(), world.rank())));
+  fill();
+  tutti::broadcast(world, buffer, 1);
+  CHECK(holds(period_of(1, 1)));
+  fill();
+  if (world.rank() == 0) tutti::send(world, buffer, 1);
+  if (world.rank() == 1) tutti::recv(world, buffer, 0);
+  if (world.rank() <= 1) CHECK(holds(period_of(0, 0)));
+}
+
+}  // namespace
+
+// MPI's profiling interface lets a program stand between tutti and MPI.
+// NOLINTNEXTLINE(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+extern "C" int MPI_Isend(const void* data, int count, MPI_Datatype type, int peer, int tag, MPI_Comm comm,
+                         MPI_Request* request) {
+  largest_send = std::max(largest_send.load(), count);
+  return PMPI_Isend(data, next_send_fails.exchange(false) ? -1 : count, type, peer, tag, comm, request);
+}
+
+TEST_CASE("a borrowed MPI_Comm keeps its messages and its error handler", "[mpi]") {
+  tutti::on_ranks(3, [] {
+    const int world_rank = start_own_mpi(MPI_THREAD_SINGLE);
+    MPI_Comm reversed = MPI_COMM_NULL;
+    MPI_Comm_split(MPI_COMM_WORLD, 0, -world_rank, &reversed);
+    int heard = -1;
+    MPI_Request anything = MPI_REQUEST_NULL;
+    MPI_Irecv(&heard, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, reversed, &anything);
+    {
+      Comm comm = tutti::borrow(reversed, {.name = "mine"});
+      CHECK(comm.rank() == 2 - world_rank);
+      CHECK(comm.name() == "mine");
+      CHECK(comm.native_handle() == reversed);
+      CHECK(handler_of(reversed) == MPI_ERRORS_ARE_FATAL);
+      check_works(comm, {0, 1, 2});
+
+      Comm part = comm.split(comm.rank() / 2, -comm.rank());
+      int members[2]{-1, -1};
+      const int own = comm.rank();
+      MPI_Allgather(&own, 1, MPI_INT, members, 1, MPI_INT, part.native_handle());
+      CHECK(std::vector(members, members + part.size()) == part.global_ranks());
+      CHECK(handler_of(part.native_handle()) == MPI_ERRORS_ARE_FATAL);
+
+      MPI_Send(&own, 1, MPI_INT, (own + 1) % 3, 0, reversed);
+      check_works(comm, {0, 1, 2});
+    }
+    MPI_Wait(&anything, MPI_STATUS_IGNORE);
+    CHECK(heard == (4 - world_rank) % 3);
+    CHECK(MPI_Comm_free(&reversed) == MPI_SUCCESS);
+  });
+}
+
+TEST_CASE("what Mpi cannot do is refused", "[mpi]") {
+  on_world(2, [](Comm& world) {
+    CHECK(world.native_handle() == MPI_COMM_WORLD);
+    check_throws<ArgumentError>([] { static_cast<void>(tutti::borrow(MPI_COMM_NULL)); },
+                                {"null", "in borrow"});
+    MPI_Comm bridge = MPI_COMM_NULL;
+    MPI_Intercomm_create(MPI_COMM_SELF, 0, MPI_COMM_WORLD, 1 - world.rank(), 0, &bridge);
+    check_throws<ArgumentError>([&] { static_cast<void>(tutti::borrow(bridge)); }, {"intercommunicator"});
+    check_throws<ArgumentError>([] { start({.size = 3}); }, {"Options::size is 3", "has 2 ranks"});
+    check_throws<ArgumentError>([&] { start({.rank = 1 - world.rank()}); }, {"Options::rank is"});
+    tutti::on_ranks(1, [] {
+      check_throws<ArgumentError>([] { static_cast<void>(tutti::init<tutti::Mpi>()); }, {"forked"});
+    });
+    check_throws<ArgumentError>([&] { static_cast<void>(world.shrink()); }, {"cannot go on without a rank"});
+    check_works(world, {0, 1});
+  });
+}
+
+TEST_CASE("ranks that MPI's own launcher has not started are not taken for worlds of one", "[mpi]") {
+  tutti::on_ranks(2, [] {
+    check_throws<ArgumentError>([] { static_cast<void>(tutti::init<tutti::Mpi>()); },
+                                {"WORLD_SIZE is 2", "MPI sees this process alone", "mpirun"});
+    CHECK(tutti::init<tutti::Mpi>({.size = 1}).size() == 1);
+    MPI_Finalize();
+  });
+}
+
+TEST_CASE("a communicator may outlive MPI_Finalize", "[mpi]") {
+  const bool own = GENERATE(false, true);
+  tutti::on_ranks(2, [&] {
+    if (own) start_own_mpi(MPI_THREAD_FUNNELED);
+    const Comm world = start();
+    const Comm child = world.split(0);
+    tutti::barrier(child);
+    MPI_Finalize();
+    CHECK(child.native_handle() == MPI_COMM_NULL);
+    check_throws<BackendError>([&] { tutti::barrier(child); }, {"MPI has been finalised"});
+    check_throws<BackendError>([&] { world.check(); }, {"MPI has been finalised"});
+    check_throws<BackendError>([&] { world.synchronize(); }, {"MPI has been finalised"});
+    world.abort("to nobody");
+    check_throws<ArgumentError>([] { start(); }, {"cannot start again"});
+  });
+}
+
+TEST_CASE("MPI is finalised at exit if tutti has initialised it, and only then", "[mpi]") {
+  const bool own = GENERATE(false, true);
+  const Shared<std::atomic<int>> finalised;
+  const auto program = [&] {
+    if (own) start_own_mpi(MPI_THREAD_SINGLE);
+    for (int again = 0; again < 2; ++again) tutti::barrier(start());
+    count_finalisation(*finalised);
+    std::exit(0);
+  };
+  CHECK(tutti::spawn(2, program) == 0);
+  CHECK(*finalised == (own ? 0 : 2));
+}
+
+TEST_CASE("a rank in trouble ends without waiting in MPI_Finalize for one that hangs", "[mpi]") {
+  enum class Trouble { timeout, timeout_at_start, status };
+  const auto end_with = [](Trouble trouble) {
+    const Shared<std::atomic<pid_t>> troubled;
+    const Gate met;
+    const auto program = [&] {
+      const Comm world = start({.timeout = 1h}).split(0, 0, {.timeout = 2s});
+      if (world.rank() == 0) *troubled = getpid();
+      met.meet(2);
+      if (world.rank() == 1) return eventually([&] { return kill(*troubled, 0) != 0; }) ? 0 : 1;
+      try {
+        if (trouble == Trouble::status) std::exit(3);
+        if (trouble == Trouble::timeout_at_start) start({.timeout = 100ms});
+        tutti::barrier(world);
+      } catch (const tutti::TimeoutError&) {
+        std::exit(0);
+      }
+      return 1;
+    };
+    CHECK(tutti::spawn(2, program) == (trouble == Trouble::status ? 3 : 0));
+  };
+  side_by_side({[&] { end_with(Trouble::timeout); }, [&] { end_with(Trouble::timeout_at_start); },
+                [&] { end_with(Trouble::status); }});
+}
+
+TEST_CASE("below MPI_THREAD_MULTIPLE, only the threads that MPI admits call it", "[mpi]") {
+  const int level = GENERATE(int{MPI_THREAD_FUNNELED}, int{MPI_THREAD_SERIALIZED});
+  const Gate checked;
+  tutti::on_ranks(2, [&] {
+    start_own_mpi(level);
+    Comm world = start(patient());
+    std::vector<int> values(100'000, 1);
+    const tutti::Work work = tutti::all_reduce(world.async(), values);
+    CHECK(work.done());
+    CHECK(values == std::vector(100'000, 2));
+
+    std::string refusal;
+    std::thread{[&] {
+      try {
+        tutti::all_reduce(world, values);
+      } catch (const ArgumentError& error) {
+        refusal = error.what();
+      }
+    }}.join();
+    if (level == MPI_THREAD_FUNNELED) check_mentions(refusal, {"main thread alone", "MPI_THREAD_MULTIPLE"});
+    CHECK(values.back() == (level == MPI_THREAD_FUNNELED ? 2 : 4));
+    check_works(world, {0, 1});
+    checked.meet(2);
+
+    if (world.rank() == 0) std::thread{[&] { world.abort("from the side"); }}.join();
+    check_throws<PeerError>([&] { tutti::barrier(world); }, {"from the side"});
+    checked.meet(4);
+  });
+}
+
+TEST_CASE("an error of MPI's is a BackendError, and reaches the peers", "[mpi]") {
+  const Gate met;
+  const auto body = [&](Comm& world) {
+    met.meet(2);
+    if (world.rank() == 1)
+      return check_throws<PeerError>([&] { tutti::barrier(world); },
+                                     {"rank 0 of", "cannot go on: MPI_Isend"});
+    next_send_fails = true;
+    check_throws<BackendError>([&] { tutti::barrier(world); }, {"MPI_Isend failed: ", "count", "in barrier"});
+  };
+  on_world(2, body, patient());
+}
+
+TEST_CASE("calls of any size reach MPI in pieces", "[mpi]") {
+  on_world(GENERATE(2, 3), [](Comm& world) {
+    const std::size_t one_pass = tutti::detail::mpi::Algorithms::one_pass_limit(world.size());
+    for (const std::size_t edge :
+         {one_pass, largest_piece, largest_piece * ranks_of(world), 9 * largest_piece}) {
+      for (const std::size_t count : {edge - 1, edge, edge + 1}) check_calls_of(world, count);
+    }
+    const std::size_t part = 2 * largest_piece / sizeof(int) + 1;
+    const auto part_from = [&](std::size_t from, std::size_t to) {
+      return counting(part, static_cast<int>(from * 1'000'000 + to * part));
+    };
+    auto parts = counting(part * ranks_of(world), world.rank() * 1'000'000);
+    std::vector<int> sums(part);
+    tutti::reduce_scatter(world, parts, sums);
+    tutti::all_to_all(world, parts);
+    for (std::size_t from = 0; from < ranks_of(world); ++from) {
+      const std::vector<int> sent = part_from(from, rank_of(world));
+      CHECK(std::ranges::equal(std::span{parts}.subspan(from * part, part), sent));
+      for (std::size_t i = 0; i < part; ++i) sums[i] -= sent[i];
+    }
+    CHECK((sums == std::vector<int>(part)));
+    CHECK(static_cast<std::size_t>(largest_send) == largest_piece + sizeof(tutti::detail::mpi::Header));
+  });
+}
+
+TEST_CASE("Mpi sums in rank order, and rounds narrow floats once", "[mpi]") {
+  on_world(4, [](Comm& world) {
+    for (const std::size_t count : {100U, 50'000U}) {
+      std::vector<tutti::bfloat16> own;
+      std::vector<float> sums(count);
+      for (int rank = 0; rank < world.size(); ++rank) {
+        std::mt19937 random{static_cast<unsigned>(rank)};
+        for (float& sum : sums) {
+          const tutti::bfloat16 value{std::lognormal_distribution<float>{0, 5}(random)};
+          sum += value;
+          if (rank == world.rank()) own.push_back(value);
+        }
+      }
+      tutti::all_reduce(world, own);
+      CHECK(std::ranges::equal(own, sums, [](float got, float sum) { return got == tutti::bfloat16{sum}; }));
+    }
+  });
+}
+
+// It takes 4 GiB, so it runs only when named.
+TEST_CASE("counts past 2^31", "[.][huge]") {
+  on_world(2, [](Comm& world) { check_calls_of(world, (std::size_t{1} << 31) + 12'345); });
+}

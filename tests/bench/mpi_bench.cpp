@@ -1,0 +1,33 @@
+// Races the Mpi back end against the MPI beneath it.
+#include <cstdio>
+#include <exception>
+#include <vector>
+
+#include <tutti/mpi.hpp>
+
+#include "harness.hpp"
+
+int main(int argc, char** argv) try {
+  const auto world = tutti::init<tutti::Mpi>();
+  const bench::Choices choices{argc, argv, {"all_reduce"}};
+  bench::Track<tutti::Mpi> track{world, choices};
+  for (const std::size_t bytes : choices.sizes) {
+    const std::vector<float> in(bytes / sizeof(float), 1);
+    const auto count = static_cast<int>(in.size());
+    std::vector<float> out(in.size());
+    const auto repeated = [](auto call) {
+      return [call](int calls) {
+        return bench::seconds_for([&] {
+          for (int made = 0; made < calls; ++made) call();
+        });
+      };
+    };
+    track.run({"all_reduce", "float32", bytes, bench::bus_factor("all_reduce", world.size()),
+               repeated([&] { tutti::all_reduce(world, in, out); }), "MPI_Allreduce", repeated([&] {
+                 MPI_Allreduce(in.data(), out.data(), count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+               })});
+  }
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}

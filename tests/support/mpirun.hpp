@@ -1,0 +1,69 @@
+#pragma once
+
+// Makes the processes that `on_ranks` has forked the ranks of a real mpirun. They cannot be its children, as
+// they share memory and the test's body with the test. So mpirun starts a stand-in for each, which hands over
+// all that mpirun gave it, and stays for as long as its rank does.
+
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include <spawn.h>
+
+#include <tutti/launch/socket.hpp>
+#include <tutti/launch/variables.hpp>
+
+namespace support {
+
+/// Starts `$TUTTI_TEST_MPIRUN -n RANKS $TUTTI_TEST_STAND_IN MEETING`. It ends once the ranks have.
+inline void start_mpirun(const std::string& ranks, const std::string& meeting) {
+  const char* const words[] = {"sh",
+                               "-c",
+                               R"(exec $TUTTI_TEST_MPIRUN -n "$0" "$TUTTI_TEST_STAND_IN" "$1" </dev/null)",
+                               ranks.c_str(),
+                               meeting.c_str(),
+                               nullptr};
+  pid_t process = 0;
+  errno = posix_spawnp(&process, "sh", nullptr, nullptr, const_cast<char* const*>(words), environ);
+  if (errno != 0) tutti::detail::raise_errno({"start mpirun"});
+}
+
+/// Takes over the environment of the stand-in at the other end, and MPICH's line to its launcher.
+inline void take_over(int stand_in) {
+  std::vector<char> variables(1 << 17);
+  iovec payload{variables.data(), variables.size() - 1};
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))]{};
+  msghdr message{nullptr, 0, &payload, 1, control, sizeof control, 0};
+  if (recvmsg(stand_in, &message, 0) <= 0) tutti::detail::raise_errno({"hear from the stand-in"});
+  for (const char* entry = variables.data(); *entry != '\0'; entry += std::strlen(entry) + 1)
+    putenv(strdup(entry));
+  if (const cmsghdr* header = CMSG_FIRSTHDR(&message)) {
+    int line = -1;
+    std::memcpy(&line, CMSG_DATA(header), sizeof line);
+    setenv("PMI_FD", std::to_string(line).c_str(), 1);
+  }
+}
+
+/// To be called by all ranks, before MPI is initialised. A second call does nothing.
+inline void join_mpirun() {
+  using namespace tutti::detail;
+  if (!variable("RANK")) return;
+  if (!variable("TUTTI_TEST_MPIRUN") || !variable("TUTTI_TEST_STAND_IN"))
+    raise(Fault::argument,
+          {"TUTTI_TEST_MPIRUN or TUTTI_TEST_STAND_IN is not set; run this through meson test"});
+  const std::string rank{variable("RANK").value_or("")};
+  const std::string ranks{variable("WORLD_SIZE").value_or("")};
+  const std::string meeting = text({"tutti-test-", variable("TUTTI_JOB_ID").value_or(""), "-"});
+  for (const char* name : {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"}) unsetenv(name);
+
+  const Descriptor listener{socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0)};
+  Address address = Address::named(meeting + rank);
+  if (bind(listener.get(), address.get(), address.length) != 0 || listen(listener.get(), 1) != 0)
+    raise_errno({"listen for the stand-in"});
+  if (rank == "0") start_mpirun(ranks, meeting);
+  if (!listener.await(POLLIN, Deadline{std::chrono::seconds{60}}))
+    raise(Fault::timeout, {"mpirun has started no stand-in for rank ", rank});
+  take_over(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));  // open until this process ends
+}
+
+}  // namespace support
