@@ -44,7 +44,7 @@ class PeerError : public Error {
   using Error::Error;
 };
 
-/// CUDA, NCCL or the operating system refused.
+/// CUDA, NCCL, MPI or the operating system refused.
 class BackendError : public Error {
  public:
   using Error::Error;
