@@ -42,6 +42,22 @@ TEST_CASE("shards larger than the staging buffer are saved and loaded", "[checkp
   });
 }
 
+#ifdef SUITE_ON_NCCL
+TEST_CASE("a copy that CUDA refuses on one rank fails the save on all", "[checkpoint]") {
+  const Folder folder;
+  on_world(2, [&](Comm& world) {
+    const tutti::ParallelContext ctx{world, {.pp = 2}};
+    tutti::Parameters parameters{ctx};
+    auto weight = upload(world, Floats(4));
+    parameters.add(std::to_string(world.rank()), std::span{weight.data(), world.rank() == 0 ? 4U : 1U << 24});
+    check_throws<tutti::BackendError>([&] { tutti::save_checkpoint(parameters, folder.path()); },
+                                      {"failed on rank 1", "copy"});
+    tutti::barrier(world);
+  });
+  CHECK(fs::is_empty(folder.path()));
+}
+#endif
+
 TEST_CASE("a tensor is resharded from any split to any other", "[reshard]") {
   for (const int ranks : {1, 3}) {
     on_world(ranks, [&](Comm& comm) {

@@ -261,7 +261,9 @@ TEST_CASE("Hugging Face folders open, through the links of its cache too", "[che
 
   fs::create_symlink("../../blobs/3", folder / "model.safetensors.index.json");
   const auto index_with = [&](const std::string& file) {
-    write_file(cache / "blobs/3", R"({"metadata":{},"weight_map":{"a":"one.safetensors","b":)" + file + "}}");
+    write_file(
+        cache / "blobs/3",
+        R"({"metadata":{"weight_map":[1,{"c":"d"}]},"weight_map":{"a":"one.safetensors","b":)" + file + "}}");
   };
   index_with("\"two.safetensors\"");
   CHECK(whole_of(Checkpoint{folder}, "a") == Floats{1});
@@ -272,6 +274,9 @@ TEST_CASE("Hugging Face folders open, through the links of its cache too", "[che
       {"\"three.safetensors\"", "\"three.safetensors\", which is missing"},
       {"\"one.safetensors\"", "does not have it"},
       {"7", "not a string"},
+      {R"({"b":"two.safetensors"})", "not a string"},
+      {R"("two.safetensors"},"more":)" + std::string(1000, '['), "nested"},
+      {R"("two.safetensors"},"weight_map":[],"more":{)", "no object \"weight_map\""},
       {"", "not valid JSON"}};
   for (const auto& [file, cause] : cases) {
     index_with(file);

@@ -114,6 +114,38 @@ TEST_CASE("what one mesh saves, any other loads", "[checkpoint]") {
   });
 }
 
+TEST_CASE("shards that are cut among a part of dp are saved once", "[checkpoint]") {
+  const Folder folder;
+  on_world(4, [&](Comm& world) {
+    const Comm pair = world.split(world.rank() / 2);
+    Model model{world, {.dp = 4}};
+    model.add("w", {6}, pair, {});
+    model.add("empty", {0}, pair, {});
+    model.save(folder / "step");
+  });
+  check_counts_from(folder / "step", 2, 1);
+  CHECK(files_under(folder / "step/model") == Names{"model_w_pp-rank-0-of-1_tp-rank-0-of-2.safetensors",
+                                                    "model_w_pp-rank-0-of-1_tp-rank-1-of-2.safetensors",
+                                                    "model_empty_pp-rank-0-of-1_tp-rank-0-of-1.safetensors"});
+}
+
+TEST_CASE("a save keeps the permissions of what it replaces, damaged or not", "[checkpoint]") {
+  const Folder folder;
+  write_file(folder / "step/model/model_a.safetensors", "damaged");
+  write_file(folder / "model.safetensors", "damaged");
+  const fs::path replaced[] = {folder / "step/model", folder / "model.safetensors"};
+  for (const fs::path& path : replaced) fs::permissions(path, fs::perms::owner_all);
+  on_world(1, [&](Comm& world) {
+    Model model{world, {}};
+    model.add("a", {2});
+    for (const char* name : {"step", "model.safetensors"}) model.save(folder / name);
+  });
+  for (const fs::path& path : replaced) {
+    check_counts_from(path, 1, 1);
+    CHECK(bool{fs::status(path).permissions() == fs::perms::owner_all});
+  }
+}
+
 TEST_CASE("a save has the files, headers and bytes that nanotron writes", "[checkpoint]") {
   const Folder folder;
   const fs::path reference = nanotron_reference;
@@ -191,6 +223,9 @@ TEST_CASE("a full disk or a killed rank leaves the previous checkpoint whole", "
 TEST_CASE("a save that would lose something is refused on all ranks", "[checkpoint]") {
   const Folder folder;
   write_file(folder / "used/model/notes.txt", "keep");
+  fs::create_directories(folder / "merged/model");
+  fs::copy(fs::path{nanotron_reference} / "unsharded.safetensors",
+           folder / "merged/model/model_all.safetensors");
   on_world(2, [&](Comm& world) {
     const auto refused = [&](const tutti::Mesh& mesh, const std::string& name, const std::string& path,
                              const char* cause) {
@@ -205,10 +240,17 @@ TEST_CASE("a save that would lose something is refused on all ranks", "[checkpoi
     refused({.tp = 2}, "__metadata__", "out.safetensors", "reserved");
     refused({.tp = 2}, "\xFF", "out.safetensors", "UTF-8");
     refused({.tp = 2}, "a", "used", "notes.txt");
+    refused({.tp = 2}, "a", "merged", "model_all.safetensors");
+    for (const char* path : {"out", "out.safetensors"}) {
+      refused({.ep = 2}, "expert" + std::to_string(world.rank()), path, "no rank would save \"expert1\"");
+      Model model{world, {.tp = 2}};
+      model.add("a", {2 + world.rank()});
+      check_throws<ArgumentError>([&] { model.save(folder / path); }, {"[2] of F32 on rank 0", "[3] of F32"});
+    }
     check_throws<ArgumentError>([&] { Model{world, {.tp = 2}}.save(folder / "out"); },
                                 {"no rank has a parameter"});
   });
-  CHECK(files_under(folder.path()) == Names{"used/model/notes.txt"});
+  CHECK(files_under(folder.path()) == Names{"used/model/notes.txt", "merged/model/model_all.safetensors"});
 }
 
 TEST_CASE("a parameter set is checked before any of it is loaded", "[checkpoint]") {

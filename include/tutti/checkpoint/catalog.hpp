@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <map>
 #include <numeric>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include <tutti/checkpoint/index.hpp>
 #include <tutti/checkpoint/nanotron.hpp>
 #include <tutti/checkpoint/replacement.hpp>
 
@@ -18,53 +18,6 @@ inline Catalog read_single_file(const fs::path& path) {
   const OpenedFile file{File{path}};
   Catalog catalog;
   for (const auto& [name, tensor] : file.header.tensors) catalog.emplace(name, file.whole(tensor));
-  return catalog;
-}
-
-/// Judged by its spelling, as Hugging Face's cache consists of links that lead out of the folder.
-inline bool stays_inside(const std::string& name) {
-  const fs::path path{name};
-  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
-         std::find(path.begin(), path.end(), "..") == path.end();
-}
-
-/// Hugging Face's index, whose "weight_map" names the file of each tensor.
-inline Catalog read_index(const fs::path& path) {
-  const File file{path};
-  expect_no_impostor(file);
-  if (file.size() > max_header_bytes)
-    reject(path, {"it has ", file.size(), " bytes, but the limit of an index is ", max_header_bytes});
-  Json index;
-  try {
-    index = Json::parse(file.read(0, file.size()));
-  } catch (const Json::exception& error) {
-    reject(path, {"it is not valid JSON in UTF-8: ", excerpt(error.what())});
-  }
-  const auto map = index.find("weight_map");
-  if (map == index.end() || !map->is_object()) reject(path, {"it has no object \"weight_map\""});
-
-  std::map<std::string, std::vector<std::string>> names_by_file;
-  for (auto entry = map->begin(); entry != map->end(); ++entry) {
-    if (!entry->is_string()) reject(path, {"the file of tensor ", excerpt(entry.key()), " is not a string"});
-    const auto& name = entry->get_ref<const std::string&>();
-    if (!stays_inside(name))
-      reject(path, {"it puts tensor ", excerpt(entry.key()), " in ", excerpt(name), ", outside its folder"});
-    names_by_file[name].push_back(entry.key());
-  }
-  Catalog catalog;
-  for (const auto& [file_name, names] : names_by_file) {
-    const fs::path shard_path = path.parent_path() / file_name;
-    if (!fs::exists(shard_path))
-      reject(path, {"it lists the shard ", excerpt(file_name), ", which is missing"});
-    const OpenedFile shard{File{shard_path}};
-    for (const std::string& name : names) {
-      const auto tensor = shard.header.tensors.find(name);
-      if (tensor == shard.header.tensors.end())
-        reject(path,
-               {"it puts tensor ", excerpt(name), " in ", excerpt(file_name), ", which does not have it"});
-      catalog.emplace(name, shard.whole(tensor->second));
-    }
-  }
   return catalog;
 }
 

@@ -132,6 +132,14 @@ inline bool is_parameter_file(const fs::path& path) {
   return path.filename().native().starts_with(prefix) && path.native().ends_with(extension);
 }
 
+/// Whether a save may delete it: a parameter's file, even a damaged one, but no other file of such a name.
+inline bool is_replaceable(const fs::path& path) {
+  if (!is_parameter_file(path)) return false;
+  Header header;
+  if (!failure_of([&] { header = read_header(File{path}); }).message.empty()) return true;
+  return header.tensors.size() == 1 && header.tensors.contains(tensor_key);
+}
+
 /// The parameters' files under the model's folder, in order. Links are followed, to each folder once.
 inline std::vector<fs::path> files_in(const fs::path& model) {
   std::vector<fs::path> files;

@@ -38,13 +38,15 @@ class Replacement {
   /// Puts the draft, whose files have been flushed, in the target's place.
   void commit() const {
     const fs::path draft = this->draft();
-    if (fs::is_directory(draft)) {
+    const bool is_folder = fs::is_directory(draft);
+    copy_permissions(target_, draft);
+    if (is_folder) {
       flush_folder(draft);
       for (const auto& entry : fs::recursive_directory_iterator{draft}) {
         if (entry.is_directory()) flush_folder(entry.path());
       }
     }
-    if (!fs::is_directory(draft) || !fs::exists(fs::symlink_status(target_))) {
+    if (!is_folder || !fs::exists(fs::symlink_status(target_))) {
       fs::rename(draft, target_);
     } else if (::renameat2(AT_FDCWD, draft.c_str(), AT_FDCWD, target_.c_str(), RENAME_EXCHANGE) != 0) {
       if (errno != EINVAL && errno != ENOSYS && errno != EOPNOTSUPP) fail_to("replace", target_);
@@ -53,13 +55,22 @@ class Replacement {
       fs::rename(draft, target_);
     }
     flush_folder(target_.parent_path());
-    discard(set_aside(target_));
+    if (is_folder) discard(set_aside(target_));
   }
 
  private:
   static void discard(const fs::path& path) {
     std::error_code ignored;
     fs::remove_all(path, ignored);
+  }
+
+  /// Private weights stay private. A file system without permissions refuses, which does no harm.
+  static void copy_permissions(const fs::path& from, const fs::path& to) {
+    std::error_code error;
+    const fs::file_status status = fs::status(from, error);
+    // A folder that its owner cannot write could be neither moved nor removed.
+    const fs::perms needed = fs::is_directory(status) ? fs::perms::owner_all : fs::perms::none;
+    if (!error) fs::permissions(to, status.permissions() | needed, error);
   }
 
   static Descriptor open_folder(const fs::path& path) {

@@ -26,6 +26,7 @@ using Metadata = std::map<std::string, std::string, std::less<>>;
 
 /// The limit of the format's own reader.
 inline constexpr std::uint64_t max_header_bytes = 100'000'000;
+inline constexpr int max_json_depth = 128;
 inline constexpr std::size_t length_bytes = sizeof(std::uint64_t);
 inline constexpr std::string_view metadata_key = "__metadata__";
 
@@ -132,8 +133,7 @@ class HeaderEvents {
   }
 
   bool enter(bool allowed) {
-    constexpr int deepest = 128;
-    if (++depth_ > deepest) fail({"is nested more than ", deepest, " deep"});
+    if (++depth_ > max_json_depth) fail({"is nested more than ", max_json_depth, " deep"});
     return allowed;
   }
 

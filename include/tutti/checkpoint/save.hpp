@@ -4,10 +4,12 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <filesystem>
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <tutti/checkpoint/loader.hpp>
@@ -39,22 +41,25 @@ class Saver {
     step([&] {
       plan_ = join_offers(all);
       if (plan_.empty()) reject(path, {"no rank has a parameter to save"});
+      for (const Entry<B>& entry : model.entries) Candidate<B>{&model, &entry}.expect_saved_by(plan_);
     });
     transfer_ = transfer_on(world().on(model.stream), B::memory, cause_.name(), cause_.site);
   }
 
   void write_shards(const fs::path& folder) {
     const fs::path target = folder / nanotron::folder;
-    std::vector<fs::path> files;
+    std::vector<std::pair<const Entry<B>*, fs::path>> files;
     step([&] {
       if (world().rank() == 0) expect_only_parameters(target);
-      for (const Candidate<B>& own : own_) files.push_back(nanotron::path_of(own.name(), own.ranks()));
+      for (const Candidate<B>& own : own_) {
+        if (const auto ranks = own.ranks_in(plan_.at(own.name())))
+          files.emplace_back(own.entry, nanotron::path_of(own.name(), *ranks));
+      }
     });
     const fs::path draft = begin(target, [](const fs::path& path) { fs::create_directory(path); });
     step([&] {
       if (!fs::exists(draft)) reject(folder, {"it is not on a file system that rank 0 shares"});
-      for (std::size_t index = 0; index < own_.size(); ++index)
-        write_shard(*own_[index].entry, draft / files[index]);
+      for (const auto& [entry, file] : files) write_shard(*entry, draft / file);
     });
     commit();
   }
@@ -92,7 +97,12 @@ class Saver {
   /// Collective. If `action` fails on any rank, all throw the first such rank's error.
   template <std::invocable Action>
   void step(Action action) {
-    const Failure own = failure_of(action);
+    Failure own;
+    try {
+      own = failure_of(action);
+    } catch (const std::exception& error) {  // from a copy or an allocation, of which no other rank knows
+      own = {Fault::backend, error.what()};
+    }
     const auto reports =
         gather_texts(world(), own.message.empty() ? "" : static_cast<char>(own.fault) + own.message, cause_);
     for (std::size_t rank = 0; rank < reports.size(); ++rank) {
@@ -123,7 +133,7 @@ class Saver {
   static void expect_only_parameters(const fs::path& target) {
     if (!fs::exists(target)) return;
     for (const auto& entry : fs::recursive_directory_iterator{target}) {
-      if (!entry.is_directory() && !nanotron::is_parameter_file(entry.path()))
+      if (!entry.is_directory() && !nanotron::is_replaceable(entry.path()))
         reject(entry.path(), {"it is not a part of a checkpoint, and saving would delete it; move it away"});
     }
   }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -26,6 +27,16 @@ struct OfferedTensor {
 using Offer = std::tuple<std::string, OfferedTensor, std::vector<SlicesPair>>;
 
 inline constexpr Axis all_axes[] = {Axis::ep, Axis::pp, Axis::dp, Axis::cp, Axis::tp};
+
+/// `type` is null if the rank's elements have no dtype.
+inline void expect_same_form(const std::string& name, const StoredTensor& tensor, const StoredType* type,
+                             const Shape& shape, std::size_t rank) {
+  if (tensor.type == type && tensor.shape == shape) return;
+  throw Failure{Fault::argument,
+                text({"parameter ", excerpt(name), " is ", to_string(tensor.shape), " of ", tensor.type->name,
+                      " on rank ", tensor.shards[0].offset, ", but ", to_string(shape), " of ",
+                      type != nullptr ? type->name : "no dtype", " on rank ", rank})};
+}
 
 /// This rank's view of one parameter that it might save.
 template <Backend B>
@@ -63,17 +74,51 @@ struct Candidate {
             {own.slices_pairs.begin(), own.slices_pairs.end()}};
   }
 
-  /// The end of its file's name. nanotron has no word for a cut along dp or cp, so that counts as tp.
-  [[nodiscard]] std::string ranks() const {
-    if (!entry->sharding) return {};
-    const auto place = [](const char* axis, const Communicator<B>& group) {
-      return text({"_", axis, "-rank-", group.rank(), "-of-", group.size()});
-    };
-    const bool in_mesh = !is_cut_along(Axis::dp) && !is_cut_along(Axis::cp);
-    return place("pp", along(Axis::pp)) + place("tp", in_mesh ? along(Axis::tp) : *entry->shard_group) +
-           (is_cut_along(Axis::ep) ? place("exp", along(Axis::ep)) : "");
+  /// A rank that takes its parameter for a copy must find the original in the plan, or it would be lost.
+  void expect_saved_by(const Catalog& plan) const {
+    const auto saved = plan.find(name());
+    if (saved == plan.end()) {
+      throw Failure{Fault::argument,
+                    text({"no rank would save ", excerpt(name()), ": it counts as replicated, but the first ",
+                          "of its replicas lacks it; mark_distinct says along which axis it differs"})};
+    }
+    expect_same_form(name(), saved->second, stored_type(entry->dtype), entry->unsharded_shape(), rank());
   }
 
+  /// The end of the name of its file, which is one shard of `tensor`. Empty if it needs no file.
+  [[nodiscard]] std::optional<std::string> ranks_in(const StoredTensor& tensor) const {
+    if (!entry->sharding) return "";
+    const auto place = [](const char* axis, Piece rank, Piece size) {
+      return text({"_", axis, "-rank-", rank, "-of-", size});
+    };
+    const auto place_along = [&](const char* word, Axis axis) {
+      return place(word, along(axis).rank(), along(axis).size());
+    };
+    const std::string stage = place_along("pp", Axis::pp);
+    if (!spans_data(tensor)) {
+      return stage + place_along("tp", Axis::tp) +
+             (is_cut_along(Axis::ep) ? place_along("exp", Axis::ep) : "");
+    }
+    // nanotron has no word for a cut along dp or cp, so the shards that add something count as tp.
+    std::vector<std::uint64_t> writers;
+    for (const StoredShard& shard : tensor.shards) {
+      if (writers.empty() || !shard.pairs.empty()) writers.push_back(shard.offset);
+    }
+    const auto own = std::find(writers.begin(), writers.end(), rank());
+    if (own == writers.end()) return std::nullopt;
+    return stage + place("tp", own - writers.begin(), writers.size());
+  }
+
+  /// Whether the ranks that offer its shards differ along dp or cp.
+  [[nodiscard]] bool spans_data(const StoredTensor& tensor) const {
+    const std::size_t step = to_size(along(Axis::tp).size());
+    const std::size_t places = to_size(along(Axis::dp).size() * along(Axis::cp).size());
+    return std::ranges::any_of(tensor.shards, [&](const StoredShard& shard) {
+      return shard.offset / step % places != rank() / step % places;
+    });
+  }
+
+  [[nodiscard]] std::size_t rank() const { return to_size(model->world->rank()); }
   [[nodiscard]] const Communicator<B>& along(Axis axis) const { return model->copies.along(axis); }
   [[nodiscard]] bool is_cut_along(Axis axis) const { return share_a_peer(entry->shard_group, &along(axis)); }
   [[nodiscard]] bool is_unrelated_along(Axis axis) const {
@@ -103,12 +148,7 @@ inline Catalog join_offers(const std::vector<std::string>& encoded) {
                       text({"ranks ", first, " and ", rank, " have unrelated parameters named ",
                             excerpt(name), "; give them different names, or mark them as tied or sharded"})};
       }
-      if (tensor.type != type || tensor.shape != offered.unsharded_shape) {
-        throw Failure{Fault::argument,
-                      text({"parameter ", excerpt(name), " is ", to_string(tensor.shape), " of ",
-                            tensor.type->name, " on rank ", first, ", but ",
-                            to_string(offered.unsharded_shape), " of ", type->name, " on rank ", rank})};
-      }
+      expect_same_form(name, tensor, type, offered.unsharded_shape, rank);
     }
   }
   for (auto& [name, tensor] : catalog) settle_shards(name, tensor);
