@@ -1,4 +1,5 @@
 // Broadcasts of objects and of tensor dictionaries, and the readers of what they send.
+#include <array>
 #include <string>
 #include <tuple>
 
@@ -65,6 +66,20 @@ TEST_CASE("objects of every kind arrive from the root", "[objects]") {
       CHECK(bool{sampling == Sampling{0.5, 8}});
     });
   }
+}
+
+TEST_CASE("an object may be larger than the stack", "[objects]") {
+  on_world(2, [](Comm& comm) {
+    using Table = std::array<char, 12 << 20>;
+    std::vector<std::pair<std::string, Table>> tables(1);
+    Table& table = tables[0].second;
+    if (comm.rank() == 0) table.back() = 'a';
+    tutti::broadcast_object(comm, table, 0);
+    CHECK(table.back() == 'a');
+    if (comm.rank() == 0) table.back() = 'b';
+    tutti::broadcast_objects(comm, tables, 0);
+    CHECK(tables[0].second.back() == 'b');
+  });
 }
 
 TEST_CASE("a dictionary arrives with the shapes and dtypes that only the root knows", "[objects]") {

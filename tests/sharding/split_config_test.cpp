@@ -146,6 +146,8 @@ TEST_CASE("a shard copy refuses buffers and slices that do not fit") {
                               {"whole tensor is [4]", "[4, 2]"});
   check_throws<ArgumentError>([&] { tutti::extract_shard(half, tutti::view(whole, {2, 4}), shard); },
                               {"is [2, 4]"});
+  const std::span<int> null{static_cast<int*>(nullptr), 4};
+  check_throws<ArgumentError>([&] { tutti::extract_shard(half, whole, null); }, {"pointer is null"});
   half.slices_pairs[0].global_slices[0] = {3, 5};
   check_throws<ArgumentError>([&] { tutti::insert_shard(half, shard, whole); }, {"3,5,None", "do not fit"});
   half.slices_pairs[0].global_slices[0] = {3, 4};

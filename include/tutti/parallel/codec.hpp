@@ -111,9 +111,13 @@ struct ListCodec {
       return reader.take(list.data(), length * sizeof(Item));
     } else {
       for (list.clear(); list.size() < length;) {
-        Item item{};
-        if (!Codec<Item>::read(reader, item)) return false;
-        list.push_back(std::move(item));
+        if constexpr (std::same_as<Item, bool>) {
+          bool item = false;
+          if (!Codec<Item>::read(reader, item)) return false;
+          list.push_back(item);
+        } else if (!Codec<Item>::read(reader, list.emplace_back())) {  // it may be larger than the stack
+          return false;
+        }
       }
       return true;
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -26,9 +27,9 @@ void broadcast_as(State<B>& comm, Value& value, int root, Origin origin, const S
     return encode<T>(value);
   });
   if (comm.team().rank == root) return;
-  T received{};
-  if (!decode(bytes, received)) announcement.fail_as_malformed();
-  value = std::move(received);
+  const auto received = std::make_unique<T>();  // it may be larger than the stack
+  if (!decode(bytes, *received)) announcement.fail_as_malformed();
+  value = std::move(*received);
 }
 
 }  // namespace detail

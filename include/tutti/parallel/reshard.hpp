@@ -139,10 +139,6 @@ template <Buffer In, Buffer Out>
 void expect_shards(const ShardedInfo& from, In& in, const ShardedInfo& into, Out& out, const Site& site) {
   expect_shape("reshard", "input", in, from.local_shape, site);
   expect_shape("reshard", "output", out, into.local_shape, site);
-  for (const Region& region : {region_of(in), region_of(out)}) {
-    if (region.bytes != 0 && region.data == nullptr)
-      refuse("reshard", site, {"a buffer has elements, but its pointer is null"});
-  }
   if (region_of(in).overlaps(region_of(out))) refuse("reshard", site, {"the input and the output overlap"});
 }
 

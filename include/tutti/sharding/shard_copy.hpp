@@ -21,6 +21,8 @@ void expect_shape(const char* call, const char* role, T& buffer, const Shape& ex
            {"the ", role, " is ", to_string(shape), ", but must be ", to_string(expected), " (",
             element_count(expected), " elements)"});
   }
+  if (count_of(buffer) != 0 && region_of(buffer).data == nullptr)
+    refuse(call, site, {"the ", role, " has elements, but its pointer is null"});
 }
 
 enum class Toward { shard, whole };
