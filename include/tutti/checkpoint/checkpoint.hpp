@@ -13,6 +13,8 @@
 
 #include <tutti/checkpoint/catalog.hpp>
 #include <tutti/checkpoint/loader.hpp>
+#include <tutti/checkpoint/nearest_name.hpp>
+#include <tutti/launch/variables.hpp>
 #include <tutti/memory/copy.hpp>
 #include <tutti/parallel/parameters.hpp>
 
@@ -158,8 +160,7 @@ class Checkpoint {
     try {
       return shard_of(config, whole, rank, size, site);
     } catch (const ArgumentError& error) {
-      std::string_view reason = error.what();
-      reason.remove_prefix(reason.find(' ') + 1);  // the error's type
+      const std::string_view reason = detail::reason_of(error);
       refuse(name, site, {"tutti ", reason.substr(0, reason.find('\n'))});
     }
   }

@@ -115,7 +115,4 @@ class File {
   struct stat status_{};
 };
 
-/// The most that passes through host memory at a time, on its way between a file and a buffer.
-inline constexpr std::size_t staging_bytes = std::size_t{1} << 20;
-
 }  // namespace tutti::detail

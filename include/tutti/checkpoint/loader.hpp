@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include <tutti/checkpoint/staging.hpp>
 #include <tutti/checkpoint/stored_tensor.hpp>
-#include <tutti/comm/target.hpp>
 #include <tutti/core/copy.hpp>
 
 namespace tutti {
@@ -24,37 +24,6 @@ struct LoadProgress {
 };
 
 namespace detail {
-
-/// Performs a copy that involves the back end's memory, and waits for it. Empty for host memory.
-using Transfer = std::function<void(const Copy&)>;
-
-template <Target To>
-Transfer transfer_on(const To& to, Memory memory, const char* call, const Site& site) {
-  const auto route = Access::route(to, site);
-  // Earlier calls may still use the buffer, and CUDA's copies of pageable memory would wait with no deadline.
-  state_of(route).engine().finish(route.stream(), call, site);
-  if (memory == Memory::host || BackendOf<To>::memory == Memory::host) return {};
-  return [route, call, site](const Copy& copy) {
-    state_of(route).engine().copy(copy, route.stream(), call, site);
-    state_of(route).engine().finish(route.stream(), call, site);
-  };
-}
-
-/// Cuts a patch into pieces of at most `most` elements.
-template <std::invocable<const Patch&> Visit>
-void for_each_piece(const Patch& patch, std::size_t most, Visit&& visit) {
-  const std::size_t rows = std::max<std::size_t>(most / patch.width, 1);
-  for (std::size_t row = 0; row < patch.rows; row += rows) {
-    for (std::size_t column = 0; column < patch.width; column += most) {
-      Patch piece = patch;
-      piece.local.offset += row * patch.local.pitch + column;
-      piece.global.offset += row * patch.global.pitch + column;
-      piece.width = std::min(most, patch.width - column);
-      piece.rows = std::min(rows, patch.rows - row);
-      visit(piece);
-    }
-  }
-}
 
 /// Patches that lie side by side in the same rows of a file, like a rank's columns of a fused Q, K and V.
 struct Band {

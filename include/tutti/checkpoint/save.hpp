@@ -12,10 +12,10 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/checkpoint/loader.hpp>
 #include <tutti/checkpoint/nanotron.hpp>
 #include <tutti/checkpoint/replacement.hpp>
 #include <tutti/checkpoint/save_plan.hpp>
+#include <tutti/checkpoint/staging.hpp>
 
 namespace tutti {
 namespace detail {

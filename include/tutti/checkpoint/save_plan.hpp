@@ -26,8 +26,6 @@ struct OfferedTensor {
 };
 using Offer = std::tuple<std::string, OfferedTensor, std::vector<SlicesPair>>;
 
-inline constexpr Axis all_axes[] = {Axis::ep, Axis::pp, Axis::dp, Axis::cp, Axis::tp};
-
 /// `type` is null if the rank's elements have no dtype.
 inline void expect_same_form(const std::string& name, const StoredTensor& tensor, const StoredType* type,
                              const Shape& shape, std::size_t rank) {

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include <tutti/checkpoint/safetensors.hpp>
-#include <tutti/parallel/parameter.hpp>
 #include <tutti/sharding/overlap.hpp>
 
 namespace tutti::detail {

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include <tutti/comm/target.hpp>
+#include <tutti/launch/variables.hpp>
 
 namespace tutti {
 
@@ -38,8 +39,7 @@ class Announcement {
           bytes = prepare();
         } catch (const ArgumentError& error) {
           refusal = std::current_exception();
-          bytes = error.what();
-          bytes = bytes.substr(bytes.find(' ') + 1, longest_refusal);  // without the name of its type
+          bytes = std::string_view{reason_of(error)}.substr(0, longest_refusal);
         }
       });
     }
@@ -65,8 +65,9 @@ class Announcement {
 
   /// The root has sent what no root sends.
   void fail_as_malformed() const {
-    fail_for_mismatch({team_.who(team_.rank), " of ", team_.label(), " cannot read what ", team_.who(root_),
-                       " sent; do they run the same program?"});
+    comm_.fail_for_mismatch(name_of(origin_), site_,
+                            {team_.who(team_.rank), " of ", team_.label(), " cannot read what ",
+                             team_.who(root_), " sent; do they run the same program?"});
   }
 
  private:
@@ -98,18 +99,13 @@ class Announcement {
     const auto headings = gather_values(comm_, own, origin_, site_);
     for (int rank = 0; const Heading& heading : headings) {
       if (heading.type_digest != headings[0].type_digest || heading.root != headings[0].root) {
-        fail_for_mismatch({"ranks disagree about ", name_of(origin_), " on ", team_.label(), "\n  rank 0: ",
-                           headings[0].describe(), "\n  rank ", rank, ": ", heading.describe()});
+        comm_.fail_for_disagreement(name_of(origin_), site_, name_of(origin_), headings[0].describe(), rank,
+                                    heading.describe());
       }
       ++rank;
     }
     if (headings[to_size(root_)].bytes > max_object_bytes) fail_as_malformed();
     return headings[to_size(root_)];
-  }
-
-  void fail_for_mismatch(Pieces message) const {
-    comm_.engine().fail({Fault::mismatch, text(message)});
-    comm_.engine().check(name_of(origin_), site_);
   }
 
   State<B>& comm_;

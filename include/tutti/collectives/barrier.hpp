@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tutti/memory/copy.hpp>
+#include <tutti/comm/communicator.hpp>
 
 namespace tutti {
 

@@ -39,10 +39,6 @@ class [[nodiscard]] Future {
 
 namespace detail {
 
-/// A target that launches a call when it is made, so that the call can first ask the other ranks something.
-template <class To>
-concept Unrecorded = Target<To> && mode_of<To> != Mode::recorded;
-
 /// Refuses a buffer as a call would, for a call that talks to other ranks before it uses the buffer.
 template <Target To, Buffer T>
 Op checked_ahead(const To& to, Origin origin, const Site& site, T& buffer) {

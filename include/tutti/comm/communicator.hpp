@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
@@ -8,6 +9,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -180,7 +182,11 @@ class Communicator {
     const typename detail::State<B>::Turn turn{*state_, "split", site};
     std::vector<int> members;
     for (int member = 0; const Choice& choice : choices) {
-      if (choice.list != choices[0].list) fail_for_other_list(member, site);
+      if (choice.list != choices[0].list) {
+        state_->fail_for_mismatch(
+            "new_group", site,
+            {"ranks 0 and ", member, " of ", team().label(), " gave new_group different lists of ranks"});
+      }
       if (choice.color == own.color) members.push_back(member);
       ++member;
     }
@@ -197,15 +203,16 @@ class Communicator {
     return joined;
   }
 
-  [[gnu::cold]] void fail_for_other_list(int member, const Site& site) const {
-    state_->engine().fail(
-        {detail::Fault::mismatch, detail::text({"ranks 0 and ", member, " of ", team().label(),
-                                                " gave new_group different lists of ranks"})});
-    state_->engine().check("new_group", site);
-  }
-
   std::shared_ptr<detail::State<B>> state_;
 };
+
+namespace detail {
+
+/// A bare communicator, on which `copy` and `barrier` block the host.
+template <class To>
+concept Blocking = std::same_as<std::remove_cvref_t<To>, Communicator<BackendOf<To>>>;
+
+}  // namespace detail
 
 /// Joins the job and returns the communicator of all its ranks. With no launcher, that is one rank.
 template <Backend B>

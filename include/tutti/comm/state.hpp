@@ -63,6 +63,20 @@ class State : public std::enable_shared_from_this<State<B>> {
     }
   }
 
+  /// Fails the communicator with a MismatchError, and throws that.
+  [[gnu::cold]] void fail_for_mismatch(std::string_view what, const Site& site, Pieces message) const {
+    engine_->fail({Fault::mismatch, text(message)});
+    engine_->check(what, site);
+  }
+
+  /// The same where rank 0 has `first` for `subject`, and `rank` has `other`.
+  [[gnu::cold]] void fail_for_disagreement(std::string_view what, const Site& site, Piece subject,
+                                           Piece first, Piece rank, Piece other) const {
+    fail_for_mismatch(what, site,
+                      {"ranks disagree about ", subject, " on ", team().label(), "\n  rank 0: ", first,
+                       "\n  rank ", rank, ": ", other});
+  }
+
   /// Finished launches are kept for their storage, so that the next ones allocate nothing.
   std::unique_ptr<Pending> take_spare() {
     const std::lock_guard lock{mutex_};

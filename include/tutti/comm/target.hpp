@@ -1,8 +1,11 @@
 #pragma once
 
 #include <concepts>
+#include <span>
+#include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include <tutti/comm/batch.hpp>
 #include <tutti/comm/state.hpp>
@@ -103,6 +106,10 @@ using Async = detail::Route<B, detail::Mode::overlapped>;
 
 namespace detail {
 
+/// A target that launches a call when it is made, so that the call can copy or ask the other ranks something.
+template <class To>
+concept Unrecorded = Target<To> && mode_of<To> != Mode::recorded;
+
 template <class T, class To>
 concept InMemoryOf = memory_of<T>() == Memory::unknown || memory_of<T>() == BackendOf<To>::memory;
 
@@ -193,17 +200,22 @@ void run_on_host(State<B>& comm, Op op) {
   comm.engine().run_on_host(op);
 }
 
-/// Every rank's `value`, in rank order.
+/// Every rank's `own`, which has one length on all of them, in rank order.
 template <Backend B, Transferable T>
-std::vector<T> gather_values(State<B>& comm, const T& value, Origin origin, const Site& site) {
-  std::vector<T> values(to_size(comm.team().size));
-  const std::span own{&value, 1};
+std::vector<T> gather_lists(State<B>& comm, std::span<const T> own, Origin origin, const Site& site) {
+  std::vector<T> all(own.size() * to_size(comm.team().size));
   run_on_host(comm, {.kind = Kind::all_gather,
                      .origin = origin,
                      .in = region_of(own),
-                     .out = region_of(values),
+                     .out = region_of(all),
                      .site = site});
-  return values;
+  return all;
+}
+
+/// Every rank's `value`, in rank order.
+template <Backend B, Transferable T>
+std::vector<T> gather_values(State<B>& comm, const T& value, Origin origin, const Site& site) {
+  return gather_lists(comm, std::span<const T>{&value, 1}, origin, site);
 }
 
 }  // namespace detail

@@ -109,10 +109,8 @@ bool agree_on(State<B>& comm, SymmetricRequest own, const Site& site) {
   bool reuse = own.reusable != 0;
   for (int rank = 0; const SymmetricRequest& request : requests) {
     if (request.bytes != requests[0].bytes) {
-      comm.engine().fail({Fault::mismatch, text({"ranks disagree about a symmetric allocation on ",
-                                                 comm.team().label(), "\n  rank 0: ", requests[0].bytes,
-                                                 " bytes\n  rank ", rank, ": ", request.bytes, " bytes"})});
-      comm.engine().check("allocate_symmetric", site);
+      comm.fail_for_disagreement("allocate_symmetric", site, "a symmetric allocation",
+                                 text({requests[0].bytes, " bytes"}), rank, text({request.bytes, " bytes"}));
     }
     reuse = reuse && request.reusable == own.reusable;
     ++rank;

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <concepts>
-#include <type_traits>
-
 #include <tutti/comm/communicator.hpp>
 #include <tutti/sharding/shard_copy.hpp>
 
@@ -13,10 +10,6 @@ namespace detail {
 template <class T, class To>
 concept CopyableOn =
     Buffer<T> && Transferable<ElementOf<T>> && (memory_of<T>() == Memory::host || InMemoryOf<T, To>);
-
-/// A bare communicator, on which `copy` and `barrier` block the host.
-template <class To>
-concept Blocking = std::same_as<std::remove_cvref_t<To>, Communicator<BackendOf<To>>>;
 
 /// Enqueues copies on a target's stream, and waits for them if the target blocks.
 template <OrderedTarget To>

@@ -257,11 +257,8 @@ class GradientBuckets {
 
   void fail_for_mismatch(const std::string& first, std::size_t rank, const std::string& other,
                          const Site& site) const {
-    auto& engine = state_of(target_).engine();
-    engine.fail({detail::Fault::mismatch,
-                 detail::text({"ranks disagree about the gradient buckets on ", engine.team().label(),
-                               "\n  rank 0: ", first, "\n  rank ", rank, ": ", other})});
-    engine.check(name_of(origin), site);
+    state_of(target_).fail_for_disagreement(name_of(origin), site, "the gradient buckets", first, rank,
+                                            other);
   }
 
   [[noreturn]] void refuse(const Site& site, detail::Pieces reason) const {

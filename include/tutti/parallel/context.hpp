@@ -111,7 +111,7 @@ class ParallelContext {
   [[nodiscard]] unsigned span_of(std::size_t group) const {
     const int extents[] = {mesh_.ep, mesh_.pp, mesh_.dp, mesh_.cp, mesh_.tp};
     unsigned bits = 0;
-    for (const Axis axis : {Axis::ep, Axis::pp, Axis::dp, Axis::cp, Axis::tp}) {
+    for (const Axis axis : detail::all_axes) {
       const auto index = static_cast<std::size_t>(axis);
       const bool spanned = group == model ? axis != Axis::dp && axis != Axis::cp : group == index;
       if (spanned && extents[index] > 1) bits |= 1U << index;

@@ -12,6 +12,7 @@
 
 #include <tutti/parallel/context.hpp>
 #include <tutti/parallel/parameter.hpp>
+#include <tutti/sharding/boxes.hpp>
 
 namespace tutti::detail {
 
@@ -39,13 +40,6 @@ struct Circle {
   Bond bond;
   std::vector<Replica<B>> replicas{};
 };
-
-/// A box of a tensor of `shape` as a shard of its own.
-constexpr ShardedInfo box_as_shard(const Slices& box, const Shape& shape) {
-  Slices all;
-  all.count = box.size();
-  return {extents_of(box, shape), shape, SlicesPair{all, box}};
-}
 
 /// Works out which ranks hold copies of what. All ranks visit their circles in one order, so none deadlocks.
 template <Backend B>

@@ -32,23 +32,16 @@ inline std::uint64_t digest_of(std::string_view bytes, std::uint64_t seed = 0) {
   return mix(seed, bytes.size());
 }
 
-/// Every rank's `own`, which has one length on all of them, in rank order.
 template <Backend B, Transferable T>
 std::vector<T> gather_lists(const Communicator<B>& comm, std::span<const T> own, const Cause& cause) {
-  std::vector<T> all(own.size() * to_size(comm.size()));
-  run_on_host(state_at(comm, cause.site), {.kind = Kind::all_gather,
-                                           .origin = cause.origin,
-                                           .in = region_of(own),
-                                           .out = region_of(all),
-                                           .site = cause.site});
-  return all;
+  return gather_lists(state_at(comm, cause.site), own, cause.origin, cause.site);
 }
 
 /// Every rank's number.
 template <Backend B>
 std::vector<std::uint64_t> gather_numbers(const Communicator<B>& comm, std::uint64_t own,
                                           const Cause& cause) {
-  return gather_lists(comm, std::span<const std::uint64_t>{&own, 1}, cause);
+  return gather_values(state_at(comm, cause.site), own, cause.origin, cause.site);
 }
 
 /// Every rank's text, of any length.
@@ -62,14 +55,6 @@ std::vector<std::string> gather_texts(const Communicator<B>& comm, std::string o
   for (std::size_t rank = 0; rank < texts.size(); ++rank)
     texts[rank].assign(all.data() + rank * own.size(), lengths[rank]);
   return texts;
-}
-
-/// Fails the communicator with a MismatchError, and throws that.
-template <Backend B>
-[[gnu::cold]] void fail_for_mismatch(const Communicator<B>& comm, const Cause& cause, Pieces message) {
-  auto& engine = state_at(comm, cause.site).engine();
-  engine.fail({Fault::mismatch, text(message)});
-  engine.check(cause.name(), cause.site);
 }
 
 /// Collective. Unless all ranks give the same lines, fails with the first line that differs.
@@ -92,9 +77,8 @@ void expect_same_lines(const Communicator<B>& comm, const std::string& lines, co
   const auto line_of = [start](std::string_view all) -> std::string_view {
     return start == all.size() ? "nothing more" : all.substr(start, all.find('\n', start) - start);
   };
-  fail_for_mismatch(comm, cause,
-                    {"ranks disagree about ", subject, " on ", state_at(comm, cause.site).team().label(),
-                     "\n  rank 0: ", line_of(first), "\n  rank ", other, ": ", line_of(second)});
+  state_at(comm, cause.site)
+      .fail_for_disagreement(cause.name(), cause.site, subject, line_of(first), other, line_of(second));
 }
 
 }  // namespace tutti::detail

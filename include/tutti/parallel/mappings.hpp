@@ -17,10 +17,6 @@ enum class Step : std::uint8_t { identity, all_reduce, all_gather, split, reduce
 
 namespace detail {
 
-/// A target that launches at once. A Group cannot hold back the steps that are local copies.
-template <class To>
-concept LaunchingTarget = Target<To> && mode_of<To> != Mode::recorded;
-
 template <class T, Step step>
 concept InputOf = (step != Step::all_reduce && step != Step::reduce_scatter) || Reducible<ElementOf<T>>;
 
@@ -30,7 +26,7 @@ constexpr const char* name_of(Step step) {
 }
 
 /// Copies `op.in`, or for a scatter this rank's part of it, to `op.out`. No other rank takes part.
-template <LaunchingTarget To>
+template <Unrecorded To>
 auto copy_locally(const To& to, Op op, const char* call) {
   const auto route = Access::route(to, op.site);
   auto& comm = state_of(route);
@@ -51,7 +47,7 @@ auto copy_locally(const To& to, Op op, const char* call) {
   }
 }
 
-template <Step step, LaunchingTarget To, Buffer In, Buffer Out>
+template <Step step, Unrecorded To, Buffer In, Buffer Out>
 auto take_step(const To& to, In& in, Out& out, Dim dim, const Site& site) {
   if constexpr (step == Step::all_reduce) {
     return tutti::all_reduce(to, in, out, sum, site);
@@ -70,7 +66,7 @@ auto take_step(const To& to, In& in, Out& out, Dim dim, const Site& site) {
   }
 }
 
-template <Step step, LaunchingTarget To, Buffer In>
+template <Step step, Unrecorded To, Buffer In>
 auto take_step_into_new(const To& to, In& in, Dim dim, const Site& site) {
   const Along along{to, name_of(step), site};
   Shape shape = shape_of(in);
@@ -96,28 +92,28 @@ struct Mapping {
   [[nodiscard]] constexpr Mapping<backward_step, forward_step> reversed() const { return {dim}; }
 
   /// Maps an activation. For an identity or an all-reduce, `out` may be `in`.
-  template <detail::LaunchingTarget To, ReadableOn<To> In, WritableOn<To> Out>
+  template <detail::Unrecorded To, ReadableOn<To> In, WritableOn<To> Out>
     requires SameElement<In, Out> && detail::InputOf<In, forward_step>
   auto forward(To&& to, In&& in, Out&& out, Site site = Site::current()) const {
     return detail::take_step<forward_step>(to, in, out, dim, site);
   }
 
   /// The same into a new Array.
-  template <detail::LaunchingTarget To, ReadableOn<To> In>
+  template <detail::Unrecorded To, ReadableOn<To> In>
     requires detail::InputOf<In, forward_step>
   [[nodiscard]] auto forward(To&& to, In&& in, Site site = Site::current()) const {
     return detail::take_step_into_new<forward_step>(to, in, dim, site);
   }
 
   /// Maps the gradient of `forward`'s output to that of its input.
-  template <detail::LaunchingTarget To, ReadableOn<To> In, WritableOn<To> Out>
+  template <detail::Unrecorded To, ReadableOn<To> In, WritableOn<To> Out>
     requires SameElement<In, Out> && detail::InputOf<In, backward_step>
   auto backward(To&& to, In&& in, Out&& out, Site site = Site::current()) const {
     return detail::take_step<backward_step>(to, in, out, dim, site);
   }
 
   /// The same into a new Array.
-  template <detail::LaunchingTarget To, ReadableOn<To> In>
+  template <detail::Unrecorded To, ReadableOn<To> In>
     requires detail::InputOf<In, backward_step>
   [[nodiscard]] auto backward(To&& to, In&& in, Site site = Site::current()) const {
     return detail::take_step_into_new<backward_step>(to, in, dim, site);

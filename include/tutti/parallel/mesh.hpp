@@ -48,6 +48,7 @@ struct Mesh {
 namespace detail {
 
 inline constexpr std::size_t axis_count = 5;
+inline constexpr Axis all_axes[axis_count] = {Axis::ep, Axis::pp, Axis::dp, Axis::cp, Axis::tp};
 inline constexpr std::int64_t too_many_ranks = std::int64_t{1} << 31;
 
 /// The product of the extents: 0 if one is not positive, and at most `too_many_ranks`.

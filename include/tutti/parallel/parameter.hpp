@@ -11,7 +11,7 @@
 
 #include <tutti/comm/communicator.hpp>
 #include <tutti/parallel/mesh.hpp>
-#include <tutti/sharding/boxes.hpp>
+#include <tutti/sharding/split_config.hpp>
 
 namespace tutti {
 
@@ -108,13 +108,6 @@ bool share_a_peer(const Communicator<B>* left, const Communicator<B>* right) {
     if (member != own && std::find(others.begin(), others.end(), member) != others.end()) return true;
   }
   return false;
-}
-
-/// The box with every stop spelled out, so that equal boxes compare equal.
-constexpr Slices closed(Slices box, const Shape& shape) {
-  for (std::size_t axis = 0; axis < box.size(); ++axis)
-    box[axis].stop = box[axis].start + box[axis].length(shape[axis]);
-  return box;
 }
 
 }  // namespace detail

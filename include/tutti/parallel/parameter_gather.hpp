@@ -10,40 +10,10 @@
 
 #include <tutti/memory/copy.hpp>
 #include <tutti/parallel/parameters.hpp>
+#include <tutti/sharding/overlap.hpp>
 
 namespace tutti {
 namespace detail {
-
-/// Why these shards do not make up their whole tensor, or nothing.
-inline std::string flaw_in_cover(std::span<const ShardedInfo> shards) {
-  const Shape& whole = shards.front().unsharded_shape;
-  std::size_t covered = 0;
-  const auto meets = [](const Slices& left, const Slices& right) {
-    bool all = true;
-    for (std::size_t axis = 0; axis < left.size(); ++axis)
-      all =
-          all && std::max(left[axis].start, right[axis].start) < std::min(left[axis].stop, right[axis].stop);
-    return all;
-  };
-  std::vector<Slices> boxes;
-  for (const ShardedInfo& shard : shards) {
-    for (const SlicesPair& pair : shard.slices_pairs) {
-      const Slices box = closed(pair.global_slices, whole);
-      bool is_new = true;
-      for (const Slices& earlier : boxes) {
-        if (earlier != box && meets(earlier, box))
-          return text({"the slices ", to_string(earlier), " and ", to_string(box), " overlap in part"});
-        is_new = is_new && earlier != box;
-      }
-      if (!is_new) continue;
-      boxes.push_back(box);
-      covered += element_count(extents_of(box, whole));
-    }
-  }
-  if (covered == element_count(whole)) return {};
-  return text(
-      {"the shards cover ", covered, " of the ", element_count(whole), " elements of ", to_string(whole)});
-}
 
 /// Moves a parameter's shards to or from its whole tensor, one at a time through scratch memory.
 template <Backend B>

@@ -6,10 +6,10 @@
 #include <map>
 #include <set>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include <tutti/comm/group.hpp>
+#include <tutti/parallel/codec.hpp>
 #include <tutti/parallel/parameters.hpp>
 #include <tutti/sharding/shard_copy.hpp>
 
@@ -54,20 +54,14 @@ class Packed {
     std::byte* const scratch = replica_->box->packed.get();
     Region packed{scratch, element_count(info.local_shape) * size};
     for_each_patch(info, info.slices_pairs[0], [&](const Patch& patch) {
-      std::byte* const in_place = elements_->region.data + patch.global.offset * size;
       if (scratch == nullptr) {
-        packed.data = in_place;
+        packed.data = elements_->region.data + patch.global.offset * size;
         return;
       }
-      std::byte* const aside = scratch + patch.local.offset * size;
-      const std::size_t width = patch.width * size;
-      const std::size_t pitch = patch.global.pitch * size;
-      const std::size_t pitch_aside = patch.local.pitch * size;
       state_at(*model_->world, cause_->site)
           .engine()
-          .copy(toward == Toward::shard ? Copy{aside, in_place, width, patch.rows, pitch_aside, pitch}
-                                        : Copy{in_place, aside, width, patch.rows, pitch, pitch_aside},
-                model_->stream, cause_->name(), cause_->site);
+          .copy(copy_of(toward, patch, scratch, elements_->region.data, size), model_->stream, cause_->name(),
+                cause_->site);
     });
     return packed;
   }
@@ -214,17 +208,16 @@ template <Backend B>
   using namespace detail;
   const Cause cause{Origin::check_in_sync, site};
   Model<B>& model = model_of(parameters);
-  std::string own;
-  for (const Difference& difference : own_differences(model, cause)) {
-    const std::size_t length = difference.name.size();
-    own.append(reinterpret_cast<const char*>(&length), sizeof length).append(difference.name);
-  }
+  using Names = std::vector<std::string>;
+  Names own;
+  for (const Difference& difference : own_differences(model, cause)) own.push_back(difference.name);
   std::set<std::string> names;
-  for (const std::string& list : gather_texts(*model.world, own, cause)) {
-    for (std::size_t offset = 0, length = 0; offset < list.size(); offset += sizeof length + length) {
-      list.copy(reinterpret_cast<char*>(&length), sizeof length, offset);
-      names.insert(list.substr(offset + sizeof length, length));
-    }
+  for (const std::string& encoded : gather_texts(*model.world, encode<Names>(own), cause)) {
+    Names list;
+    if (!decode(encoded, list))
+      state_at(*model.world, site)
+          .fail_for_mismatch(cause.name(), site, {"a rank's names arrived malformed"});
+    names.insert(list.begin(), list.end());
   }
   return {names.begin(), names.end()};
 }
@@ -245,9 +238,10 @@ void check_in_sync(Parameters<B>& parameters, Site site = Site::current()) {
   std::size_t end = 0;
   for (std::size_t line = 0; line < most_lines && end != std::string::npos; ++line)
     end = lines.find('\n', end + 1);
-  fail_for_mismatch(*model.world, cause,
-                    {"parameters that should be equal across ranks are not", lines.substr(0, end),
-                     end == std::string::npos ? "" : "\n  and more, which unequal_parameters lists"});
+  state_at(*model.world, site)
+      .fail_for_mismatch(cause.name(), site,
+                         {"parameters that should be equal across ranks are not", lines.substr(0, end),
+                          end == std::string::npos ? "" : "\n  and more, which unequal_parameters lists"});
 }
 
 }  // namespace tutti

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include <tutti/launch/variables.hpp>
 #include <tutti/parallel/copies.hpp>
 #include <tutti/parallel/linear.hpp>
 
@@ -274,8 +275,7 @@ class Parameters {
       info = whole != nullptr ? shard_of(config, *whole, group.rank(), group.size(), call.site)
                               : sharded_info(config, entry.shape, group.rank(), group.size(), call.site);
     } catch (const ArgumentError& error) {
-      std::string_view reason = error.what();
-      reason.remove_prefix(reason.find(' ') + 1);  // the error's type
+      const std::string_view reason = detail::reason_of(error);
       const bool needs_whole = whole == nullptr && config.contiguous_chunks.empty() &&
                                (config.replicate || config.remainder != Remainder::refuse);
       refuse(entry.name, call,

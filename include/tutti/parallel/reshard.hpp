@@ -8,8 +8,8 @@
 
 #include <tutti/collectives/uneven.hpp>
 #include <tutti/memory/array.hpp>
-#include <tutti/parallel/parameter_gather.hpp>
 #include <tutti/sharding/overlap.hpp>
+#include <tutti/sharding/shard_copy.hpp>
 
 namespace tutti {
 namespace detail {
@@ -52,7 +52,7 @@ class Resharding {
     if (has_padding(into_[own_])) copy({.to = out.data, .width = out.bytes});
     for (const Move& move : staying)
       copy_box(out.data, out_shape, move.pair.local_slices, in.data, in_shape, move.pair.global_slices);
-    for (const std::byte* packed = inbox.data(); const Move& move : arriving) {
+    for (std::byte* packed = inbox.data(); const Move& move : arriving) {
       copy_box(out.data, out_shape, move.pair.local_slices, packed, move.box, all_of(move.box));
       packed += element_count(move.box) * element_bytes_;
     }
@@ -84,7 +84,6 @@ class Resharding {
   };
 
   [[nodiscard]] const Shape& whole() const { return from_[own_].unsharded_shape; }
-  static Slices all_of(const Shape& shape) { return whole_as_shard(shape).slices_pairs[0].local_slices; }
 
   void add_source(std::size_t rank, const SlicesPair& pair) {
     const Slices box = closed(pair.global_slices, whole());
@@ -117,12 +116,10 @@ class Resharding {
     state_of(route_).engine().copy(copy, route_.stream(), "reshard", site_);
   }
 
-  void copy_box(std::byte* to, const Shape& to_shape, const Slices& to_box, const std::byte* from,
+  void copy_box(std::byte* to, const Shape& to_shape, const Slices& to_box, std::byte* from,
                 const Shape& from_shape, const Slices& from_box) const {
-    const std::size_t bytes = element_bytes_;
     for_each_patch({to_shape, from_shape}, {to_box, from_box}, [&](const Patch& patch) {
-      copy({to + patch.local.offset * bytes, from + patch.global.offset * bytes, patch.width * bytes,
-            patch.rows, patch.local.pitch * bytes, patch.global.pitch * bytes});
+      copy(copy_of(Toward::shard, patch, to, from, element_bytes_));
     });
   }
 

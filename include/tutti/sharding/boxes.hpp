@@ -37,6 +37,30 @@ constexpr Shape extents_of(const Slices& box, Shape shape) {
   return shape;
 }
 
+/// The box with every stop spelled out, so that equal boxes compare equal.
+constexpr Slices closed(Slices box, const Shape& shape) {
+  for (std::size_t axis = 0; axis < box.size(); ++axis)
+    box[axis].stop = box[axis].start + box[axis].length(shape[axis]);
+  return box;
+}
+
+/// The box that is all of a tensor.
+constexpr Slices all_of(const Shape& shape) {
+  Slices all;
+  all.count = shape.size();
+  return all;
+}
+
+/// A tensor as its own only shard.
+constexpr ShardedInfo whole_as_shard(const Shape& shape) {
+  return {shape, shape, SlicesPair{all_of(shape), all_of(shape)}};
+}
+
+/// A box of a tensor of `shape` as a shard of its own.
+constexpr ShardedInfo box_as_shard(const Slices& box, const Shape& shape) {
+  return {extents_of(box, shape), shape, SlicesPair{all_of(shape), box}};
+}
+
 constexpr bool has_padding(const ShardedInfo& info) {
   std::size_t covered = 0;
   for (const SlicesPair& pair : info.slices_pairs)

@@ -27,6 +27,18 @@ void expect_shape(const char* call, const char* role, T& buffer, const Shape& ex
 
 enum class Toward { shard, whole };
 
+/// The copy of one patch between a shard at `local` and its whole at `global`, in elements of `bytes`.
+inline Copy copy_of(Toward toward, const Patch& patch, std::byte* local, std::byte* global,
+                    std::size_t bytes) {
+  std::byte* const in_shard = local + patch.local.offset * bytes;
+  std::byte* const in_whole = global + patch.global.offset * bytes;
+  const std::size_t shard_pitch = patch.local.pitch * bytes;
+  const std::size_t whole_pitch = patch.global.pitch * bytes;
+  return toward == Toward::shard
+             ? Copy{in_shard, in_whole, patch.width * bytes, patch.rows, shard_pitch, whole_pitch}
+             : Copy{in_whole, in_shard, patch.width * bytes, patch.rows, whole_pitch, shard_pitch};
+}
+
 /// Checks the arguments, then hands `perform` the copies between a shard and its whole tensor.
 template <Buffer Whole, Buffer Shard, std::invocable<const Copy&> Perform>
 void copy_shard(Toward toward, const ShardedInfo& info, Whole& whole, Shard& shard, const Site& site,
@@ -40,16 +52,9 @@ void copy_shard(Toward toward, const ShardedInfo& info, Whole& whole, Shard& sha
   if (global.overlaps(local)) refuse(call, site, {"the shard and the whole tensor overlap"});
 
   if (toward == Toward::shard && has_padding(info)) perform(Copy{.to = local.data, .width = local.bytes});
-  constexpr std::size_t bytes = sizeof(ElementOf<Whole>);
   for (const SlicesPair& pair : info.slices_pairs) {
     for_each_patch(info, pair, [&](const Patch& patch) {
-      std::byte* in_shard = local.data + patch.local.offset * bytes;
-      std::byte* in_whole = global.data + patch.global.offset * bytes;
-      const std::size_t shard_pitch = patch.local.pitch * bytes;
-      const std::size_t whole_pitch = patch.global.pitch * bytes;
-      perform(toward == Toward::shard
-                  ? Copy{in_shard, in_whole, patch.width * bytes, patch.rows, shard_pitch, whole_pitch}
-                  : Copy{in_whole, in_shard, patch.width * bytes, patch.rows, whole_pitch, shard_pitch});
+      perform(copy_of(toward, patch, local.data, global.data, sizeof(ElementOf<Whole>)));
     });
   }
 }
