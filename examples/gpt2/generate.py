@@ -9,6 +9,19 @@ import sys
 
 BUILD = pathlib.Path(__file__).resolve().parents[2] / "build"
 DEFAULT_MODEL = "distilbert/distilgpt2"
+# What gpt2.cpp computes. With another value it would run, and print the wrong text.
+ARCHITECTURE = {"activation_function": "gelu_new", "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "tie_word_embeddings": True}
+
+
+def config_in(folder):
+    path = folder / "config.json"
+    config = json.loads(path.read_bytes())
+    if not isinstance(config, dict) or config.get("model_type") != "gpt2":
+        sys.exit(f"{path} does not describe a GPT-2")
+    for key, value in ARCHITECTURE.items():
+        if config.get(key, value) != value:
+            sys.exit(f"{path} has {key} {json.dumps(config[key])}, but this example runs only {json.dumps(value)}")
+    return config
 
 
 def folder_of(model):
@@ -47,12 +60,10 @@ def main():
 
     try:
         folder = folder_of(options.model)
-        config = json.loads((folder / "config.json").read_bytes())
+        config = config_in(folder)
         tokenizer = tokenizer_in(folder)
     except Exception as error:
         sys.exit(f"{options.model} is neither a model's folder nor a model that can be fetched: {error}")
-    if (config.get("model_type"), config.get("activation_function", "gelu_new")) != ("gpt2", "gelu_new"):
-        sys.exit(f"{folder / 'config.json'} does not describe a GPT-2")
     heads, positions = config.get("n_head", 12), config.get("n_positions", 1024)
     prompt = tokenizer.encode(os.fsencode(options.prompt).decode(errors="replace")).ids or [config.get("bos_token_id", 50256)]
     if not 1 <= options.ranks <= heads:

@@ -117,7 +117,7 @@ TEST_CASE("a dictionary arrives with the shapes and dtypes that only the root kn
       CHECK(!batch.is_tensor("a\"\n\0"s));
       CHECK(batch.shape("tokens") == Shape{3, 2});
       CHECK(batch.shape("none") == Shape{4, 0});
-      CHECK(batch.shape("scalar") == Shape{});
+      CHECK(batch.shape("scalar").empty());
       CHECK(batch.dtype("none") == tutti::DType::bfloat16);
       check_same(download(comm, batch.tensor<int>("tokens")), counting(6, 1));
       check_same(download(comm, batch.tensor<const int>("large")), many);
