@@ -18,7 +18,7 @@ def output_of(*command):
 
 CUDA = pathlib.Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").parents[1]
 SYSTEM = ["build-catch3/include", CUDA / "include", CUDA / "include/cccl", *(flag[2:] for flag in output_of("pkg-config", "--cflags-only-I", "ompi-c"))]
-FLAGS = ["-std=c++20", "-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Werror", "-Iinclude", "-Itests", "-DOMPI_SKIP_MPICXX"]
+FLAGS = ["-std=c++20", "-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Werror", "-Itests/support/variants/host-kernel", "-Iinclude", "-Itests", "-DOMPI_SKIP_MPICXX"]
 FLAGS += [f"-isystem{folder}" for folder in SYSTEM]
 NOT_LINTED = {"tests/support/catch2_main.cpp"}  # two lines, for the other version of Catch2
 

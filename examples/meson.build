@@ -12,6 +12,10 @@ if has_cuda and get_option('tests') == 'all'
     nvcc_flags = ['-std=c++20', '-Xcompiler=-Wall,-Wextra', '-I' + meson.project_source_root() / 'include']
     nvcc_flags += get_option('werror') ? ['-Werror=all-warnings'] : []
     nvcc_flags += '-I' + nccl_include_dir
+    # The fast path needs compute capability 7, which is not the default before CUDA 13.
+    if cpp.get_define('CUDART_VERSION', prefix: '#include <cuda_runtime_api.h>', args: cuda_flags).to_int() < 13000
+      nvcc_flags += ['-arch=sm_70', '-Wno-deprecated-gpu-targets']
+    endif
     nvcc_compile = [nvcc, nvcc_flags, '-Xcompiler=-fPIC', '-x', 'cu', '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@']
     mlp_object = custom_target(input: 'mlp.cpp', output: 'mlp_gpu.o', depfile: 'mlp_gpu.d', command: [nvcc_compile, '-O2'])
     executable('mlp_gpu', mlp_object, dependencies: tutti_nccl_dep, link_language: 'cpp')

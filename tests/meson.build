@@ -75,6 +75,7 @@ if has_cuda
   nccl_double_tests = executable(
     'nccl_double_tests',
     custom_target(input: double_sources + double_tests, output: 'nccl_double_tests.cpp', kwargs: batch),
+    include_directories: 'support/variants/host-kernel',
     link_whole: nccl_suite,
     dependencies: [on_nccl, double_dep],
     override_options: quickly,

@@ -61,8 +61,8 @@ class FastPath {
     const peer::Terms terms{options.max_bytes,
                             options.two_pass_bytes.value_or(peer::default_two_pass_bytes(comm.size())),
                             options.any_topology ? 1U : 0U};
-    session_ = std::make_unique<peer::Session<Nccl>>(
-        state, terms, reinterpret_cast<const void*>(&peer::exchange<>), peer::threads_per_block, site);
+    session_ = std::make_unique<peer::Session<Nccl>>(state, terms, peer::kernel_address(),
+                                                     peer::threads_per_block, site);
   }
 
   /// Whether the kernel can be used on these GPUs. It is the same on all ranks.

@@ -1,7 +1,7 @@
 unit_sources += files('host/host_test.cpp', 'peer/kernel_test.cpp')
 optimised_sources += files('host/kernels_test.cpp')
 gpu_sources += files('nccl/graphs_test.cpp')
-double_sources += files('nccl/costs_test.cpp', 'nccl/registration_test.cpp')
+double_sources += files('nccl/costs_test.cpp', 'nccl/registration_test.cpp', 'peer/fast_path_test.cpp')
 
 # Built everywhere, but run only by `./run gpu`.
 if has_cuda and nvcc.found() and get_option('tests') == 'all'

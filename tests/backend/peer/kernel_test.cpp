@@ -1,20 +1,21 @@
 // The fast path's kernel on the host, with a thread for each thread of each block of each rank.
-#include <atomic>
-#include <barrier>
 #include <cmath>
 #include <deque>
 #include <limits>
 #include <thread>
 
-#include <tutti/backend/peer/exchange.hpp>
 #include <tutti/backend/peer/monitor.hpp>
 
 #include "cases.hpp"
+#include "host_block.hpp"
 #include "support/checks.hpp"
 
 namespace {
 
 namespace peer = tutti::detail::peer;
+using host_kernel::HostBlock;
+using host_kernel::launch;
+using host_kernel::threads_per_block;
 using kernel_cases::Bytes;
 using kernel_cases::Case;
 using kernel_cases::Scene;
@@ -24,58 +25,6 @@ using tutti::DType;
 using tutti::detail::Kind;
 using tutti::detail::Op;
 using namespace std::chrono_literals;
-
-constexpr std::uint32_t threads_per_block = 2;
-
-struct BlockState {
-  std::barrier<> barrier{threads_per_block};
-  std::atomic<bool> votes[threads_per_block];
-  std::uint64_t first = 0;
-};
-
-struct HostBlock {
-  BlockState* state;
-  std::uint32_t block;
-  std::uint32_t own;
-
-  [[nodiscard]] std::uint32_t index() const { return block; }
-  [[nodiscard]] std::uint32_t thread() const { return own; }
-  static std::uint32_t threads() { return threads_per_block; }
-
-  [[nodiscard]] bool all(bool vote) const {
-    state->votes[own] = vote;
-    state->barrier.arrive_and_wait();
-    for (const auto& other : state->votes) vote = vote && other;
-    state->barrier.arrive_and_wait();
-    return vote;
-  }
-
-  [[nodiscard]] std::uint64_t from_first(std::uint64_t value) const {
-    if (own == 0) state->first = value;
-    state->barrier.arrive_and_wait();
-    return state->first;
-  }
-
-  using Word = std::atomic_ref<std::uint64_t>;
-  static std::uint64_t load(std::uint64_t* word) { return Word{*word}.load(std::memory_order_relaxed); }
-  static std::uint64_t acquire(std::uint64_t* word) { return Word{*word}.load(std::memory_order_acquire); }
-  static void store(std::uint64_t* word, std::uint64_t to) {
-    Word{*word}.store(to, std::memory_order_relaxed);
-  }
-  static void release(std::uint64_t* word, std::uint64_t to) {
-    Word{*word}.store(to, std::memory_order_release);
-  }
-  static std::uint64_t fetch_or(std::uint64_t* word, std::uint64_t bits) {
-    return Word{*word}.fetch_or(bits, std::memory_order_relaxed);
-  }
-  static std::uint64_t nanoseconds() {
-    return static_cast<std::uint64_t>(tutti::detail::Clock::now().time_since_epoch() / 1ns);
-  }
-  static void pause() { std::this_thread::sleep_for(100us); }
-
-  static float from_float16(std::uint16_t bits) { return std::bit_cast<tutti::float16>(bits); }
-  static std::uint16_t to_float16(float value) { return tutti::float16{value}.bits; }
-};
 
 /// One rank's GPU, and as much of a communicator as a Monitor needs.
 class Rank {
@@ -111,16 +60,6 @@ class Rank {
   std::optional<tutti::detail::Failure> failure_;
   std::optional<peer::Monitor> monitor_;
 };
-
-/// Returns when all blocks have ended, as the next launch on a stream would start.
-void launch(const peer::Job& job) {
-  std::vector<BlockState> states(job.plan.blocks);
-  std::vector<std::jthread> threads;
-  for (std::uint32_t at = 0; at < job.plan.blocks * threads_per_block; ++at) {
-    const HostBlock block{&states[at / threads_per_block], at / threads_per_block, at % threads_per_block};
-    threads.emplace_back([block, &job] { peer::Exchange<HostBlock>{block, job}.run(); });
-  }
-}
 
 constexpr std::size_t most_elements = 160;
 
@@ -285,6 +224,8 @@ TEST_CASE("the fast path leaves calls to NCCL by size, dtype and reduction") {
                                      {sum_of(most), sum_of(2)},
                                      {sum_of((std::size_t{1} << 32) + 2)},
                                      std::vector(65, sum_of(2)),
+                                     {sum_of(8), call_of(Kind::all_reduce, DType::float32, 8, 8)},
+                                     {sum_of(8), call_of(Kind::all_reduce, DType::int32, 8, 8)},
                                      {call_of(Kind::all_gather, DType::int64, most, 2 * most)},
                                      {call_of(Kind::all_reduce, DType::int32, 8, 8)},
                                      {call_of(Kind::all_reduce, DType::float64, 8, 8)},

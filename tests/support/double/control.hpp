@@ -15,6 +15,8 @@
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
+#include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -43,6 +45,12 @@ std::optional<ncclConfig_t> last_config();
 
 /// The priority of every stream created so far, oldest first, clamped to the range of -5 to 0.
 std::vector<int> stream_priorities();
+
+/// What cudaLaunchKernel takes for a kernel. It copies the arguments, and returns what the stream will run.
+using HostKernel = std::function<void()> (*)(dim3 blocks, dim3 threads, void** arguments);
+
+/// For a running kernel: where the `bytes` at `pointer` really are. Its device must be able to reach them.
+std::byte* storage_of(const void* pointer, std::size_t bytes);
 
 class Task;
 

@@ -40,6 +40,20 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* 
   });
 }
 
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatus* status,
+                                     unsigned long long* id, cudaGraph_t* /*graph*/,
+                                     const cudaGraphNode_t** /*dependencies*/,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData** /*edges*/,
+#endif
+                                     size_t* /*count*/) {
+  if (const cudaError_t error = cudaStreamIsCapturing(handle, status); error != cudaSuccess) return error;
+  return cuda_call(__func__, [&] {
+    const StreamPtr stream = find_stream(handle);
+    if (stream->capture && id != nullptr) *id = stream->capture->id;
+  });
+}
+
 cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode mode) {
   return cuda_call(__func__, [&] {
     const StreamPtr stream = find_stream(handle);

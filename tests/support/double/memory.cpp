@@ -1,5 +1,8 @@
 #include "memory.hpp"
 
+#include <sys/file.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -105,6 +108,11 @@ void deallocate(Allocator allocator, void* pointer) {
 
   synchronize(Stream::pending_on(allocation->device));
   if (allocation->freed.exchange(true)) violation("another thread has freed this memory");
+  if (allocation->file >= 0) {
+    if (flock(allocation->file, (allocator == Allocator::cuda_ipc ? LOCK_UN : LOCK_EX) | LOCK_NB) != 0)
+      violation("another process has not closed its handle of this memory");
+    close(allocation->file);
+  }
   auto& memory = immortal<Memory>();
   memory.used_by_device[allocation->device] -= allocation->storage.size();
   memory.allocations.erase(reinterpret_cast<std::uintptr_t>(pointer));

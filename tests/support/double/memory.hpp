@@ -9,7 +9,7 @@ namespace doubled {
 
 inline constexpr std::size_t device_capacity = std::size_t{80} << 30;
 
-enum class Allocator { cuda_malloc, cuda_malloc_host, nccl_mem_alloc };
+enum class Allocator { cuda_malloc, cuda_malloc_host, nccl_mem_alloc, cuda_ipc };
 
 struct Allocation {
   Allocator allocator;
@@ -18,6 +18,7 @@ struct Allocation {
   std::vector<bool> poisoned;  ///< for each block, since a large allocation is filled as it is used
   int registrations = 0;
   std::atomic<bool> freed = false;
+  int file = -1;  ///< holds the bytes once processes share them; those that opened a handle lock it
 };
 
 /// Bytes that a call names, in any kind of memory.

@@ -10,6 +10,7 @@ double_lib = static_library(
     'cuda_devices.cpp',
     'cuda_graphs.cpp',
     'cuda_memory.cpp',
+    'cuda_peers.cpp',
     'cuda_streams.cpp',
     'fabric.cpp',
     'graph.cpp',

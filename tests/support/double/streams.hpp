@@ -20,6 +20,8 @@ struct Capture {
   std::thread::id thread = std::this_thread::get_id();
   std::shared_ptr<Graph> graph = std::make_shared<Graph>();
   bool invalidated = false;
+  static inline unsigned long long begun = 0;
+  unsigned long long id = ++begun;
 
   /// Refuses the current call, which also spoils the capture.
   [[noreturn]] void invalidate(cudaError_t error) {

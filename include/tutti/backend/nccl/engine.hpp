@@ -97,6 +97,7 @@ class Engine {
     const Trace::Span span{trace_.get(), op, team().size};
     const Range range{names_.of(op.kind)};
     record(op, stream);
+    verify_launch();
     launch();
   }
 

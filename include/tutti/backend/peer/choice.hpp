@@ -18,7 +18,7 @@ namespace tutti::detail::peer {
 inline constexpr std::size_t largest_limit = std::size_t{1} << 30;
 
 /// How a rank reaches another's memory, from worst to best.
-enum class Path : std::uint8_t { none, other_machine, same_gpu, pcie, nvlink };
+enum class Path : std::uint8_t { none, other_machine, same_gpu, forbidden, pcie, nvlink };
 
 /// What a rank has found out about its GPU.
 struct Survey {
@@ -43,8 +43,9 @@ inline std::string objection_to(std::span<const Survey> surveys, bool any_topolo
   for (std::size_t rank = 0; rank < surveys.size(); ++rank) {
     for (std::size_t other = 0; other < surveys.size(); ++other) {
       const Path path = surveys[rank].paths[other];
-      constexpr const char* faults[] = {" cannot map each other's memory", " are on different machines",
-                                        " share a GPU", " are not known to be joined by NVLink"};
+      constexpr const char* faults[] = {
+          " cannot map each other's memory", " are on different machines", " share a GPU",
+          " are kept from each other's memory by NCCL_P2P_DISABLE", " are not known to be joined by NVLink"};
       if (other != rank && path < worst)
         return text({"ranks ", rank, " and ", other, faults[static_cast<std::size_t>(path)]});
     }
@@ -95,13 +96,13 @@ constexpr bool kernel_can_run(const Op& op) {
          (is_float && (op.reduction == Reduction::sum || op.reduction == Reduction::avg));
 }
 
-/// The plan for validated `ops`: an all-gather, a reduce-scatter, or all-reduces of one dtype and reduction.
+/// The plan for validated `ops`: an all-gather, a reduce-scatter, or all-reduces with one reduction.
 inline Plan choose(std::span<const Op> ops, const Limits& limits) {
   if (limits.lanes == 0 || ops.empty() || ops.size() > max_tensors || !kernel_can_run(ops[0])) return {};
   std::size_t bytes = 0;
   for (const Op& op : ops) {
     bytes += std::max(op.in.bytes, op.out.bytes);
-    if (bytes > limits.max_bytes) return {};
+    if (bytes > limits.max_bytes || op.dtype != ops[0].dtype) return {};
   }
   if (bytes == 0) return {};
 

@@ -1,5 +1,11 @@
 #pragma once
 
+#ifndef __CUDACC__
+#error "<tutti/nccl.cuh> needs nvcc. With a host compiler, include <tutti/nccl.hpp>"
+#elif defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#error "<tutti/nccl.cuh> needs compute capability 7: give nvcc -arch=sm_70 or later"
+#endif
+
 #include <cstdint>
 
 #include <tutti/backend/peer/exchange.hpp>
@@ -71,10 +77,15 @@ struct DeviceBlock {
 };
 
 /// A template only so that a header can define it. The job is indexed where it lies, with no copy per thread.
-template <Object Block = DeviceBlock>
+template <Object Block>
 __global__ void __launch_bounds__(threads_per_block, 1) exchange(const __grid_constant__ Job job) {
   const Block block;
   Exchange<Block>{block, job}.run();
+}
+
+inline const void* kernel_address() {
+  void (*const kernel)(Job) = exchange<DeviceBlock>;
+  return reinterpret_cast<const void*>(kernel);
 }
 
 }  // namespace tutti::detail::peer

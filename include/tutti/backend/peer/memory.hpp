@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <span>
@@ -54,6 +55,9 @@ struct Place {
 inline Path path_between(int device, const Place& own, const Place& other) {
   if (own.machine != other.machine) return Path::other_machine;
   if (std::strcmp(own.bus_id, other.bus_id) == 0) return Path::same_gpu;
+  // People set this where CUDA offers peer access that does not work, as behind some IOMMUs.
+  if (const char* off = std::getenv("NCCL_P2P_DISABLE"); off != nullptr && std::string_view{off} == "1")
+    return Path::forbidden;
   int ordinal = 0;
   // Whether a GPU that is hidden from this process can be reached shows when its memory is mapped.
   if (!worked(cudaDeviceGetByPCIBusId(&ordinal, other.bus_id))) return Path::pcie;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include <tutti/backend/nccl/cuda.hpp>
 #include <tutti/backend/peer/job.hpp>
 
@@ -18,33 +20,28 @@ class Queue {
     nccl::expect(cudaStreamGetCaptureInfo(stream, &status, &capture),
                  "ask whether a stream is being captured");
     const bool captured = status != cudaStreamCaptureStatusNone;
-    Last& last = captured ? captured_ : direct_;
-    if (!captured) capture = 0;
-    if (last.exists && last.capture == capture && (last.stream != stream || stream == cudaStreamPerThread))
-      nccl::expect(cudaStreamWaitEvent(stream, last.event.get(), 0), "make a stream wait");
+    // Outside a capture, equal handles prove nothing: one may be reused, or name each thread's own stream.
+    const bool waits = !captured || (capture == capture_ && stream != captured_stream_);
+    cudaEvent_t last = (captured ? last_captured_ : last_direct_).get();
+    if (waits) nccl::expect(cudaStreamWaitEvent(stream, last, 0), "make a stream wait");
 
     void* arguments[] = {&job};
     nccl::expect(cudaLaunchKernel(kernel_, dim3{job.plan.blocks}, dim3{threads_}, arguments, 0, stream),
                  "launch the fast path's kernel");
     // Now, because the stream may be gone by the next call.
-    nccl::expect(cudaEventRecord(last.event.get(), stream), "record an event");
-    last.exists = true;
-    last.stream = stream;
-    last.capture = capture;
+    nccl::expect(cudaEventRecord(last, stream), "record an event");
+    if (!captured) return;
+    capture_ = capture;
+    captured_stream_ = stream;
   }
 
  private:
-  struct Last {
-    nccl::Event event = nccl::make_event();
-    bool exists = false;
-    cudaStream_t stream = nullptr;
-    unsigned long long capture = 0;
-  };
-
   const void* kernel_;
   unsigned threads_;
-  Last direct_;
-  Last captured_;
+  nccl::Event last_direct_ = nccl::make_event();
+  nccl::Event last_captured_ = nccl::make_event();
+  std::optional<unsigned long long> capture_;  // of the last launch that was captured
+  cudaStream_t captured_stream_ = nullptr;
 };
 
 }  // namespace tutti::detail::peer

@@ -1,0 +1,51 @@
+// FastPath on the double, whose streams run the kernel on host threads.
+#include <cstdlib>
+
+#include "scenarios.hpp"
+#include "support/double/control.hpp"
+#include "support/suite.hpp"
+
+TEST_CASE("a FastPath runs calls on processes, and gives everything back") {
+  const bool one_gpu = GENERATE(true, false);
+  tutti::on_ranks(one_gpu ? 2 : 3, [&] {
+    if (one_gpu) setenv("TUTTI_DOUBLE_DEVICES", "1", 1);
+    scenarios::test_processes();
+    CHECK(doubled::live() == doubled::Live{});
+  });
+}
+
+TEST_CASE("a FastPath runs calls on threads") { tutti::on_ranks(1, scenarios::test_threads); }
+
+TEST_CASE("a FastPath reports mismatches and missing ranks") { tutti::on_ranks(2, scenarios::test_failures); }
+
+TEST_CASE("a FastPath's call waits for the last one, on another stream too") {
+  support::on_world(2, [](support::Comm& world) {
+    const tutti::FastPath fast{world};
+    REQUIRE(fast.enabled());
+    auto values = support::upload(world, std::vector(4, 1.F));
+    auto sums = support::upload(world, std::vector(4, 0.F));
+    const support::Stream first;
+    const support::Stream second;
+    first.delay();
+    tutti::all_reduce(fast.on(first.get()), values);
+    tutti::all_reduce(fast.on(second.get()), values, sums);
+    world.synchronize();
+    CHECK(support::download(world, sums) == std::vector(4, 4.F));
+  });
+}
+
+TEST_CASE("a FastPath that one rank cannot use sends all ranks' calls to NCCL") {
+  const auto with = [](const char* variable, const char* value, const std::string& reason) {
+    tutti::on_ranks(3, [&] {
+      if (std::atoi(std::getenv("RANK")) == 0) setenv(variable, value, 1);
+      const support::Comm world = tutti::init<tutti::Nccl>();
+      const tutti::FastPath fast{world};
+      CHECK(fast.why_disabled() == reason);
+      auto values = support::upload(world, std::vector(4, 1.F));
+      tutti::all_reduce(fast, values);
+      CHECK(support::download(world, values) == std::vector(4, 3.F));
+    });
+  };
+  with("TUTTI_DOUBLE_DEVICES", "1", "ranks 0 and 1 are not known to be joined by NVLink");
+  with("NCCL_P2P_DISABLE", "1", "ranks 0 and 1 are kept from each other's memory by NCCL_P2P_DISABLE");
+}
