@@ -87,6 +87,14 @@ inline void order_streams(cudaStream_t earlier, const Event& event, cudaStream_t
   expect(cudaStreamWaitEvent(later, event.get(), 0), "make a stream wait");
 }
 
+/// A call for a Sideline, which returns once all work on the device has finished.
+inline auto device_synchronization(int device) {
+  return [device] {
+    cudaSetDevice(device);
+    return cudaDeviceSynchronize();
+  };
+}
+
 inline bool is_capturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   expect(cudaStreamIsCapturing(stream, &status), "ask whether a stream is being captured");

@@ -191,10 +191,7 @@ class Engine {
   /// That mark is never cleared, because a graph captured there can be replayed.
   std::function<bool()> idleness(const Site& site) {
     if (used_users_stream_) {
-      const auto waiter = std::make_shared<Sideline>([device = device()] {
-        cudaSetDevice(device);
-        return cudaDeviceSynchronize();
-      });
+      const auto waiter = std::make_shared<Sideline>(device_synchronization(device()));
       return [=, this] {
         return waiter->done() &&
                link_.has_finished(static_cast<cudaError_t>(waiter->result()), "synchronize", site);

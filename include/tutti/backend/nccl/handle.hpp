@@ -36,6 +36,13 @@ namespace tutti::detail::nccl {
   }
 }
 
+inline ncclUniqueId make_unique_id() {
+  ncclUniqueId id{};
+  if (const ncclResult_t result = ncclGetUniqueId(&id); result != ncclSuccess)
+    raise(Fault::backend, {"cannot start NCCL: ", explain(result)});
+  return id;
+}
+
 /// Counts the communicators that are still ending in the background. At exit they get a moment to finish,
 /// before CUDA unloads beneath them.
 class Ending {

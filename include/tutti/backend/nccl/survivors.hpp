@@ -10,13 +10,6 @@
 
 namespace tutti::detail::nccl {
 
-inline ncclUniqueId make_unique_id() {
-  ncclUniqueId id{};
-  if (const ncclResult_t result = ncclGetUniqueId(&id); result != ncclSuccess)
-    raise(Fault::backend, {"cannot start NCCL: ", explain(result)});
-  return id;
-}
-
 /// The ranks that go on after a failure, and where they meet. The lowest rank that is still there decides,
 /// and tells all, the dropped ranks too.
 class Survivors {

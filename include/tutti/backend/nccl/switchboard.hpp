@@ -12,8 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/backend/nccl/unshared.hpp>
 #include <tutti/launch/rendezvous.hpp>
+#include <tutti/launch/unshared.hpp>
 
 // NCCL tells nothing about other ranks, so they also talk beside it. Each hosts a small store, in which it
 // shows its progress and is left messages. No rank is special, so any may die.

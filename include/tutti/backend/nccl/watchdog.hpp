@@ -2,16 +2,14 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <map>
-#include <mutex>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include <tutti/backend/nccl/backlog.hpp>
 #include <tutti/backend/nccl/handle.hpp>
 #include <tutti/backend/nccl/health.hpp>
+#include <tutti/backend/nccl/lookout.hpp>
 #include <tutti/backend/nccl/progress.hpp>
 
 namespace tutti::detail::nccl {
@@ -32,20 +30,10 @@ class Watchdog {
         health_{health},
         handle_{handle} {
     publish();  // before NCCL's communicator exists, so that afterwards no report means that a rank has left
-    thread_ = std::thread{&Watchdog::run, this};
+    lookout_.start([this] { run(); });
   }
-  Watchdog(const Watchdog&) = delete;
-  Watchdog& operator=(const Watchdog&) = delete;
-  ~Watchdog() { stop(); }
 
-  void stop() {
-    {
-      const std::lock_guard lock{mutex_};
-      stopping_ = true;
-    }
-    bell_.notify_one();
-    if (thread_.joinable()) thread_.join();
-  }
+  void stop() { lookout_.stop(); }
 
   /// Set while the caller is inside NCCL, which an abort should not pull away from under it.
   std::atomic<bool> in_call{false};
@@ -97,12 +85,8 @@ class Watchdog {
   [[nodiscard]] int successor_of(int rank) const { return (rank + 1) % team_.size; }
 
   void run() {
-    const auto rest = [this](Milliseconds time) {
-      std::unique_lock lock{mutex_};
-      return !bell_.wait_for(lock, time, [this] { return stopping_; });
-    };
     while (!health_.has_failed()) {
-      if (!rest(tick)) return;
+      if (!lookout_.rest(tick)) return;
       try {
         look_around();
       } catch (const std::exception& error) {
@@ -113,7 +97,7 @@ class Watchdog {
     // One that stays in NCCL is waiting for a peer to connect, and only the abort will end that.
     const Deadline grace{Milliseconds{500}};
     do {
-      if (!rest(tick)) return;
+      if (!lookout_.rest(tick)) return;
     } while (in_call.load() && !grace.passed());
     handle_.end(false, Deadline{std::chrono::seconds{1}});
   }
@@ -230,10 +214,7 @@ class Watchdog {
   Lines lines_;
   std::map<int, Watch> watches_;
   int next_witness_ = 0;
-  std::mutex mutex_;
-  std::condition_variable bell_;
-  bool stopping_ = false;
-  std::thread thread_;
+  Lookout lookout_;  // last, so that it stops first
 };
 
 }  // namespace tutti::detail::nccl

@@ -2,12 +2,10 @@
 
 #include <atomic>
 #include <concepts>
-#include <condition_variable>
-#include <mutex>
 #include <optional>
-#include <thread>
 #include <vector>
 
+#include <tutti/backend/nccl/lookout.hpp>
 #include <tutti/backend/peer/job.hpp>
 #include <tutti/core/team.hpp>
 
@@ -40,45 +38,26 @@ inline std::optional<Failure> failure_in(Notices& notices, const Team& team) {
 }
 
 /// The thread that carries failures both ways: a kernel's to the communicator, and the communicator's to the
-/// kernels, which then stop waiting.
+/// kernels, which then stop waiting. They also do when it is destroyed.
 class Monitor {
  public:
   /// `engine` must outlive it.
   template <Object Engine>
-  Monitor(Notices& notices, Engine& engine)
-      : thread_{[this, &notices, &engine] {
-          try {
-            while (rest()) {
-              if (const auto failure = failure_in(notices, engine.team())) engine.fail(*failure);
-              engine.check("FastPath", Site{});
-            }
-          } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the user's next call throws it
-          }
-          std::atomic_ref{notices.stop}.store(1);
-        }} {}
-  Monitor(const Monitor&) = delete;
-  Monitor& operator=(const Monitor&) = delete;
-
-  /// Kernels that still wait give up.
-  ~Monitor() {
-    {
-      const std::lock_guard lock{mutex_};
-      ending_ = true;
-    }
-    bell_.notify_one();
-    thread_.join();
+  Monitor(Notices& notices, Engine& engine) {
+    lookout_.start([this, &notices, &engine] {
+      try {
+        while (lookout_.rest(Milliseconds{20})) {
+          if (const auto failure = failure_in(notices, engine.team())) engine.fail(*failure);
+          engine.check("FastPath", Site{});
+        }
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the user's next call throws it
+      }
+      std::atomic_ref{notices.stop}.store(1);
+    });
   }
 
  private:
-  bool rest() {
-    std::unique_lock lock{mutex_};
-    return !bell_.wait_for(lock, Milliseconds{20}, [this] { return ending_; });
-  }
-
-  std::mutex mutex_;
-  std::condition_variable bell_;
-  bool ending_ = false;
-  std::thread thread_;
+  nccl::Lookout lookout_;
 };
 
 }  // namespace tutti::detail::peer

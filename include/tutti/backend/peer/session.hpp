@@ -172,10 +172,7 @@ class Session {
 
   /// An exception may be this rank's alone, so it does not wait for the others, and its memory stays.
   void walk_out() {
-    const nccl::Sideline idle{[device = comm_->engine().device()] {
-      cudaSetDevice(device);
-      return cudaDeviceSynchronize();
-    }};
+    const nccl::Sideline idle{nccl::device_synchronization(comm_->engine().device())};
     idle.await(Deadline{Milliseconds{500}});
     if (idle.done()) return;
     comm_->engine().fail({Fault::peer, text({team().who(team().rank), " left a FastPath on ", team().label(),

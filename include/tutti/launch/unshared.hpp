@@ -9,7 +9,7 @@
 
 #include <tutti/launch/system.hpp>
 
-namespace tutti::detail::nccl {
+namespace tutti::detail {
 
 /// Keeps a descriptor from forked children while this object lives. Peers learn of a rank's death when its
 /// port refuses them, which a child that outlives it, such as a data loader, would prevent.
@@ -55,4 +55,4 @@ class Unshared {
   Unshared* next_;
 };
 
-}  // namespace tutti::detail::nccl
+}  // namespace tutti::detail
