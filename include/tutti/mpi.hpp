@@ -2,6 +2,12 @@
 
 // The library with the Mpi back end. Link an MPI that implements MPI-3.
 
+#if __cplusplus < 202002L
+#error "tutti needs C++20: compile with -std=c++20 or later"
+#elif !__has_include(<mpi.h>)
+#error "<tutti/mpi.hpp> needs MPI: compile with mpicxx. For one machine, include <tutti/tutti.hpp>"
+#endif
+
 #include <concepts>
 
 #include <tutti/backend/mpi/engine.hpp>

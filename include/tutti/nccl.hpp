@@ -7,7 +7,7 @@
 #elif !__has_include(<cuda_runtime_api.h>)
 #error "<tutti/nccl.hpp> needs CUDA: add -I<toolkit>/include. For CPUs alone, include <tutti/tutti.hpp>"
 #elif !__has_include(<nccl.h>)
-#error "<tutti/nccl.hpp> needs NCCL: install libnccl-dev, conda's nccl or NVIDIA's wheel, and add -I for nccl.h"
+#error "<tutti/nccl.hpp> needs NCCL: install libnccl-dev, conda's nccl or NVIDIA's wheel; add its -I"
 #endif
 
 #include <tutti/backend/nccl/launch.hpp>

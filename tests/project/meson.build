@@ -1,7 +1,6 @@
 python = find_program('python3')
 test('tree', python, args: files('tree.py'), workdir: top)
 test('manual', python, args: files('manual.py'), workdir: top)
-test('subproject', find_program('subproject.sh'), workdir: top, timeout: 300, suite: 'world')
 test(
   'must-not-compile',
   python,
@@ -37,3 +36,17 @@ if has_cuda
 endif
 
 test('find-nccl', python, args: [files('find_nccl.py'), cpp.cmd_array()], workdir: top)
+
+if has_cuda and has_mpi and nvcc.found()
+  # Only where a consumer loads this copy of the double, and not the toolkit's NCCL, does it run without a GPU.
+  double_as_nccl = shared_library('nccl', link_whole: double_lib, dependencies: double_needs, soversion: 2, build_by_default: false)
+  foreach route : ['include', 'subproject', 'installed']
+    test(
+      'builds-' + route,
+      python,
+      args: [files('builds.py'), route, tutti_run, double_as_nccl, nccl_include_dir / 'nccl.h', toolkit],
+      timeout: 900,
+      suite: 'world',
+    )
+  endforeach
+endif
