@@ -83,6 +83,13 @@ bool loses_peer(const std::function<void()>& action, const char* part) {
   return false;
 }
 
+/// Ends a rank whose peer has called `exit`. On Mpi that one waits in MPI_Finalize, which a rank that returns
+/// to `spawn` would skip.
+int after_an_exit(int status) {
+  if (on_mpi) std::exit(status);
+  return status;
+}
+
 }  // namespace
 
 TEST_CASE("a late or stopped rank is named in a TimeoutError, with what it did last", "[faults]") {
@@ -236,7 +243,8 @@ TEST_CASE("a rank that has made all of its calls may go, by return or by exit", 
     if (world.rank() == 0 && exits) std::exit(0);
     if (world.rank() == 0) return 0;
     world.check();
-    return download(world, buffer) == std::vector<float>(5, 7) ? 0 : 1;
+    const int status = download(world, buffer) == std::vector<float>(5, 7) ? 0 : 1;
+    return exits ? after_an_exit(status) : status;
   };
   CHECK(tutti::spawn(3, program) == 0);
 }
@@ -247,7 +255,7 @@ TEST_CASE("a rank that calls exit early has left, not died", "[faults]") {
     Comm world = start(patient());
     met.meet(2);
     if (world.rank() == 1) std::exit(0);
-    return loses_peer([&] { tutti::barrier(world); }, " left ") ? 0 : 1;
+    return after_an_exit(loses_peer([&] { tutti::barrier(world); }, " left ") ? 0 : 1);
   };
   CHECK(tutti::spawn(2, program) == 0);
 }

@@ -17,12 +17,13 @@ namespace support {
 
 /// Starts `$TUTTI_TEST_MPIRUN -n RANKS $TUTTI_TEST_STAND_IN MEETING`. It ends once the ranks have.
 inline void start_mpirun(const std::string& ranks, const std::string& meeting) {
-  const char* const words[] = {"sh",
-                               "-c",
-                               R"(exec $TUTTI_TEST_MPIRUN -n "$0" "$TUTTI_TEST_STAND_IN" "$1" </dev/null)",
-                               ranks.c_str(),
-                               meeting.c_str(),
-                               nullptr};
+  const char* const words[] = {
+      "sh",
+      "-c",
+      R"(exec $TUTTI_TEST_MPIRUN -n "$0" "$TUTTI_TEST_STAND_IN" "$1" </dev/null >/dev/null)",
+      ranks.c_str(),
+      meeting.c_str(),
+      nullptr};
   pid_t process = 0;
   errno = posix_spawnp(&process, "sh", nullptr, nullptr, const_cast<char* const*>(words), environ);
   if (errno != 0) tutti::detail::raise_errno({"start mpirun"});

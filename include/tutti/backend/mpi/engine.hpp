@@ -134,8 +134,7 @@ class Engine {
 
   void look_for_failure() const {
     const std::lock_guard lock{link_->mutex};
-    // One call of MPI's may only fetch what the next one finds.
-    for (int polls = 0; polls < 3; ++polls) link_->poll();
+    link_->catch_up();
   }
 
   [[gnu::cold]] void fail(const Failure& failure) const {

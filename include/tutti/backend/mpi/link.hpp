@@ -75,6 +75,16 @@ class Link {
       tell();
   }
 
+  /// Reads all that has come. One call of MPI's may only fetch what the next one finds.
+  void catch_up() {
+    constexpr int most_polls = 64;
+    for (int polls = 0, in_vain = 0; polls < most_polls && in_vain < 3; ++polls) {
+      const std::uint64_t before = mail.activity();
+      poll();
+      in_vain = mail.activity() == before ? in_vain + 1 : 0;
+    }
+  }
+
   /// Fails the communicator on all ranks, unless it has failed already.
   [[gnu::cold]] void fail(const Failure& cause) {
     set_failure(cause, cause);
@@ -83,6 +93,7 @@ class Link {
 
   /// Throws the failure that stands, which is this one unless another came first.
   [[noreturn, gnu::cold]] void fail_in(const Op& op, Fault fault, Pieces message) {
+    catch_up();
     fail({fault, text(message)});
     team.raise(failure_.fault, name_of(op), op.site, {failure_.message});
   }
