@@ -52,6 +52,7 @@ def install_nccl(place, root, link=False):
     (root / "include/nccl.h").write_text(f'#include "{NCCL_HEADER}"\n#define NCCL_PLACE "{place}"\n')
     (root / "lib").mkdir()
     shutil.copy(DOUBLE, root / "lib/libnccl.so.2")
+    (root / "lib/libbeside_nccl.a").write_text("!<arch>\n")  # stands for conda's libstdc++, which the linker must find
     if link:
         (root / "lib/libnccl.so").symlink_to("libnccl.so.2")
     return root

@@ -11,6 +11,7 @@ add_test(NAME host COMMAND tutti::tutti-run -n 3 $<TARGET_FILE:on_host>)
 if(TARGET tutti::nccl)
   add_executable(which_nccl which_nccl.cpp)
   target_link_libraries(which_nccl PRIVATE tutti::nccl)
+  target_link_libraries(which_nccl PRIVATE beside_nccl)
   install(TARGETS which_nccl)
 endif()
 
