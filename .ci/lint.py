@@ -1,68 +1,118 @@
 #!/usr/bin/env python3
 """Compiles each header alone, and runs clang-tidy over all code.
 
-Most of clang-tidy's time goes to the headers that every file includes, so a folder's files are linted as one.
+usage: lint.py [FILE...]  With files, it only lints those.
+
+Most of clang-tidy's time goes to the headers that every file includes, so all files with the same flags are linted as
+one. Their text is copied into it, since some checks and warnings look only at the main file.
 """
+import bisect
 import collections
 import concurrent.futures
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
+
+sys.path.insert(0, "tests/support")
+import batch
 
 
 def output_of(*command):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
 
 
+SCRATCH = pathlib.Path("build-lint")
 CUDA = pathlib.Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").parents[1]
 SYSTEM = ["build-catch3/include", CUDA / "include", CUDA / "include/cccl", *(flag[2:] for flag in output_of("pkg-config", "--cflags-only-I", "ompi-c"))]
-FLAGS = ["-std=c++20", "-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Werror", "-Itests/support/variants/host-kernel", "-Iinclude", "-Itests", "-DOMPI_SKIP_MPICXX"]
+STANDARD = "-std=c++20"
+FLAGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Werror", "-Iinclude", "-Itests", "-DOMPI_SKIP_MPICXX"]
 FLAGS += [f"-isystem{folder}" for folder in SYSTEM]
+# clang 19 is older than CUDA 13: it wants a header that has gone, and takes __grid_constant__ only on the device.
+AS_CUDA = ["-xcuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={CUDA}", "--cuda-gpu-arch=sm_80", f"-idirafter{SCRATCH}/stubs"]
+AS_CUDA += ["-Wno-unknown-cuda-version", "-Wno-unknown-attributes"]
+UNIT_FLAGS = {
+    "nccl": ["-DSUITE_ON_NCCL", "-Itests/support/variants/host-kernel"],
+    "mpi": ["-DSUITE_ON_MPI"],
+    "cuda": AS_CUDA,
+    "standard_mdspan": ["-std=c++23", "-stdlib=libc++"],
+}
+ALONE = {"threads_under_tsan", "standard_mdspan"}  # the first defines macros for the headers
 NOT_LINTED = {"tests/support/catch2_main.cpp"}  # two lines, for the other version of Catch2
 
 
-def units():
-    """Lists of files that can be one translation unit, and whether it is for Nccl."""
-    batches = collections.defaultdict(list)
-    for name in set(output_of("git", "ls-files", "*.cpp")) - NOT_LINTED:
-        path = pathlib.Path(name)
-        text = path.read_text()
-        if '_test.cpp"' in text:
-            continue  # it only includes others
-        alone = "main(" in text or "LLVMFuzzerTestOneInput" in text
-        on_nccl = "nccl" in name or "double/control.hpp" in text
-        batches[path if alone or name.endswith("double/nccl_test.cpp") else path.parent, on_nccl and path.parent.name != "double"].append(path)
-    return [(sorted(paths), on_nccl) for (_, on_nccl), paths in batches.items()]
+def unit_of(path):
+    if path.stem in ALONE:
+        return path.stem
+    if path.suffix == ".cu":
+        return "cuda"
+    if path.parent.name == "double" and not path.stem.endswith("_test"):
+        return "double"
+    if "mpi" in re.split(r"[/_.]", str(path)):
+        return "mpi"
+    return "nccl" if "nccl" in str(path) or re.search(r'#include "(.*/)?(control|scenarios?)\.hpp"', path.read_text()) else "host"
 
 
-def tidy(number, paths, on_nccl):
-    unit = pathlib.Path(f"build-asan/lint-{number}.cpp")
-    unit.write_text("".join(f'#include "../{path}"  // NOLINT(bugprone-suspicious-include)\n' for path in paths))
-    return ["clang-tidy-19", "--quiet", paths[0] if len(paths) == 1 else unit, "--", *FLAGS, *(["-DSUITE_ON_NCCL"] * on_nccl)]
+def as_part(number, path):
+    """The file's text, line for line, with its entry point made an ordinary function."""
+    text = batch.source(path).replace('extern "C" int LLVMFuzzer', "int LLVMFuzzer")
+    return re.sub(r"^int main\(", rf'_Pragma("clang diagnostic ignored \\"-Wreturn-type\\"") int main_{number}(', text, flags=re.MULTILINE)
+
+
+def tidy(name, paths):
+    """Returns clang-tidy's complaints, at their places in the original files."""
+    flags = ["--", STANDARD, *UNIT_FLAGS.get(name, []), *FLAGS]
+    if name in ALONE:
+        return complaints("clang-tidy-19", "--quiet", *paths, *flags)
+
+    unit = SCRATCH / f"{name}.cpp"
+    unit.with_suffix(".hpp").write_text(f"// NOLINTBEGIN\n{batch.headers(paths)}// NOLINTEND\n")
+    text, starts = f'#include "{name}.hpp"\n', []
+    for number, (before, path, after) in enumerate(batch.scoped(paths)):
+        # At a macro, the check for duplicate includes starts afresh.
+        text += f"#define NEXT_FILE\n#undef NEXT_FILE\n#pragma clang diagnostic push\n{before}\n"
+        starts.append((text.count("\n"), path))
+        text += f"{as_part(number, path)}{after}\n#pragma clang diagnostic pop\n"
+    unit.write_text(text)
+
+    def original(place):
+        start, path = starts[max(bisect.bisect_left(starts, (int(place[1]),)) - 1, 0)]
+        return f"{path}:{int(place[1]) - start}"
+
+    return re.sub(rf"\S*{unit}:(\d+)", original, complaints("clang-tidy-19", "--quiet", unit, *flags))
 
 
 def precompile_standard_headers():
     """The heaviest few, which would otherwise take most of the time of compiling each header alone."""
-    source = pathlib.Path("build-asan/standard.hpp")
+    source = SCRATCH / "standard.hpp"
     source.write_text("".join(f"#include <{name}>\n" for name in ("algorithm", "chrono", "memory", "mutex", "string", "thread", "vector")))
-    subprocess.run(["clang++-19", *FLAGS, "-fpch-instantiate-templates", "-xc++-header", source, "-o", f"{source}.pch"], check=True)
+    subprocess.run(["clang++-19", STANDARD, *FLAGS, "-fpch-instantiate-templates", "-xc++-header", source, "-o", f"{source}.pch"], check=True)
     return f"{source}.pch"
 
 
-def passes(command):
+def compile_alone(header, precompiled):
+    language = AS_CUDA if header.endswith(".cuh") else ["-include-pch", precompiled, "-xc++"]
+    return complaints("clang++-19", STANDARD, *FLAGS, "-fsyntax-only", "-include", header, *language, os.devnull)
+
+
+def complaints(*command):
     result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode != 0:
-        print(result.stdout or result.stderr, flush=True)
-    return result.returncode == 0
+    return "" if result.returncode == 0 else result.stdout or result.stderr or f"{command[0]} ended with {result.returncode}"
 
 
-commands = [tidy(number, *unit) for number, unit in enumerate(sorted(units(), key=lambda unit: -len(unit[0])))]
-headers = output_of("git", "ls-files", "include/*.hpp")
-precompiled = precompile_standard_headers()
-commands += [["clang++-19", *FLAGS, "-fsyntax-only", "-include-pch", precompiled, "-include", header, "-xc++", os.devnull] for header in headers]
+(SCRATCH / "stubs").mkdir(parents=True, exist_ok=True)
+(SCRATCH / "stubs/texture_fetch_functions.h").touch()
+units = collections.defaultdict(list)
+for path in map(pathlib.Path, sys.argv[1:] or sorted(set(output_of("git", "ls-files", "*.cpp", "*.cu")) - NOT_LINTED)):
+    units[unit_of(path)].append(path)
+
 with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-    results = list(pool.map(passes, commands))
-print(f"{results.count(True)} passed, {results.count(False)} failed")
-sys.exit(not all(results))
+    jobs = [pool.submit(tidy, *unit) for unit in sorted(units.items(), key=lambda unit: -len(unit[1]))]
+    if not sys.argv[1:]:
+        precompiled = precompile_standard_headers()
+        jobs += [pool.submit(compile_alone, header, precompiled) for header in output_of("git", "ls-files", "include/*.hpp", "include/*.cuh")]
+failures = [job.result() for job in jobs if job.result()]
+print(*failures, f"{len(jobs) - len(failures)} passed, {len(failures)} failed", sep="\n")
+sys.exit(bool(failures))

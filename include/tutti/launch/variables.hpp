@@ -83,6 +83,7 @@ inline const char* reason_of(const Error& error) { return std::strchr(error.what
 #else  // libc++ before 20 reads only integers
   char* end = nullptr;
   if (const locale_t plain = newlocale(LC_ALL_MASK, "C", nullptr)) {
+    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): a null or a blank follows
     number = strtod_l(text.data(), &end, plain);
     freelocale(plain);
   }
