@@ -35,9 +35,9 @@ batch = {'command': [find_program('support/batch.py'), '@OUTPUT@', '@INPUT@']}
 add_test_setup('default', exclude_suites: 'world', is_default: true)
 
 # Each folder adds its files to these lists.
-unit_sources = files('support/harness_test.cpp')  # need no back end, or only Host
+unit_sources = []  # need no back end, or only Host
 unit_libraries = []
-optimised_sources = files('support/suite.cpp')
+optimised_sources = files('support/suite.cpp', 'support/harness_test.cpp')  # all that call init<Host>
 suite_sources = []  # the one suite, compiled for each back end
 double_sources = []  # look into the double of CUDA and NCCL
 gpu_sources = []  # particular to Nccl, and run on the double and on real GPUs alike
