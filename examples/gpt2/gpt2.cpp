@@ -233,7 +233,7 @@ int main(int argc, char** argv) try {
     tokens = {model.next(tokens)};
     if (tp.rank() == 0) std::printf("%d\n", tokens[0]);
     std::fflush(stdout);
-  } while (++made < wanted && tokens[0] != config.value("eos_token_id", 50256));
+  } while (++made < wanted && tokens[0] != config.value("eos_token_id", nlohmann::json(50256)));
   const double seconds = seconds_since(start);
   const double communicating = tutti::all_reduce_value(tp, model.seconds_communicating(), tutti::avg);
   if (tp.rank() == 0) {

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <functional>
 
-#include <tutti/comm/target.hpp>
+#include <tutti/comm/submit.hpp>
 #include <tutti/core/copy.hpp>
 #include <tutti/sharding/boxes.hpp>
 

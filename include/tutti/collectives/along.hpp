@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <tutti/comm/target.hpp>
+#include <tutti/comm/submit.hpp>
 #include <tutti/core/layout.hpp>
 
 namespace tutti::detail {

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include <tutti/comm/target.hpp>
+#include <tutti/comm/submit.hpp>
 #include <tutti/launch/variables.hpp>
 
 namespace tutti {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tutti/comm/target.hpp>
+#include <tutti/comm/submit.hpp>
 
 namespace tutti {
 

@@ -2,7 +2,7 @@
 
 #include <type_traits>
 
-#include <tutti/comm/target.hpp>
+#include <tutti/comm/submit.hpp>
 
 // A call that breaks a concept would be answered with pages of candidates. These deleted overloads catch
 // it first, so that the compiler's first line gives the reason, as the value of `why`.

@@ -3,7 +3,7 @@
 #include <concepts>
 #include <utility>
 
-#include <tutti/comm/target.hpp>
+#include <tutti/comm/submit.hpp>
 #include <tutti/comm/work.hpp>
 #include <tutti/memory/array.hpp>
 

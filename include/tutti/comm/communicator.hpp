@@ -14,7 +14,7 @@
 #include <vector>
 
 #include <tutti/comm/state.hpp>
-#include <tutti/comm/target.hpp>
+#include <tutti/comm/submit.hpp>
 #include <tutti/launch/options.hpp>
 
 namespace tutti {

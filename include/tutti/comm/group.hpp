@@ -6,7 +6,7 @@
 #include <utility>
 
 #include <tutti/comm/batch.hpp>
-#include <tutti/comm/target.hpp>
+#include <tutti/comm/submit.hpp>
 
 namespace tutti {
 

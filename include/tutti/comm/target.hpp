@@ -1,16 +1,11 @@
 #pragma once
 
 #include <concepts>
-#include <span>
-#include <string_view>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #include <tutti/comm/batch.hpp>
 #include <tutti/comm/state.hpp>
-#include <tutti/comm/validate.hpp>
-#include <tutti/core/layout.hpp>
 
 namespace tutti {
 namespace detail {
@@ -128,95 +123,4 @@ concept ReadableOn =
 template <class T, class To>
 concept WritableOn = ReadableOn<T, To> && Writable<T>;
 
-namespace detail {
-
-template <Target To>
-State<BackendOf<To>>& state_at(const To& to, const Site& site) {
-  return state_of(Access::route(to, site));
-}
-
-/// The region of a buffer that `op` is about to use.
-template <Buffer T>
-Region checked_region(const Team& team, const Op& op, T& buffer) {
-  if (!is_contiguous(buffer)) team.refuse(name_of(op), op.site, {strided_buffer});
-  return region_of(buffer);
-}
-
-/// Completes `op` with what the buffers' types say.
-template <Target To, Buffer In, Buffer Out>
-[[gnu::always_inline]] inline Op with_buffers(const To& to, Op op, In& in, Out& out) {
-  const Team& team = state_at(to, op.site).team();
-  op.dtype = dtype_v<ElementOf<In>>;
-  op.element_bytes = sizeof(ElementOf<In>);
-  op.in = checked_region(team, op, in);
-  op.out = checked_region(team, op, out);
-  return op;
-}
-
-/// The same where a dtype is known only at run time. memory/any_view.hpp, which such buffers bring, has the
-/// rest.
-template <Target To, Buffer In, Buffer Out>
-  requires RunTimeTyped<In> || RunTimeTyped<Out>
-Op with_buffers(const To& to, Op op, In& in, Out& out) {
-  return with_run_time_types(to, op, in, out);
-}
-
-template <Target To, Buffer T>
-constexpr Kernel kernel_for() {
-  return BackendOf<To>::Engine::template kernel<dtype_v<ElementOf<T>>>();
-}
-
-/// Validates `op`, and runs, starts or records it.
-template <Target To>
-[[gnu::always_inline]] inline auto submit(const To& to, Op op) {
-  using B = BackendOf<To>;
-  const auto route = Access::route(to, op.site);
-  State<B>& comm = state_of(route);
-  // The name and the validation come before any atomic, while the compiler still knows the kind.
-  const std::string_view what = name_of(op);
-  Validation{op, comm.team()}.run();
-  comm.engine().check(what, op.site);
-  comm.engine().inspect(op);
-  if constexpr (mode_of<To> == Mode::ordered) {
-    if (is_transfer(op.kind) && op.root == comm.team().rank)
-      comm.team().refuse(what, op.site, {unpaired_own_transfer});
-    const typename State<B>::Turn turn{comm, what, op.site};
-    comm.engine().run(op, route.stream());
-  } else if constexpr (mode_of<To> == Mode::overlapped) {
-    auto batch = Batch<B>::open(comm);
-    batch->record(comm, route.stream(), op);
-    return Batch<B>::start(std::move(batch), route.stream());
-  } else {
-    batch_of(route).record(comm, route.stream(), op);
-  }
-}
-
-/// Runs `op`, whose buffers are in host memory on every back end, and returns with the result.
-template <Backend B>
-void run_on_host(State<B>& comm, Op op) {
-  comm.engine().check(name_of(op), op.site);
-  Validation{op, comm.team()}.run();
-  const typename State<B>::Turn turn{comm, name_of(op), op.site};
-  comm.engine().run_on_host(op);
-}
-
-/// Every rank's `own`, which has one length on all of them, in rank order.
-template <Backend B, Transferable T>
-std::vector<T> gather_lists(State<B>& comm, std::span<const T> own, Origin origin, const Site& site) {
-  std::vector<T> all(own.size() * to_size(comm.team().size));
-  run_on_host(comm, {.kind = Kind::all_gather,
-                     .origin = origin,
-                     .in = region_of(own),
-                     .out = region_of(all),
-                     .site = site});
-  return all;
-}
-
-/// Every rank's `value`, in rank order.
-template <Backend B, Transferable T>
-std::vector<T> gather_values(State<B>& comm, const T& value, Origin origin, const Site& site) {
-  return gather_lists(comm, std::span<const T>{&value, 1}, origin, site);
-}
-
-}  // namespace detail
 }  // namespace tutti

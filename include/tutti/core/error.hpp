@@ -66,6 +66,9 @@ enum class Fault : unsigned char { argument, mismatch, timeout, peer, backend };
   }
 }
 
+/// An error's message without the type before it.
+inline const char* reason_of(const Error& error) { return std::strchr(error.what(), ' ') + 1; }
+
 /// Reports the system call that has just failed.
 [[noreturn, gnu::cold, gnu::noinline]] inline void raise_errno(Pieces attempt) {
   const int code = errno;

@@ -25,9 +25,6 @@ namespace tutti::detail {
   return value.substr(0, value.find_last_not_of(blanks) + 1);
 }
 
-/// An error's message without the type before it.
-inline const char* reason_of(const Error& error) { return std::strchr(error.what(), ' ') + 1; }
-
 /// A variable that may be unset, but not empty.
 [[gnu::cold]] inline std::optional<std::string_view> text_variable(const char* name) {
   const auto value = variable(name);

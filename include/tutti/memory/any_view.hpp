@@ -12,7 +12,7 @@
 #include <type_traits>
 #include <utility>
 
-#include <tutti/comm/target.hpp>
+#include <tutti/comm/submit.hpp>
 #include <tutti/core/view.hpp>
 #include <tutti/memory/copy.hpp>
 

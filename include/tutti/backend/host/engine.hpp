@@ -2,16 +2,16 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdlib>
 #include <memory>
 #include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include <tutti/backend/cpu/allocation.hpp>
 #include <tutti/backend/cpu/kernels.hpp>
 #include <tutti/backend/cpu/scaled_sum.hpp>
-#include <tutti/backend/cpu/worker.hpp>
+#include <tutti/backend/cpu/task.hpp>
 #include <tutti/backend/host/algorithms.hpp>
 #include <tutti/backend/host/survivors.hpp>
 #include <tutti/comm/backend.hpp>
@@ -29,7 +29,7 @@ template <Lazy Later = void>
 class Engine {
  public:
   using Calls = std::span<const Call<Engine, Stream>>;
-  class Task;
+  using Task = QueuedTask<Engine, Stream, Later>;
 
   [[gnu::cold]] Engine(const Engine* parent, Team team, std::vector<int> processes, SharedMemory memory,
                        const Site& site)
@@ -136,15 +136,7 @@ class Engine {
     link_.leave();
   }
 
-  static Allocation allocate(std::size_t bytes, int /*device*/) {
-    if (bytes == 0) return nullptr;
-    constexpr std::size_t huge_page = std::size_t{2} << 20;
-    void* data = nullptr;
-    errno = ::posix_memalign(&data, bytes < huge_page ? 64 : huge_page, bytes);
-    if (data == nullptr) raise_errno({"allocate ", bytes, " bytes"});
-    if (bytes >= huge_page) ::madvise(data, bytes, MADV_HUGEPAGE);
-    return {static_cast<std::byte*>(data), [](std::byte* owned) { std::free(owned); }};
-  }
+  static Allocation allocate(std::size_t bytes, int /*device*/) { return allocate_aligned(bytes); }
 
   [[gnu::cold]] Allocation allocate_symmetric(std::size_t bytes, const Site& site) {
     if (team().size == 1) return allocate(bytes, 0);
@@ -169,6 +161,8 @@ class Engine {
   }
 
  private:
+  friend Task;
+
   static constexpr const char* one_machine_only =
       "this job spans machines, but tutti::Host shares memory on one; use tutti::Mpi for CPUs or "
       "tutti::Nccl for GPUs, or start all ranks here";
@@ -261,6 +255,11 @@ class Engine {
                text({team().who(team().rank), " of ", team().label(), " cannot go on: ", error.what()}));
   }
 
+  Worker<Later>* worker_for(Calls /*calls*/) {
+    if (!worker_) worker_ = std::make_shared<Worker<Later>>();
+    return worker_.get();
+  }
+
   static void run_one(Engine& engine, const Op& op) {
     engine.queue_.drain();
     const Trace::Span span{engine.trace_.get(), op, engine.team().size};
@@ -336,47 +335,6 @@ class Engine {
   Queue queue_;
   // Shared, so that a program without asynchronous calls compiles none of it.
   std::shared_ptr<Worker<Later>> worker_;
-};
-
-/// An asynchronous launch. Its errors stay with the communicators, which have all failed.
-template <Lazy Later>
-class Engine<Later>::Task final : Worker<Later>::Errand {
- public:
-  void start(Calls calls) {
-    Engine& first = *calls.front().engine;
-    if (!first.worker_) first.worker_ = std::make_shared<Worker<Later>>();
-    calls_ = calls;
-    tickets_.clear();
-    for (const auto& call : calls) {
-      Queue* queue = &call.engine->queue_;
-      if (std::ranges::find(tickets_, queue, &Ticket::queue) == tickets_.end())
-        tickets_.push_back({queue, queue->take_ticket()});
-    }
-    first.worker_->add(*this);
-  }
-
-  void order(Stream /*stream*/) { synchronize(); }
-  void synchronize() { tickets_.front().queue->await(tickets_.front().number + 1); }
-  [[nodiscard]] bool done() const { return tickets_.front().queue->is_past(tickets_.front().number + 1); }
-
- private:
-  struct Ticket {
-    Queue* queue;
-    std::uint32_t number;
-  };
-
-  void run() noexcept override {
-    for (const Ticket& ticket : tickets_) ticket.queue->await(ticket.number);
-    try {
-      calls_.front().engine->run_in_turn_(calls_);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): whoever waits checks the communicators
-    }
-    // The first ticket goes last, since this object may be reused as soon as that one is served.
-    for (std::size_t index = tickets_.size(); index-- > 0;) tickets_[index].queue->finish_one();
-  }
-
-  Calls calls_;
-  std::vector<Ticket> tickets_;
 };
 
 }  // namespace tutti::detail::host

@@ -91,7 +91,8 @@ class Rounds {
   /// Whether `settle` would return at once.
   [[nodiscard]] bool can_settle() const {
     for (int peer = 0; !settled_ && peer < size_; ++peer) {
-      if (envelope(peer, round_).number.load(std::memory_order_relaxed) != round_) return false;
+      if (peer != rank_ && envelope(peer, round_).number.load(std::memory_order_relaxed) != round_)
+        return false;
     }
     return true;
   }

@@ -134,7 +134,8 @@ class Watchdog {
     // Seen twice, because its farewell may still have been on the way the first time.
     const bool gone = is_gone(line) || (line.is_open() && report.empty() && due != Counts{});
     if (std::exchange(watch.seemed_gone, gone) && gone)
-      return lose(rank, " died or left, and is missed by ", watch.report);
+      return lose(rank, " died or left, and is missed by ", watch.report,
+                  "\n  (as of its last report; it may have got further)");
 
     const Counts before = watch.report.counts;
     if (!report.empty()) watch.report = {report, team_.rank};
@@ -174,9 +175,9 @@ class Watchdog {
     }
   }
 
-  void lose(int rank, const char* how, const Report& last) const {
+  void lose(int rank, const char* how, const Report& last, const char* caveat = "") const {
     health_.fail({Fault::peer, text({team_.who(rank), " of ", team_.label(), how, "rank ", team_.rank,
-                                     last.story(rank)})});
+                                     last.story(rank), caveat})});
   }
 
   [[nodiscard]] std::string story_of(int rank, const std::string& report) const {

@@ -14,7 +14,7 @@
 #include <tutti/backend/peer/memory.hpp>
 #include <tutti/backend/peer/monitor.hpp>
 #include <tutti/backend/peer/queue.hpp>
-#include <tutti/comm/target.hpp>
+#include <tutti/comm/submit.hpp>
 
 namespace tutti::detail::peer {
 
