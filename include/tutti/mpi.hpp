@@ -20,7 +20,7 @@ namespace tutti {
 /// result. `init` initialises MPI unless the program has, and then also finalises it, at exit.
 struct [[gnu::visibility("default")]] Mpi {  // so that shared libraries agree on its pool
   /// A placeholder, so that generic code compiles: the host's one stream is the calling thread.
-  using Stream = detail::mpi::Stream;
+  using Stream = detail::cpu::Stream;
   /// What runs the calls. Its members are not for users.
   using Engine = detail::mpi::Engine<>;
   /// Where a call's buffers must be.

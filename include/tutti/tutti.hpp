@@ -6,7 +6,7 @@
 #error "tutti needs C++20: compile with -std=c++20 or later"
 #endif
 
-#include <tutti/backend/host/engine.hpp>
+#include <tutti/backend/host/lifetime.hpp>
 #include <tutti/library.hpp>
 
 namespace tutti {
@@ -15,7 +15,7 @@ namespace tutti {
 /// A call returns with its result.
 struct [[gnu::visibility("default")]] Host {  // so that shared libraries agree on its pool
   /// A placeholder, so that generic code compiles: the host's one stream is the calling thread.
-  using Stream = detail::host::Stream;
+  using Stream = detail::cpu::Stream;
   /// What runs the calls. Its members are not for users.
   using Engine = detail::host::Engine<>;
   /// Where a call's buffers must be.

@@ -1,5 +1,5 @@
 unit_sources += files('host/host_test.cpp', 'peer/kernel_test.cpp')
-optimised_sources += files('host/kernels_test.cpp')
+optimised_sources += files('cpu/kernels_test.cpp')
 gpu_sources += files('nccl/graphs_test.cpp')
 double_sources += files('nccl/costs_test.cpp', 'nccl/registration_test.cpp', 'peer/fast_path_test.cpp')
 

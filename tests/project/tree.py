@@ -18,10 +18,8 @@ def may_include(header, included):
     # The fast path is built on a communicator of the Nccl back end.
     if header.parts[:2] == ("backend", "peer") and (target == "comm" or included.parts[:2] == ("backend", "nccl")):
         return True
-    # The two back ends for host memory share their arithmetic and their worker, which sleeps as Host does.
+    # The two back ends for host memory share their arithmetic, copies and worker.
     if included.parts[:2] == ("backend", "cpu") and header.parts[:2] in (("backend", "host"), ("backend", "mpi")):
-        return True
-    if (str(header), str(included)) in (("backend/cpu/worker.hpp", "backend/host/process.hpp"), ("backend/mpi/transfers.hpp", "backend/host/bytes.hpp")):
         return True
     if folder == "backend":
         return target in ("core", "launch") or included.parent == header.parent or str(included) == "comm/backend.hpp"

@@ -5,12 +5,13 @@
 #include "support/suite.hpp"
 
 using namespace support;
+namespace cpu = tutti::detail::cpu;
 namespace host = tutti::detail::host;
 
 static_assert(one_pass_bytes(2) == host::Algorithms<>::one_pass_limit(2) &&
               one_pass_bytes(8) == host::Algorithms<>::one_pass_limit(8));
 static_assert(envelope_bytes == sizeof host::Envelope::payload && slot_bytes == host::Board::largest_slot &&
-              uncached_bytes == host::uncached_from);
+              uncached_bytes == cpu::uncached_from);
 
 TEST_CASE("16-bit floats are summed in 32 bits and rounded once") {
   on_world(8, [](Comm& world) {
@@ -87,9 +88,9 @@ TEST_CASE("the courier follows the cheaper way when the cores move, and is not p
   const auto count_streamed = [&](int deliveries, float cached_cost, float streamed_cost) {
     int streamed = 0;
     for (int delivery = 0; delivery < deliveries; ++delivery) {
-      const host::Way way = courier.choose();
-      courier.learn(way, way == host::Way::cached ? cached_cost : streamed_cost);
-      streamed += way == host::Way::streamed ? 1 : 0;
+      const cpu::Way way = courier.choose();
+      courier.learn(way, way == cpu::Way::cached ? cached_cost : streamed_cost);
+      streamed += way == cpu::Way::streamed ? 1 : 0;
     }
     return streamed;
   };

@@ -12,7 +12,7 @@
 // One reduction loop, compiled once for each vector width. Every width gives the same bits: each
 // element is folded in rank order, and floats narrower than 32 bits are widened, then rounded once.
 // Vectors pass by reference only, since by value their ABI would depend on the instruction set.
-namespace tutti::detail::host {
+namespace tutti::detail::cpu {
 
 template <DType dtype>
 using Stored = std::tuple_element_t<
@@ -295,4 +295,4 @@ void reduce(Reduction reduction, std::span<const std::byte* const> sources, std:
   Kernels<dtype>::with(widest(), reduction, sources, out, copy, bytes);
 }
 
-}  // namespace tutti::detail::host
+}  // namespace tutti::detail::cpu

@@ -5,7 +5,7 @@
 
 #include <tutti/backend/cpu/kernels.hpp>
 
-namespace tutti::detail::host {
+namespace tutti::detail::cpu {
 
 /// The ScaledKernel of a floating-point dtype. Like a plain sum it goes in rank order, and computes floats
 /// narrower than 32 bits in 32, so neither the factor nor a product is rounded to them.
@@ -57,4 +57,4 @@ class ScaledSum {
 #endif
 };
 
-}  // namespace tutti::detail::host
+}  // namespace tutti::detail::cpu

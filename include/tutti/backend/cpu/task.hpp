@@ -11,7 +11,7 @@
 #include <tutti/backend/cpu/worker.hpp>
 #include <tutti/comm/backend.hpp>
 
-namespace tutti::detail::host {
+namespace tutti::detail::cpu {
 
 /// An asynchronous launch. Its errors stay with the communicators, which have all failed. The engine has a
 /// `queue_`, a `run_in_turn_` for calls, and a `worker_for` them, which is null if they must run at once.
@@ -56,4 +56,4 @@ class QueuedTask final : Worker<Later>::Errand {
   std::vector<Ticket> tickets_;
 };
 
-}  // namespace tutti::detail::host
+}  // namespace tutti::detail::cpu

@@ -5,11 +5,13 @@
 #include <cstdint>
 #include <mutex>
 #include <thread>
+#include <utility>
 
-#include <tutti/backend/host/process.hpp>
+#include <tutti/backend/cpu/futex.hpp>
+#include <tutti/core/deadline.hpp>
 #include <tutti/core/lazy.hpp>
 
-namespace tutti::detail::host {
+namespace tutti::detail::cpu {
 
 /// Keeps a communicator's launches in the order in which they were made, whichever thread runs them.
 /// These waits have no deadline of their own: each launch ahead has one.
@@ -100,4 +102,4 @@ class Worker {
   std::thread thread_{&Worker::serve, this};
 };
 
-}  // namespace tutti::detail::host
+}  // namespace tutti::detail::cpu

@@ -61,7 +61,9 @@ class Algorithms {
   }
 
  private:
-  static constexpr std::size_t padded(std::size_t bytes) { return (bytes + line - 1) / line * line; }
+  static constexpr std::size_t padded(std::size_t bytes) {
+    return (bytes + cpu::line - 1) / cpu::line * cpu::line;
+  }
 
   [[nodiscard]] bool takes_one_pass(const Op& op) const {
     const bool narrow =
@@ -97,7 +99,7 @@ class Algorithms {
 
   [[gnu::always_inline]] bool reduce_in_one_pass(const Op& op) {
     const std::size_t bytes = op.in.bytes;
-    copy_bytes(rounds.outbox_for_all(bytes), op.in.data, bytes);
+    cpu::copy_bytes(rounds.outbox_for_all(bytes), op.in.data, bytes);
     rounds.post();
     if (op.kind == Kind::reduce && op.root != rank_) return true;
     if (!rounds.collect()) return false;
@@ -110,7 +112,7 @@ class Algorithms {
   /// Chunk by chunk, each rank reduces one piece and then all gather the pieces. Between two ranks the
   /// piece is reduced in the slot that it came in, and goes back in it.
   [[gnu::noinline]] bool reduce_in_two_passes(const Op& op) {
-    const Parts out{op.out, op.out.bytes};
+    const cpu::Parts out{op.out, op.out.bytes};
     const bool wanted = op.out.bytes != 0;
     const bool in_place = op.in.data == op.out.data;
     for (std::size_t done = 0; done < op.in.bytes;) {
@@ -120,7 +122,7 @@ class Algorithms {
       const auto length = [&](int rank) { return start(rank + 1) - start(rank); };
 
       for (int peer = next(rank_); peer != rank_; peer = next(peer)) {
-        copy_bytes(rounds.outbox(peer, piece), op.in.data + start(peer), length(peer));
+        cpu::copy_bytes(rounds.outbox(peer, piece), op.in.data + start(peer), length(peer));
       }
       rounds.post();
       if (!rounds.collect()) return false;
@@ -128,7 +130,7 @@ class Algorithms {
       for (int rank = 0; rank < size_; ++rank)
         source(rank) = rank == rank_ ? op.in.data + start(rank_) : rounds.inbox(rank, piece);
       std::byte* reduced = rounds.outbox_for_all(piece);
-      const bool cached = wanted && (in_place || op.out.bytes < uncached_from);
+      const bool cached = wanted && (in_place || op.out.bytes < cpu::uncached_from);
       op.kernel(op.reduction, sources_, reduced, cached ? op.out.data + start(rank_) : nullptr,
                 length(rank_));
       if (wanted && !cached) out.write(0, start(rank_), length(rank_), reduced);
@@ -137,7 +139,7 @@ class Algorithms {
 
       for (int peer = next(rank_); wanted && peer != rank_; peer = next(peer)) {
         const std::byte* theirs = rounds.inbox_for_all(peer, piece);
-        cached ? copy_bytes(op.out.data + start(peer), theirs, length(peer))
+        cached ? cpu::copy_bytes(op.out.data + start(peer), theirs, length(peer))
                : out.write(0, start(peer), length(peer), theirs);
       }
       done += chunk;
@@ -166,7 +168,7 @@ class Algorithms {
       for (int rank = 0; rank < size_; ++rank) source(rank) = on(rank, op.in.data + at, in.stride);
       op.kernel(op.reduction, sources_, own, on(next(rank_), own, out.stride), bytes);
       for (int peer = next(next(rank_)); peer != rank_; peer = next(peer))
-        copy_bytes(on(peer, own, out.stride), own, bytes);
+        cpu::copy_bytes(on(peer, own, out.stride), own, bytes);
     }
     rounds.post();
     return rounds.collect();
@@ -182,7 +184,7 @@ class Algorithms {
 
     std::byte* outbox = rounds.outbox_for_all(Board::largest_slot);
     for (const Op* op : ops) {
-      copy_bytes(outbox, op->in.data, op->in.bytes);
+      cpu::copy_bytes(outbox, op->in.data, op->in.bytes);
       outbox += padded(op->in.bytes);
     }
     rounds.post();
@@ -203,7 +205,7 @@ class Algorithms {
 
   [[gnu::noinline]] void reduce_scatter(const Op& op) {
     const std::size_t part = op.out.bytes;
-    const Parts in{op.in, part};
+    const cpu::Parts in{op.in, part};
     std::size_t done = 0;
     do {
       const std::size_t bytes = std::min(part - done, link_.board.slot_bytes());
@@ -221,14 +223,15 @@ class Algorithms {
   }
 
   [[gnu::noinline]] void broadcast(const Op& op) {
-    const Parts out{op.out, op.out.bytes};
+    const cpu::Parts out{op.out, op.out.bytes};
     std::size_t done = 0;
     do {
       const std::size_t bytes = std::min(op.out.bytes - done, Board::largest_slot);
       if (op.root == rank_) {
         rounds.settle();
-        link_.courier.deliver(
-            bytes, [&](Way way) { copy_bytes(rounds.root_outbox(bytes), op.in.data + done, bytes, way); });
+        link_.courier.deliver(bytes, [&](cpu::Way way) {
+          cpu::copy_bytes(rounds.root_outbox(bytes), op.in.data + done, bytes, way);
+        });
         rounds.post();
         if (op.in.data != op.out.data) out.write(0, done, bytes, op.in.data + done);
       } else {
@@ -244,14 +247,14 @@ class Algorithms {
   [[gnu::noinline]] void gather(const Op& op) {
     const bool takes = op.kind != Kind::gather || op.root == rank_;
     const bool gives = op.kind != Kind::gather || op.root != rank_;
-    const Parts out{op.out, op.in.bytes};
+    const cpu::Parts out{op.out, op.in.bytes};
     std::size_t done = 0;
     do {
       const std::size_t bytes = std::min(op.in.bytes - done, Board::largest_slot);
       const std::byte* own = op.in.data + done;
-      const auto fill = [&](Way way) { copy_bytes(rounds.outbox_for_all(bytes), own, bytes, way); };
+      const auto fill = [&](cpu::Way way) { cpu::copy_bytes(rounds.outbox_for_all(bytes), own, bytes, way); };
       rounds.settle();
-      if (gives) takes ? fill(Way::cached) : link_.courier.deliver(bytes, fill);
+      if (gives) takes ? fill(cpu::Way::cached) : link_.courier.deliver(bytes, fill);
       rounds.post();
       if (takes) {
         rounds.collect();
@@ -268,15 +271,15 @@ class Algorithms {
     const bool joins = op.kind == Kind::all_to_all;
     const bool gives = joins || op.root == rank_;
     const bool takes = joins || op.root != rank_;
-    const Parts in{op.in, part};
-    const Parts out{op.out, part};
+    const cpu::Parts in{op.in, part};
+    const cpu::Parts out{op.out, part};
     std::size_t done = 0;
     do {
       const std::size_t bytes = std::min(part - done, link_.board.slot_bytes());
       rounds.settle();
       for (int peer = next(rank_); gives && peer != rank_; peer = next(peer)) {
-        const auto fill = [&](Way way) { in.read(peer, done, bytes, rounds.outbox(peer, bytes), way); };
-        takes ? fill(Way::cached) : link_.courier.deliver(bytes, fill);
+        const auto fill = [&](cpu::Way way) { in.read(peer, done, bytes, rounds.outbox(peer, bytes), way); };
+        takes ? fill(cpu::Way::cached) : link_.courier.deliver(bytes, fill);
       }
       rounds.post();
       in.for_each_run(rank_, done, gives ? bytes : 0,

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <tutti/backend/host/bytes.hpp>
+#include <tutti/backend/cpu/bytes.hpp>
 #include <tutti/core/deadline.hpp>
 
 namespace tutti::detail::host {
@@ -20,26 +20,26 @@ class Courier {
   static constexpr std::size_t timed_from = std::size_t{16} << 10;
 
   /// Calls `fill`, which writes `bytes` bytes by the given way.
-  template <std::invocable<Way> Fill>
+  template <std::invocable<cpu::Way> Fill>
   void deliver(std::size_t bytes, Fill fill) {
-    if (bytes < timed_from) return fill(Way::cached);
-    const Way way = choose();
+    if (bytes < timed_from) return fill(cpu::Way::cached);
+    const cpu::Way way = choose();
     const Clock::time_point start = Clock::now();
     fill(way);
     learn(way, static_cast<float>((Clock::now() - start).count()) / static_cast<float>(bytes));
   }
 
   /// The cheaper way, and now and then the other, to see whether it has become so.
-  Way choose() {
+  cpu::Way choose() {
     constexpr std::uint32_t between_trials = 64;
     const bool trial = ++deliveries_ % between_trials == 0;
     constexpr float readers_share = 1.2F;  // what has gone round by memory is slower to read, too
-    return (streamed_cost_ * readers_share < cached_cost_) != trial ? Way::streamed : Way::cached;
+    return (streamed_cost_ * readers_share < cached_cost_) != trial ? cpu::Way::streamed : cpu::Way::cached;
   }
 
   /// A cost rises in steps, since one delivery may be slow only because it was interrupted.
-  void learn(Way way, float cost) {
-    float& known = way == Way::cached ? cached_cost_ : streamed_cost_;
+  void learn(cpu::Way way, float cost) {
+    float& known = way == cpu::Way::cached ? cached_cost_ : streamed_cost_;
     known = known == 0 ? cost : std::min(cost, known * 1.25F);
   }
 

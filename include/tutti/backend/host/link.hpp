@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include <tutti/backend/cpu/futex.hpp>
 #include <tutti/backend/host/board.hpp>
 #include <tutti/backend/host/courier.hpp>
 #include <tutti/backend/host/process.hpp>
@@ -131,7 +132,7 @@ class Link {
       std::atomic<std::uint32_t>& asleep = board.seat(rank).asleep;
       const std::uint32_t wanted = asleep.load(std::memory_order_relaxed);
       const bool concerned = wanted != 0 && (wanted == poster || wanted == anyone || poster == anyone);
-      if (concerned && asleep.exchange(0) != 0) wake_all_on(asleep);
+      if (concerned && asleep.exchange(0) != 0) cpu::wake_all_on(asleep);
     }
   }
 

@@ -86,7 +86,7 @@ class Patience {
     if (seat.asleep.exchange(bell) != bell) {
       next_sleep_ = first_sleep;  // the caller polls once more before it sleeps
     } else {
-      sleep_on(seat.asleep, bell, next_sleep_);
+      cpu::sleep_on(seat.asleep, bell, next_sleep_);
       next_sleep_ = woken_ == Woken::by_clock ? Milliseconds{1} : between_looks / 4;
     }
     return false;

@@ -2,21 +2,16 @@
 
 #include <atomic>
 #include <bit>
-#include <chrono>
-#include <climits>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
-#include <ctime>
 
 #include <fcntl.h>
-#include <linux/futex.h>
 #include <sched.h>
-#include <sys/syscall.h>
 
 #include <tutti/launch/system.hpp>
 
-// What one process can do about another: see whether it runs, sleep on it and wake it.
+// What one process can learn about another: whether it runs, and on which cores.
 namespace tutti::detail::host {
 
 struct Vitals {
@@ -45,17 +40,6 @@ struct Vitals {
           : state == 'T' || state == 't'                 ? Vitals::State::stopped
                                                          : Vitals::State::running,
           start_time};
-}
-
-/// Sleeps while `word` holds `value`, for less than a second.
-inline void sleep_on(std::atomic<std::uint32_t>& word, std::uint32_t value,
-                     std::chrono::nanoseconds longest) {
-  const timespec limit{0, longest.count()};
-  ::syscall(SYS_futex, &word, FUTEX_WAIT, value, &limit, nullptr, 0);
-}
-
-inline void wake_all_on(std::atomic<std::uint32_t>& word) {
-  ::syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
 /// The cores that some processes may run on, between them. Zeroed memory is the empty set.

@@ -69,7 +69,7 @@ class Rounds {
       if (peer == rank_) continue;
       const Envelope& theirs = envelope(peer, round_);
       if (theirs.number.load(std::memory_order_acquire) != round_) await(peer);
-      if (size_ == 2) claim(&theirs);  // this rank's next envelope
+      if (size_ == 2) cpu::claim(&theirs);  // this rank's next envelope
       if (theirs.signature != signature_) [[unlikely]]
         unanimous = dissent(theirs.signature);
     }

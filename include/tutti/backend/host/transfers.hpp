@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include <tutti/backend/host/bytes.hpp>
+#include <tutti/backend/cpu/bytes.hpp>
 #include <tutti/backend/host/patience.hpp>
 
 namespace tutti::detail::host {
@@ -54,7 +54,8 @@ class Transfer {
     Envelope& envelope = channel.envelopes[piece % Channel::depth];
     std::byte* slot =
         bytes <= sizeof envelope.payload ? envelope.payload : link_->board.parcel(rank, op_->root, piece);
-    link_->courier.deliver(bytes, [&](Way way) { copy_bytes(slot, op_->in.data + done_, bytes, way); });
+    link_->courier.deliver(bytes,
+                           [&](cpu::Way way) { cpu::copy_bytes(slot, op_->in.data + done_, bytes, way); });
     envelope.signature = signature_;
     envelope.number.store(++tally_->pieces, std::memory_order_release);
     return true;
@@ -67,7 +68,7 @@ class Transfer {
     const Envelope& envelope = channel.envelopes[piece % Channel::depth];
     if (envelope.number.load(std::memory_order_acquire) != piece + 1) return false;
     if (envelope.signature.payload() != signature_.payload()) fail_for_mismatch(envelope.signature);
-    Parts{op_->out, op_->out.bytes}.write(
+    cpu::Parts{op_->out, op_->out.bytes}.write(
         0, done_, bytes,
         bytes <= sizeof envelope.payload ? envelope.payload : link_->board.parcel(op_->root, rank, piece));
     channel.taken.store(++tally_->pieces, std::memory_order_release);

@@ -123,13 +123,13 @@ class Algorithms {
     }
   }
 
-  void deal(const host::Parts& in, std::size_t done, std::size_t bytes) {
+  void deal(const cpu::Parts& in, std::size_t done, std::size_t bytes) {
     for (int peer = rounds.next(rank_); peer != rank_; peer = rounds.next(peer))
       in.read(peer, done, bytes, rounds.outbox(peer, bytes));
   }
 
   void reduce_scatter(const Op& op, std::size_t part) {
-    const host::Parts in{op.in, part};
+    const cpu::Parts in{op.in, part};
     std::size_t done = 0;
     do {
       const std::size_t bytes = std::min(part - done, piece_);
@@ -150,8 +150,8 @@ class Algorithms {
     const bool deals = op.kind == Kind::scatter || op.kind == Kind::all_to_all;
     const bool gives = joins || is_root;
     const bool takes = joins ? op.kind != Kind::gather || is_root : !is_root;
-    const host::Parts in{op.in, part};
-    const host::Parts out{op.out, part};
+    const cpu::Parts in{op.in, part};
+    const cpu::Parts out{op.out, part};
     std::size_t done = 0;
     do {
       const std::size_t bytes = std::min(part - done, piece_);

@@ -11,9 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/backend/cpu/allocation.hpp>
-#include <tutti/backend/cpu/kernels.hpp>
-#include <tutti/backend/cpu/scaled_sum.hpp>
+#include <tutti/backend/cpu/engine_base.hpp>
 #include <tutti/backend/cpu/task.hpp>
 #include <tutti/backend/mpi/algorithms.hpp>
 #include <tutti/backend/mpi/handles.hpp>
@@ -21,15 +19,14 @@
 
 namespace tutti::detail::mpi {
 
-/// The host has one stream, the calling thread.
-struct Stream {};
+using cpu::Stream;
 
 /// One rank's end of a communicator over MPI. See the Engine concept for its contracts.
 template <Lazy Later = void>
-class Engine {
+class Engine : public cpu::EngineBase {
  public:
   using Calls = std::span<const Call<Engine, Stream>>;
-  using Task = host::QueuedTask<Engine, Stream, Later>;
+  using Task = cpu::QueuedTask<Engine, Stream, Later>;
 
   [[gnu::cold]] Engine(Session& session, Team team, const Handles& handles)
       : session_{session}, link_{session.add(std::move(team), handles)} {}
@@ -79,25 +76,11 @@ class Engine {
   std::unique_ptr<Engine> shrink(const Site& site) { team().refuse("shrink", site, {cannot_shrink}); }
 
   [[nodiscard]] const Team& team() const { return link_->team; }
-  static int device() { return 0; }
-  static int current_device() { return 0; }
 
   [[nodiscard]] MPI_Comm native_handle() const {
     const std::lock_guard lock{link_->mutex};
     return link_->native();
   }
-
-  template <DType dtype>
-  static constexpr Kernel kernel() {
-    return host::reduce<dtype>;
-  }
-
-  template <DType dtype>
-  static constexpr ScaledKernel scaled_kernel() {
-    return host::ScaledSum<dtype>::run;
-  }
-
-  static void inspect(const Op& /*op*/) {}
 
   void run(const Op& op, Stream stream = {}) {
     const Call<Engine, Stream> call{this, stream, op};
@@ -110,11 +93,6 @@ class Engine {
     for (const auto& call : calls) call.engine->queue_.drain();
     calls.front().engine->run_in_turn_(calls);
   }
-
-  void copy(const Copy& copy, Stream /*stream*/, std::string_view /*what*/, const Site& /*site*/) const {
-    copy_on_host(copy);
-  }
-  void finish(Stream /*stream*/, std::string_view /*what*/, const Site& /*site*/) const {}
 
   void synchronize(const Site& site) {
     const Op op{.origin = Origin::synchronize, .site = site};
@@ -148,8 +126,6 @@ class Engine {
     announce([&] { link_->leave("this rank has left the communicator, as its process is ending"); });
     session_.sweep();
   }
-
-  static Allocation allocate(std::size_t bytes, int /*device*/) { return host::allocate_aligned(bytes); }
 
   /// Ranks on other machines cannot reach it directly, so it is memory like any other.
   [[gnu::cold]] Allocation allocate_symmetric(std::size_t bytes, const Site& /*site*/) {
@@ -203,9 +179,9 @@ class Engine {
   }
 
   /// A thread of tutti's may call MPI only if any thread may at any time.
-  host::Worker<Later>* worker_for(Calls calls) {
+  cpu::Worker<Later>* worker_for(Calls calls) {
     expect_right_thread(calls.front().op);
-    if (!worker_ && session_.threading.is_free()) worker_ = std::make_shared<host::Worker<Later>>();
+    if (!worker_ && session_.threading.is_free()) worker_ = std::make_shared<cpu::Worker<Later>>();
     return worker_.get();
   }
 
@@ -264,9 +240,9 @@ class Engine {
   std::vector<Transfer> transfers_;
   const Op* latest_ = nullptr;
 
-  host::Queue queue_;
+  cpu::Queue queue_;
   // Shared, so that a program without asynchronous calls compiles none of it.
-  std::shared_ptr<host::Worker<Later>> worker_;
+  std::shared_ptr<cpu::Worker<Later>> worker_;
 };
 
 }  // namespace tutti::detail::mpi

@@ -7,12 +7,12 @@
 #include <span>
 #include <string>
 
-#include <tutti/backend/host/bytes.hpp>
+#include <tutti/backend/cpu/bytes.hpp>
 #include <tutti/backend/mpi/patience.hpp>
 
 namespace tutti::detail::mpi {
 
-using host::copy_bytes;
+using cpu::copy_bytes;
 
 /// One send or receive under way. It goes in pieces, and a sender gets only so far ahead of its receiver.
 class Transfer {

@@ -8,7 +8,7 @@
 #include <tutti/backend/cpu/kernels.hpp>
 #include <tutti/catch2.hpp>
 
-namespace host = tutti::detail::host;
+namespace cpu = tutti::detail::cpu;
 using tutti::Reduction;
 
 namespace {
@@ -30,7 +30,7 @@ T plain_loop(Reduction op, const std::vector<std::vector<T>>& inputs, std::size_
 }
 
 template <tutti::Reducible T>
-int count_wrong_elements(host::Width width, std::size_t ranks, std::size_t count) {
+int count_wrong_elements(cpu::Width width, std::size_t ranks, std::size_t count) {
   std::mt19937_64 random{1};
   std::vector<std::vector<T>> inputs(ranks, std::vector<T>(count));
   std::vector<const std::byte*> sources;
@@ -44,8 +44,8 @@ int count_wrong_elements(host::Width width, std::size_t ranks, std::size_t count
   for (const Reduction op : {tutti::sum, tutti::prod, tutti::min, tutti::max, tutti::avg}) {
     std::vector<T> out(count);
     std::vector<T> copy(count);
-    host::Kernels<tutti::dtype_v<T>>::with(width, op, sources, reinterpret_cast<std::byte*>(out.data()),
-                                           reinterpret_cast<std::byte*>(copy.data()), count * sizeof(T));
+    cpu::Kernels<tutti::dtype_v<T>>::with(width, op, sources, reinterpret_cast<std::byte*>(out.data()),
+                                          reinterpret_cast<std::byte*>(copy.data()), count * sizeof(T));
     for (std::size_t index = 0; index < count; ++index) {
       const T expected = plain_loop(op, inputs, index);
       const auto is_right = [&](T got) {
@@ -59,7 +59,7 @@ int count_wrong_elements(host::Width width, std::size_t ranks, std::size_t count
 
 /// The sum of two ranks has loops of its own, one of them for a few elements.
 template <tutti::Reducible T>
-int count_wrong_elements(host::Width width) {
+int count_wrong_elements(cpu::Width width) {
   return count_wrong_elements<T>(width, 3, 4096 + 37) + count_wrong_elements<T>(width, 2, 4096 + 57) +
          count_wrong_elements<T>(width, 2, 3);
 }
@@ -67,9 +67,9 @@ int count_wrong_elements(host::Width width) {
 }  // namespace
 
 TEST_CASE("every vector width that this processor has equals a plain loop") {
-  for (const host::Width width : {host::Width::portable, host::Width::avx2, host::Width::avx512}) {
+  for (const cpu::Width width : {cpu::Width::portable, cpu::Width::avx2, cpu::Width::avx512}) {
     CAPTURE(width);
-    if (width > host::widest()) {
+    if (width > cpu::widest()) {
       WARN("not run: this processor has no vectors of " << static_cast<int>(width) << " bytes");
       continue;
     }

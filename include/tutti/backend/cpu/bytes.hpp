@@ -14,8 +14,8 @@
 #include <tutti/core/region.hpp>
 #include <tutti/core/team.hpp>
 
-// Copies between the user's buffers and shared memory.
-namespace tutti::detail::host {
+// Copies between the user's buffers and a back end's.
+namespace tutti::detail::cpu {
 
 /// An output this large would not stay in the cache, so it is written past it.
 inline constexpr std::size_t uncached_from = std::size_t{16} << 20;
@@ -127,4 +127,4 @@ class Parts {
   std::size_t pitch_;
 };
 
-}  // namespace tutti::detail::host
+}  // namespace tutti::detail::cpu

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cerrno>
+#include <cstddef>
+#include <cstdlib>
+#include <string_view>
+
+#include <sys/mman.h>
+
+#include <tutti/backend/cpu/kernels.hpp>
+#include <tutti/backend/cpu/scaled_sum.hpp>
+#include <tutti/comm/backend.hpp>
+
+namespace tutti::detail::cpu {
+
+/// The host has one stream, the calling thread.
+struct Stream {};
+
+/// The part of the Engine concept that follows from being in host memory, however ranks talk.
+struct EngineBase {
+  static int device() { return 0; }
+  static int current_device() { return 0; }
+
+  template <DType dtype>
+  static constexpr Kernel kernel() {
+    return reduce<dtype>;
+  }
+
+  template <DType dtype>
+  static constexpr ScaledKernel scaled_kernel() {
+    return ScaledSum<dtype>::run;
+  }
+
+  static void inspect(const Op& /*op*/) {}
+
+  static void copy(const Copy& copy, Stream /*stream*/, std::string_view /*what*/, const Site& /*site*/) {
+    copy_on_host(copy);
+  }
+  static void finish(Stream /*stream*/, std::string_view /*what*/, const Site& /*site*/) {}
+
+  /// Starts on a cache line, or on a huge page if it fills one.
+  static Allocation allocate(std::size_t bytes, int /*device*/) {
+    if (bytes == 0) return nullptr;
+    constexpr std::size_t huge_page = std::size_t{2} << 20;
+    void* data = nullptr;
+    errno = ::posix_memalign(&data, bytes < huge_page ? 64 : huge_page, bytes);
+    if (data == nullptr) raise_errno({"allocate ", bytes, " bytes"});
+    if (bytes >= huge_page) ::madvise(data, bytes, MADV_HUGEPAGE);
+    return {static_cast<std::byte*>(data), [](std::byte* owned) { std::free(owned); }};
+  }
+};
+
+}  // namespace tutti::detail::cpu
