@@ -33,7 +33,7 @@ foreach top : [toolkit, get_option('nccl_path')]
     foreach root : [top, top / 'targets' / host_machine.cpu_family() + '-linux', top / 'targets/sbsa-linux']
       if cuda_include_dirs.length() == 0 and fs.is_file(root / 'include/cuda_runtime_api.h')
         cuda_include_dirs = [root / 'include'] + (fs.is_dir(root / 'include/cccl') ? [root / 'include/cccl'] : [])
-        cuda_library_dirs = [fs.is_dir(root / 'lib64') ? root / 'lib64' : root / 'lib']
+        cuda_library_dirs = [fs.is_file(root / 'lib64/libcudart.so') ? root / 'lib64' : root / 'lib']
       endif
     endforeach
   endif
@@ -55,9 +55,12 @@ else
     get_option('toolkit'), toolkit, cpp.cmd_array(), get_option('cpp_args'),
     check: false,
   )
-  without_cuda = nccl_search.stderr().strip()
+  nccl_remarks = nccl_search.stderr().strip()
+  without_cuda = nccl_search.returncode() == 0 ? '' : nccl_remarks
   if nccl_search.returncode() not in [0, 1]
-    error(without_cuda)
+    error(nccl_remarks)
+  elif nccl_remarks != without_cuda
+    message(nccl_remarks)
   endif
 endif
 has_cuda = without_cuda == ''

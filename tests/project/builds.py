@@ -208,7 +208,8 @@ def through_cmake(prefix, version):
     check_uses("consumer prefix/bin/which_nccl", "the wheel", wheel)
 
     configure("again", "COMPONENTS;nccl", f"-DNCCL_ROOT={project}", fails=True, says=[f"-DNCCL_ROOT: {project} has no include/nccl.h"])
-    configure("again", "COMPONENTS;nccl", "-DNCCL_ROOT=", f"-DCMAKE_PREFIX_PATH={prefix};{conda}", says=[f"tutti::nccl uses {conda}/lib"])
+    configure("again", "COMPONENTS;nccl", "-DNCCL_ROOT=", f"-DCMAKE_PREFIX_PATH={prefix};{conda}", NCCL_HOME=project,
+              says=[f"tutti::nccl uses {conda}/lib", f"passed over: the variable NCCL_HOME: {project} has no"])
     configure("again", "COMPONENTS;gloo", fails=True, says=["There is no tutti::gloo", "host, nccl and mpi"])
     for request, fits in [("0.0.1", True), (f"{version};EXACT", True), (f"0...{version}", True), (f"0...<{version}", False), (f"{version}.1", False)]:
         configure("again", f"{request};COMPONENTS;host", fails=not fits, says=[] if fits else [f"version: {version}"])

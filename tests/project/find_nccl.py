@@ -76,7 +76,7 @@ assert (forward / "nccl.h").stat().st_mtime == 1
 
 check_fails(search(), 1, "NCCL was not found", "finds no nccl.h", "no package nvidia.nccl", "with the option")
 
-# Half an NCCL is passed over, unless it was asked for.
+# Half an NCCL is passed over, unless the option asks for it.
 places["CONDA_PREFIX"][1].unlink()
 places["toolkit"][0].unlink()
 check_finds("system", search("CONDA_PREFIX", "toolkit", "system"))
@@ -84,5 +84,17 @@ check_fails(search("CONDA_PREFIX", "toolkit"), 1, f"{top}/CONDA_PREFIX has nccl.
 places["option"][1].unlink()
 check_fails(search(*names), 2, f"the option: {top}/option has nccl.h, but no libnccl")
 places["NCCL_ROOT"][0].unlink()
-check_fails(search(*names[1:]), 2, f"NCCL_ROOT: {top}/NCCL_ROOT has no include/nccl.h")
+stale = f"NCCL_ROOT: {top}/NCCL_ROOT has no include/nccl.h"
+check_fails(search("NCCL_ROOT"), 1, stale)
+for name in ("NCCL_HOME", "system"):
+    result = search("NCCL_ROOT", name)
+    assert (result.returncode, result.stdout) == (0, f"{places[name][1]}\n") and stale in result.stderr, result
+
+# So is one that is too old, such as the wheel that an old PyTorch brings.
+for code in (2804, 21705):
+    places["VIRTUAL_ENV"][0].write_text(f"#define NCCL_VERSION_CODE {code}\n")
+    check_finds("system", search("VIRTUAL_ENV", "system"))
+check_fails(search("VIRTUAL_ENV"), 1, f"{top}/VIRTUAL_ENV has an NCCL older than 2.18")
+places["VIRTUAL_ENV"][0].write_text("#define NCCL_VERSION_CODE 21800\n")
+check_finds("VIRTUAL_ENV", search("VIRTUAL_ENV", "system"))
 temporary.cleanup()

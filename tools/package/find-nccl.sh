@@ -10,10 +10,12 @@
 #   CHOSEN_TOOLKIT  the CUDA toolkit that they named, or nothing
 #   TOOLKIT         the CUDA toolkit that was found, or nothing
 #
-# Without NCCL it says why on standard error. The status is then 2 if the user named a folder, and otherwise 1.
+# Without NCCL it says why on standard error. The status is then 2 if there is a CHOSEN, and otherwise 1. With NCCL,
+# standard error names any variable that was passed over.
 forward=$1 option=$2 chosen=$3 chosen_toolkit=$4 toolkit=$5
 shift 5
 tried=
+passed_over=
 
 accept() {
   mkdir -p "$forward" || exit 2
@@ -24,6 +26,7 @@ accept() {
     # Rewriting the same text would rebuild the user's project.
     [ "$(cat "$copy" 2>/dev/null)" = "$text" ] || printf '%s\n' "$text" >"$copy" || exit 2
   done
+  [ -z "$passed_over" ] || printf '%s\n' "The search for NCCL passed over:$passed_over" >&2
   printf '%s\n' "$2"
   exit 0
 }
@@ -36,6 +39,9 @@ look_in() {
   for root in "$top" "$top/targets/$(uname -m)-linux" "$top/targets/sbsa-linux" "$top/nvidia/nccl" \
     "$top"/lib/python*/site-packages/nvidia/nccl; do
     [ -f "$root/include/nccl.h" ] || continue
+    version=$(sed -n 's/^#define NCCL_VERSION_CODE \([0-9][0-9]*\).*/\1/p' "$root/include/nccl.h")
+    lacks="an NCCL older than 2.18"
+    [ "${version:-21800}" -ge 21800 ] || continue
     lacks="nccl.h, but no libnccl in lib or lib64"
     for name in libnccl.so libnccl.so.2 libnccl.a; do
       for folder in "$root/lib/$(uname -m)-linux-gnu" "$root/lib64" "$root/lib"; do
@@ -47,16 +53,18 @@ look_in() {
   $2: ${top:-/} has $lacks"
 }
 
-insist_on() {
-  [ -n "$1" ] || return 0
-  look_in "$@"
+if [ -n "$chosen" ]; then
+  look_in "$chosen" "$option"
   printf '%s\n' "NCCL is not in the folder that was named for it.$tried" >&2
   exit 2
-}
+fi
 
-insist_on "$chosen" "$option"
-insist_on "${NCCL_ROOT:-}" "the variable NCCL_ROOT"
-insist_on "${NCCL_HOME:-}" "the variable NCCL_HOME"
+# These are often left over from another project, and must not stop a build that needs no NCCL or has another.
+look_in "${NCCL_ROOT:-}" "the variable NCCL_ROOT"
+passed_over=$tried
+look_in "${NCCL_HOME:-}" "the variable NCCL_HOME"
+passed_over=$tried
+look_in "${NCCL_ON_PREFIX_PATH:-}" "CMAKE_PREFIX_PATH" # set by tutti-config.cmake
 look_in "$chosen_toolkit" "the CUDA toolkit"
 look_in "${VIRTUAL_ENV:-}" "the Python environment"
 look_in "${CONDA_PREFIX:-}" "the conda environment"
