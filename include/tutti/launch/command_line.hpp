@@ -121,7 +121,12 @@ class CommandLine {
           : value == "cpu"  ? Per::cpu
           : value == "auto" ? Per::either
                             : Per::nothing;
-    placement.local_size = per == Per::nothing ? whole_number(name, value, 1, max_local_ranks) : 0;
+    int ranks = 0;
+    if (per == Per::nothing && (!parse_number(value, ranks) || ranks < 1 || ranks > max_local_ranks)) {
+      raise(Fault::argument, {name, " is ", in_quotes(value), ", but must be a whole number from 1 to ",
+                              max_local_ranks, ", or gpu, cpu or auto"});
+    }
+    placement.local_size = ranks;
   }
 
   /// torchrun also takes the least and the most, as in 2:4.
@@ -138,7 +143,8 @@ class CommandLine {
       raise(Fault::argument, {"--check runs no program, but was given ", in_quotes(program.front())});
     if (!check && program.empty()) raise(Fault::argument, {"name a program to run"});
     if (!check && placement.local_size == 0 && per == Per::nothing)
-      raise(Fault::argument, {"say how many ranks to start, with -n"});
+      raise(Fault::argument,
+            {"say how many ranks to start, with -n before the program ", in_quotes(program.front())});
     if (placement.machines > 1 && (placement.address.empty() || placement.machine < 0))
       raise(Fault::argument, {"--nnodes ", placement.machines, " needs --master-addr and --node-rank"});
     placement.machine = std::max(placement.machine, 0);

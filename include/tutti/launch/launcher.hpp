@@ -3,13 +3,10 @@
 // tutti-run is two processes, so that whichever is killed, the other ends the job: the launcher, which the
 // user started and which only passes signals on, and its child the supervisor, the parent of the ranks.
 
-#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <exception>
 #include <span>
-
-#include <sched.h>
 
 #include <tutti/launch/check/checkup.hpp>
 #include <tutti/launch/supervisor.hpp>
@@ -47,9 +44,7 @@ inline int count_ranks(CommandLine::Per per) {
   if (const int gpus = per == CommandLine::Per::cpu ? 0 : check::count_gpus(); gpus > 0) return gpus;
   if (per == CommandLine::Per::gpu)
     raise(Fault::backend, {"-n gpu asks for GPUs, and there are none; see tutti-run --check"});
-  cpu_set_t allowed[8]{};
-  ::sched_getaffinity(0, sizeof allowed, allowed);
-  return std::clamp(CPU_COUNT_S(sizeof allowed, allowed), 1, max_local_ranks);
+  return check::count_cpus();
 }
 
 /// Returns in both processes.

@@ -85,9 +85,20 @@ export TUTTI_DOUBLE_DEVICES=0
 RANK=3 WORLD_SIZE=2 check 1 "a wrong rank"
 says "^PROBLEM +launcher +RANK and WORLD_SIZE: RANK is 3, but WORLD_SIZE is 2"
 TUTTI_TIMEOUT=soon check 1 "a wrong timeout"
-says 'TUTTI_TIMEOUT is "soon"'
+says '^PROBLEM +launcher +TUTTI_TIMEOUT is "soon"'
+for path in missing/trace.json .; do
+  TUTTI_TRACE=$path check 1 "a trace at $path"
+  says "^PROBLEM +launcher +cannot write to TUTTI_TRACE \"$path\""
+done
+TUTTI_TRACE=new.json check 0 "a trace that is not there yet"
+[[ ! -e new.json ]] || fail "the check wrote a trace"
 RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 MASTER_ADDR=127.0.1.1 MASTER_PORT=7 check 0 "loopback for two machines"
 says "^note +launcher .*no other machine can reach"
+
+try "an empty token"
+TUTTI_TOKEN='' ends_with 1 "$tutti_run" --check
+says "^PROBLEM +launcher +TUTTI_TOKEN is set but empty"
+never_says "\.[ch]pp:"
 
 try "more ranks than Host takes"
 ends_with 1 "$tutti_run" --check -n 257
@@ -107,7 +118,12 @@ TUTTI_DOUBLE_DEVICES=5 ends_with 0 "$tutti_run" -n cpu sh -c 'echo cpu $WORLD_SI
 ends_with 0 "$tutti_run" -n auto sh -c 'echo without $WORLD_SIZE'
 cpus=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)
 says "gpu 3$" "auto 5$" "cpu $cpus$" "without $cpus$"
+TUTTI_DOUBLE_DEVICES=5 ends_with $((cpus > 256)) "$tutti_run" --check -n cpu
+((cpus > 256)) || says "on Host, $((cpus > 2 ? cpus : 2)) ranks"
 ends_with 1 "$tutti_run" -n gpu true
+ends_with 2 "$tutti_run" -n GPU true
+ends_with 2 "$tutti_run" true -n 2
+says "or gpu, cpu or auto" 'with -n before the program "true"'
 ends_with 2 "$tutti_run" -n 1 --nnodes 1:2 true
 ends_with 2 "$tutti_run" --check true
 says "asks for GPUs, and there are none" "for a range, use torchrun" "runs no program"

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include <sched.h>
+
 #include <tutti/launch/check/gpus.hpp>
 #include <tutti/launch/check/machine.hpp>
 #include <tutti/launch/command_line.hpp>
@@ -41,6 +43,13 @@ inline int count_gpus() {
   return count[0];
 }
 
+/// The processors that a rank may run on.
+inline int count_cpus() {
+  cpu_set_t allowed[8]{};
+  ::sched_getaffinity(0, sizeof allowed, allowed);
+  return std::clamp(CPU_COUNT_S(sizeof allowed, allowed), 1, max_local_ranks);
+}
+
 /// tutti-run --check.
 class Checkup {
  public:
@@ -54,7 +63,8 @@ class Checkup {
     Placement job = command_.placement;
     if (job.local_size == 0) job.local_size = gpus > 0 ? gpus : 2;
     if (gpus == 0 && command_.per == CommandLine::Per::gpu)
-      report_.problem("GPUs", {"-n gpu asks for GPUs, and there are none"}, {"See the first line on them."});
+      report_.problem("GPUs", {"-n gpu asks for GPUs, and there are none"},
+                      {"Mend what the lines above say of the driver, or use -n cpu."});
     if (gpus > 0 && job.local_size > gpus) {
       report_.problem("GPUs", {job.local_size, " ranks need a GPU each, but they see ", counted(gpus, "GPU")},
                       {"Use -n ", gpus, ". To check Host alone, set CUDA_VISIBLE_DEVICES to nothing."});
@@ -62,7 +72,9 @@ class Checkup {
     const bool gpus_fit = gpus > 0 && report_.problems() == earlier;
 
     look_at_shared_memory(report_, gpus);
-    sum_on_host(std::max(job.local_size, 2));
+    const bool one_per_cpu =
+        command_.per == CommandLine::Per::cpu || (command_.per == CommandLine::Per::either && gpus == 0);
+    sum_on_host(std::max(one_per_cpu ? count_cpus() : job.local_size, 2));
     const bool can_meet = job.address.empty() || meet(job);
     if (gpus_fit && can_meet) sum_on_gpus(job);
 

@@ -14,25 +14,38 @@
 
 namespace tutti::detail::check {
 
-inline std::string launcher_name() {
-  const Launcher* launcher = detect_launcher();
-  if (launcher == nullptr) return "none";
-  if (std::strcmp(launcher->rank, "RANK") != 0) return launcher->name;
+inline std::string launcher_name(const Launcher& launcher) {
+  if (std::strcmp(launcher.rank, "RANK") != 0) return launcher.name;
   // They share their variables. torchrun inherits tutti-run's mark, but tutti-run clears torchrun's.
   if (variable("TORCHELASTIC_USE_AGENT_STORE")) return "torchrun";
-  return variable("TUTTI_JOB_ID") ? "tutti-run" : launcher->name;
+  return variable("TUTTI_JOB_ID") ? "tutti-run" : launcher.name;
+}
+
+/// Whether a job could write its timeline there, found without touching an earlier one. If not, sets `errno`.
+inline bool can_write_trace(const std::string& path) {
+  if (Descriptor{::open(path.c_str(), O_RDWR | O_CLOEXEC)}) return true;
+  const std::string folder = path.substr(0, path.rfind('/') + 1) + ".";
+  return errno == ENOENT && ::access(folder.c_str(), W_OK | X_OK) == 0;
 }
 
 /// Reports what `init` would make of this process's environment. It dials nobody.
 inline void look_at_launcher(Report& report) {
   constexpr const char* topic = "launcher";
+  if (const std::string trace{variable("TUTTI_TRACE").value_or("")};
+      !trace.empty() && !can_write_trace(trace)) {
+    const char* reason = std::strerror(errno);
+    report.problem(topic, {"cannot write to TUTTI_TRACE ", in_quotes(trace), ": ", reason},
+                   {"Name a file in a folder that you may write to, or unset it."});
+  }
+  const Launcher* launcher = detect_launcher();
+  const std::string source = launcher == nullptr ? "" : launcher_name(*launcher) + ": ";
   try {
     flag_variable("TUTTI_CHECK");
+    text_variable("TUTTI_TOKEN");  // which a job of one rank does not read
     const Job job{Options{}};
-    if (detect_launcher() == nullptr)
-      return Report::fine(topic, {"none: a program that starts here is one rank"});
+    if (launcher == nullptr) return Report::fine(topic, {"none: a program that starts here is one rank"});
     const Endpoint& master = job.master;
-    const std::string finding = text({launcher_name(), ": rank ", job.rank, " of ", job.size,
+    const std::string finding = text({source, "rank ", job.rank, " of ", job.size,
                                       job.local_rank ? text({", local rank ", *job.local_rank}) : "",
                                       job.size == 1  ? ""
                                       : master.named ? ", meeting on this machine"
@@ -52,7 +65,7 @@ inline void look_at_launcher(Report& report) {
     }
   } catch (const ArgumentError& error) {
     const std::string_view reason = reason_of(error);
-    report.problem(topic, {launcher_name(), ": ", reason.substr(0, reason.find('\n'))},
+    report.problem(topic, {source, reason.substr(0, reason.find('\n'))},
                    {"Correct the variable, or unset it if it is left over from another job."});
   }
 }

@@ -7,6 +7,7 @@
 #include <functional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <tutti/launch/processes.hpp>
@@ -32,7 +33,8 @@ inline int take_part_in_trial(const TrialBody& body, int local_rank, Progress& p
     return 0;
   } catch (const std::exception& error) {
     const auto* own = dynamic_cast<const Error*>(&error);
-    progress.set({own != nullptr ? reason_of(*own) : error.what()});
+    const std::string_view reason = own != nullptr ? reason_of(*own) : error.what();
+    progress.set({reason.substr(0, reason.rfind("\n  in "))});  // the call is tutti-run's, not the user's
     progress.has_failed = true;
     progress.lost_a_peer = dynamic_cast<const PeerError*>(&error) != nullptr;
     return 1;
