@@ -129,6 +129,14 @@ def without_contract(entries, scope=""):
         yield from without_contract(entry.members, f"{entry.name}::")
 
 
+def name_antecedents(entries):
+    """A comment may lean on the declaration before it, which the alphabet puts elsewhere if it has another name."""
+    for earlier, entry in zip(entries, entries[1:]):
+        if earlier.header == entry.header and earlier.name != entry.name:
+            entry.comment = re.sub(r"^The same\b,?", f"Like `{earlier.name}`,", entry.comment)
+            entry.comment = re.sub(r"^The reverse:", f"The reverse of `{earlier.name}`:", entry.comment)
+
+
 def prose(comment):
     """Outside code, Markdown would take these for markup."""
     return re.sub(r"`[^`]*`|([<*\[])", lambda match: f"\\{match[1]}" if match[1] else match[0], comment)
@@ -170,6 +178,7 @@ def main(arguments):
     if arguments not in ([], ["--check"]):
         return __doc__
     entries = sorted(public_entries())
+    name_antecedents(entries)
     problems = list(without_contract(entries))
     for name, parts in pages_of(entries):
         path, text = TOP / "docs/reference" / name, NOTICE + "\n\n".join(parts) + "\n"
