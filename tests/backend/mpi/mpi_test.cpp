@@ -191,28 +191,69 @@ TEST_CASE("MPI is finalised at exit if tutti has initialised it, and only then",
 }
 
 TEST_CASE("a rank in trouble ends without waiting in MPI_Finalize for one that hangs", "[mpi]") {
-  enum class Trouble { timeout, timeout_at_start, status };
-  const auto end_with = [](Trouble trouble) {
+  // Both ranks prepare. Then rank 1 hangs, and rank 0 exits with `status`, after `time_out` if there is one.
+  using Held = std::vector<Comm>;
+  const auto end_with = [](int status, Held (*prepare)(), void (*time_out)(const Held&) = nullptr) {
     const Shared<std::atomic<pid_t>> troubled;
+    const Shared<std::atomic<bool>> outwaited;
     const Gate met;
     const auto program = [&] {
-      const Comm world = start({.timeout = 1h}).split(0, 0, {.timeout = 2s});
-      if (world.rank() == 0) *troubled = getpid();
+      const bool hangs = tutti::detail::variable("RANK") == "1";
+      if (!hangs) *troubled = getpid();
+      const Held held = prepare();
       met.meet(2);
-      if (world.rank() == 1) return eventually([&] { return kill(*troubled, 0) != 0; }) ? 0 : 1;
-      try {
-        if (trouble == Trouble::status) std::exit(3);
-        if (trouble == Trouble::timeout_at_start) start({.timeout = 100ms});
-        tutti::barrier(world);
-      } catch (const tutti::TimeoutError&) {
-        std::exit(0);
+      if (hangs) {
+        *outwaited = eventually([&] { return kill(*troubled, 0) != 0; });
+        return 0;
       }
-      return 1;
+      if (time_out != nullptr) check_throws<tutti::TimeoutError>([&] { time_out(held); }, {"within"});
+      std::exit(status);
     };
-    CHECK(tutti::spawn(2, program) == (trouble == Trouble::status ? 3 : 0));
+    CHECK(tutti::spawn(2, program) == status);
+    CHECK(*outwaited);
   };
-  side_by_side({[&] { end_with(Trouble::timeout); }, [&] { end_with(Trouble::timeout_at_start); },
-                [&] { end_with(Trouble::status); }});
+  const auto hold_one = [] {
+    Held held;
+    held.push_back(start(patient()).split(0, 0, impatient()));
+    return held;
+  };
+  const auto leave_all = [] {
+    start(impatient());
+    return Held{};
+  };
+  const auto be_refused = [] {
+    check_throws<ArgumentError>([] { start({.size = 3}); }, {"Options::size"});
+    return Held{};
+  };
+  side_by_side({[&] { end_with(0, hold_one, [](const Held& held) { tutti::barrier(held[0]); }); },
+                [&] { end_with(0, hold_one, [](const Held& /*held*/) { start({.timeout = 100ms}); }); },
+                [&] { end_with(3, hold_one); }, [&] { end_with(3, leave_all); },
+                [&] { end_with(3, be_refused); }});
+}
+
+TEST_CASE("a call that has returned needs nothing more of its rank", "[mpi]") {
+  const Gate met;
+  const auto body = [&](Comm& world) {
+    int arrivals = 0;
+    for (const std::size_t count : {1U, 1'000U, 70'000U, 400'000U}) {
+      for (const bool in_mpi : {false, true}) {
+        const auto stay_out_of_tutti = [&] {
+          if (in_mpi) MPI_Barrier(MPI_COMM_WORLD);
+          met.meet(arrivals += 3);
+        };
+        std::vector<int> values(count, world.rank());
+        if (world.rank() == 2) tutti::send(world, values, 0);
+        if (world.rank() == 0) tutti::recv(world, values, 2);
+        stay_out_of_tutti();
+        tutti::broadcast(world, values, 0);
+        stay_out_of_tutti();
+        tutti::reduce(world, values, 1);
+        stay_out_of_tutti();
+        CHECK((values == std::vector<int>(count, world.rank() == 1 ? 6 : 2)));
+      }
+    }
+  };
+  on_world(3, body, patient());
 }
 
 TEST_CASE("below MPI_THREAD_MULTIPLE, only the threads that MPI admits call it", "[mpi]") {

@@ -44,6 +44,8 @@ class Engine : public cpu::EngineBase {
     Session& session = Session::open(call, site);
     Team team = team_of(session.threading, comm, options, name, call, site);
     const MPI_Comm wire = duplicate(session, comm, team, call, site);
+    if (comm == MPI_COMM_WORLD && session.wants_lifeline())
+      session.add(team, {comm, duplicate(session, wire, team, call, site)});
     auto engine = std::make_unique<Engine>(session, std::move(team), Handles{comm, wire});
     engine->meet(site);
     engine->trace_ = Trace::open(engine->team());

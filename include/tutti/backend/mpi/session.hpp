@@ -44,6 +44,10 @@ class Session {
     });
   }
 
+  /// True once. The lifeline is a link of the world that a rank leaves only when MPI ends, so that one in
+  /// trouble learns whether all will come to MPI_Finalize, even when no communicator is left.
+  bool wants_lifeline() { return !has_lifeline_.exchange(true); }
+
   /// A rank is missing, and there is no link on which to hear of it again.
   void never_finalise() { misses_a_rank_ = true; }
 
@@ -95,7 +99,7 @@ class Session {
       for (const std::shared_ptr<Link>& link : links_) {
         const std::lock_guard turn{link->mutex};
         link->leave("MPI has been finalised, or the process is ending");
-        const bool in_trouble = failing || link->has_timed_out();
+        const bool in_trouble = failing || misses_a_rank_ || link->has_timed_out();
         const bool overdue =
             pauses.waited() >= std::min(link->team.timeout, in_trouble ? grace : link->team.timeout);
         troubled = troubled || (in_trouble && overdue);
@@ -119,13 +123,15 @@ class Session {
   [[gnu::cold]] void finalise(bool failing) {
     if (!threading.is_own_process() || is_finalised()) return;
     seen_off_ = see_off(failing);
-    if (seen_off_ && !misses_a_rank_) MPI_Finalize();
+    const bool all_will_come = seen_off_ && !misses_a_rank_ && (has_lifeline_ || !failing);
+    if (all_will_come) MPI_Finalize();
   }
 
   std::mutex mutex_;
   std::vector<std::shared_ptr<Link>> links_;
   int key_ = MPI_KEYVAL_INVALID;
   bool seen_off_ = false;
+  std::atomic<bool> has_lifeline_{false};
   std::atomic<bool> misses_a_rank_{false};
 };
 
