@@ -70,7 +70,7 @@ inline Format read_format(DLDataType type, std::uint64_t flags, const Objection&
     object({"has elements of ", type.lanes, " x ", type.bits,
             " bits, but an element must be a whole number of bytes"});
   }
-  return {dtype_of(type), bits / 8, families[type.code], type.bits};
+  return {dtype_of(type), bits / 8, families[type.code], padded ? 8U : type.bits};
 }
 
 inline Memory read_memory(const DLDevice& device, const Objection& object) {
@@ -115,6 +115,10 @@ inline Description read(const DLTensor& tensor, std::uint64_t flags, const Objec
   read_shape(tensor, found, object);
   if (found.count == 0) return found;
   if (tensor.data == nullptr) object({"has elements, but its pointer is null"});
+  const auto start = reinterpret_cast<std::uintptr_t>(tensor.data);
+  if (const std::uintptr_t room = UINTPTR_MAX - start;
+      tensor.byte_offset > room || found.region().bytes > room - tensor.byte_offset)
+    object({"has the byte offset ", tensor.byte_offset, ", which puts it past the end of memory"});
   found.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   if (found.region().first() % size_of(found.format.dtype) != 0)
     object({"is not aligned to the ", size_of(found.format.dtype), " bytes of its ",

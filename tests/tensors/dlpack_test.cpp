@@ -129,9 +129,11 @@ TEST_CASE("every collective takes DLPack tensors, with their shapes") {
     CHECK(out.values(world) == Floats{2, 3, 12, 13});
     tutti::reduce(world, part.dl, doubled, 0, tutti::max);
     if (first) CHECK(download(world, doubled) == counting(4, 10.0F));
-    tutti::gather(world, tutti::view(activations, {4}),
-                  first ? tutti::view(whole.dl, {8}) : tutti::view(none.dl), 0, Dim{0});
+    tutti::gather(world, tutti::view(activations, {4}), first ? tutti::view(whole.dl, {8}) : tutti::AnyView{},
+                  0, Dim{0});
     if (first) CHECK(whole.values(world) == Floats{0, 1, 2, 3, 10, 11, 12, 13});
+    tutti::scatter(world, first ? tutti::view(whole.dl) : tutti::AnyView{}, out.dl, 0);
+    CHECK(out.values(world) == part.values(world));
     {
       tutti::Group group{world};
       tutti::send(group, DLTensor{part.dl}, peer);
@@ -177,6 +179,7 @@ TEST_CASE("a DLPack tensor that a call cannot use is refused, and the communicat
              refused([](DLTensor& t) { t.ndim = 9; }, "9 dimensions");
              refused([](DLTensor& t) { t.ndim = -1; }, "-1 dimensions");
              refused([](DLTensor& t) { t.data = nullptr; }, "its pointer is null");
+             refused([](DLTensor& t) { t.byte_offset = UINT64_MAX - 3; }, "past the end of memory");
              refused([](DLTensor& t) { t.byte_offset = 2; }, "not aligned to the 4 bytes");
              refused([](DLTensor& t) { t.dtype = {kDLInt, 16, 1}; },
                      "16-bit int, which can be moved but not reduced");
@@ -253,11 +256,14 @@ TEST_CASE("a versioned DLPack tensor's version and flags are honoured") {
 
     DLManagedTensorVersioned narrow{{1, 1}, nullptr, nullptr, 0, in.dl};
     narrow.dl_tensor.dtype = {kDLFloat4_e2m1fn, 4, 2};
-    CHECK(tutti::view(narrow).element_bytes() == 1);
+    const tutti::AnyView packed = tutti::view(narrow);
+    CHECK(packed.element_bytes() == 1);
     narrow.dl_tensor.dtype.lanes = 1;
     check_throws<ArgumentError>([&] { tutti::view(narrow); }, {"1 x 4 bits"});
     narrow.flags = DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED;
     CHECK(tutti::view(narrow).element_bytes() == 1);
+    check_throws<ArgumentError>([&] { tutti::copy(comm, packed, narrow); },
+                                {"holds 8-bit float4_e2m1fn, but must hold 4-bit float4_e2m1fn x 2"});
     narrow.version = {2, 0};
     check_throws<ArgumentError>([&] { tutti::view(narrow); }, {"DLPack 2.0"});
   });

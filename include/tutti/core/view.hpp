@@ -63,6 +63,14 @@ struct OwnBufferTraits {
   static constexpr std::size_t size(const HasDataAndSize auto& buffer) { return buffer.size(); }
 };
 
+constexpr void expect_view_of(std::size_t count, const Shape& shape, const Site& site) {
+  if (element_count(shape, site) != count) {
+    refuse(
+        "view", site,
+        {"shape ", to_string(shape), " has ", element_count(shape), " elements, but the buffer has ", count});
+  }
+}
+
 }  // namespace detail
 
 template <detail::Object T, Memory memory>
@@ -73,11 +81,7 @@ template <Buffer T>
   requires detail::Lasting<T> && (!detail::RunTimeTyped<T>)
 constexpr auto view(T&& buffer, const Shape& shape, Site site = Site::current()) {
   if (!detail::is_contiguous(buffer)) detail::refuse("view", site, {detail::strided_buffer});
-  if (element_count(shape, site) != detail::count_of(buffer)) {
-    detail::refuse("view", site,
-                   {"shape ", to_string(shape), " has ", element_count(shape),
-                    " elements, but the buffer has ", detail::count_of(buffer)});
-  }
+  detail::expect_view_of(detail::count_of(buffer), shape, site);
   return View<detail::AccessOf<T>, detail::memory_of<T>()>{detail::data_of(buffer), shape};
 }
 

@@ -54,6 +54,7 @@ struct Description {
   Memory memory = Memory::unknown;
   int device = -1;  ///< or negative if it is not known
   bool writable = true;
+  bool is_blank = false;  ///< it stands for no tensor, and so suits any format
 
   [[nodiscard]] Region region() const { return {data, count * format.bytes}; }
 };
@@ -113,7 +114,7 @@ inline void expect_reachable(const Description& tensor, Memory memory, int devic
 
 inline void expect_output_for(const Description& in, const Description& out, const Objection& object) {
   if (!out.writable) object({"is read-only"});
-  if (!in.format.matches(out.format))
+  if (!in.is_blank && !out.is_blank && !in.format.matches(out.format))
     object({"holds ", out.format.name(), ", but must hold ", in.format.name(), " as the input does"});
 }
 
@@ -145,25 +146,17 @@ Op with_run_time_types(const To& to, Op op, In& in, Out& out) {
   expect_reachable(source, BackendOf<To>::memory, comm.engine().device(), to_input);
   expect_reachable(result, BackendOf<To>::memory, comm.engine().device(), to_output);
   if (op.kind != Kind::send) expect_output_for(source, result, to_output);
-  op.dtype = source.format.dtype;
-  op.element_bytes = source.format.bytes;
+  const Format& format = (source.is_blank ? result : source).format;
+  op.dtype = format.dtype;
+  op.element_bytes = format.bytes;
   op.in = source.region();
   op.out = result.region();
   if (reduces(op.kind)) {
     if (op.dtype == DType::opaque)
-      to_input({"holds ", source.format.name(), ", which can be moved but not reduced"});
+      to_input({"holds ", format.name(), ", which can be moved but not reduced"});
     op.kernel = kernel_at_run_time<To, In, Out>(op.dtype);
   }
   return op;
-}
-
-inline void reshape(Description& tensor, const Shape& shape, const Site& site) {
-  if (element_count(shape, site) != tensor.count) {
-    refuse("view", site,
-           {"shape ", to_string(shape), " has ", element_count(shape), " elements, but the buffer has ",
-            tensor.count});
-  }
-  tensor.shape = shape;
 }
 
 }  // namespace detail
@@ -172,6 +165,7 @@ inline void reshape(Description& tensor, const Shape& shape, const Site& site) {
 /// one of a DLPack tensor, which it has then checked.
 class AnyView {
  public:
+  /// Empty, and of any dtype: for a buffer that only the root uses.
   AnyView() = default;
   explicit AnyView(const detail::Description& tensor) : tensor_{tensor} {}
 
@@ -193,7 +187,7 @@ class AnyView {
     return view.tensor_;
   }
 
-  detail::Description tensor_;
+  detail::Description tensor_{.is_blank = true};
 };
 
 template <>
@@ -209,7 +203,8 @@ AnyView view(const Tensor& tensor, Site site = Site::current()) {
 template <detail::RunTimeTyped Tensor>
 AnyView view(const Tensor& tensor, const Shape& shape, Site site = Site::current()) {
   detail::Description found = detail::describe(tensor, {"tensor", "view", site});
-  detail::reshape(found, shape, site);
+  detail::expect_view_of(found.count, shape, site);
+  found.shape = shape;
   return AnyView{found};
 }
 
@@ -220,7 +215,7 @@ View<T, memory> view(const Tensor& tensor, Site site = Site::current()) {
   using namespace detail;
   const Objection object{"tensor", "view", site};
   const Description found = describe(tensor, object);
-  if (!found.format.matches(format_of<T>))
+  if (!found.is_blank && !found.format.matches(format_of<T>))
     object({"holds ", found.format.name(), ", not ", format_of<T>.name()});
   if (!found.writable && !std::is_const_v<T>)
     object({"is read-only, so its view needs a const element type"});
