@@ -41,7 +41,7 @@ class Communicator {
   [[nodiscard]] const std::string& name() const { return team().name; }
   /// How long it waits for another rank.
   [[nodiscard]] std::chrono::milliseconds timeout() const { return team().timeout; }
-  /// This rank's CUDA device; 0 on `Host`.
+  /// This rank's CUDA device; 0 on `Host` and `Mpi`.
   [[nodiscard]] int device() const { return state().engine().device(); }
 
   /// The `ncclComm_t` or `MPI_Comm` beneath. It stays this object's, and is null once NCCL's communicator has

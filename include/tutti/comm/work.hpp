@@ -44,7 +44,7 @@ class [[nodiscard]] Work {
   explicit Work(std::unique_ptr<detail::Pending, detail::Pending::Retire> pending)
       : pending_{std::move(pending)} {}
 
-  /// Orders the stream that the call started from after it. On `Host`, blocks the thread.
+  /// Orders the stream that the call started from after it. On `Host` and `Mpi`, blocks the thread.
   void wait(Site site = Site::current()) const {
     if (pending_) pending_->order(nullptr, site);
   }

@@ -22,7 +22,7 @@ class [[nodiscard]] Registration {
 
 /// Lets NCCL use a buffer of the caller's directly, in calls on this communicator. It waits for no other
 /// rank, but in any one call either all ranks or none use registered buffers.
-/// It does nothing on `Host`, or with NCCL before 2.19.
+/// It does nothing on `Host` and `Mpi`, or with NCCL before 2.19.
 template <Backend B, ReadableOn<Communicator<B>> T>
   requires detail::Lasting<T>
 Registration register_buffer(const Communicator<B>& comm, T&& buffer, Site site = Site::current()) {

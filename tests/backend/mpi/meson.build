@@ -51,6 +51,7 @@ foreach name, mpi : mpis
   launch = {
     'depends': stand_in,
     'env': quick_start + as_root + {
+      'GLIBC_TUNABLES': 'glibc.malloc.tcache_count=0',  # or what MPI has freed would count as in use
       'TUTTI_TEST_MPIRUN': mpirun.full_path() + ' ' + mpi['flags'],
       'TUTTI_TEST_STAND_IN': stand_in.full_path(),
     },
