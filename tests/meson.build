@@ -85,11 +85,11 @@ if has_cuda
 endif
 
 if get_option('tests') == 'all'
+  subdir('backend/mpi')  # first, since ninja starts in this order and this one takes longest
   subdir('project')
   subdir('bench')
   subdir('tensors/world')
   if has_cuda
     subdir('launch/end_to_end')
   endif
-  subdir('backend/mpi')
 endif
