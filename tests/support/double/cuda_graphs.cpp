@@ -47,7 +47,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatu
                                      const cudaGraphEdgeData** /*edges*/,
 #endif
                                      size_t* /*count*/) {
-  if (const cudaError_t error = cudaStreamIsCapturing(handle, status); error != cudaSuccess) return error;
+  if (const cudaError_t error = ::cudaStreamIsCapturing(handle, status); error != cudaSuccess) return error;
   return cuda_call(__func__, [&] {
     const StreamPtr stream = find_stream(handle);
     if (stream->capture && id != nullptr) *id = stream->capture->id;

@@ -42,7 +42,9 @@ void back_with(int file, const Region& whole) {
 
 }  // namespace
 
-std::byte* doubled::storage_of(const void* pointer, std::size_t bytes) {
+namespace doubled {
+
+std::byte* storage_of(const void* pointer, std::size_t bytes) {
   const std::lock_guard lock{process().mutex};
   const std::optional<Region> region = locate(pointer, bytes);
   if (!region || region->pageable()) violation("a kernel uses memory that no device can reach");
@@ -53,6 +55,8 @@ std::byte* doubled::storage_of(const void* pointer, std::size_t bytes) {
   }
   return region->data();
 }
+
+}  // namespace doubled
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel) {
   return cuda_call(__func__, [&] {
