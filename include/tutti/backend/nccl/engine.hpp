@@ -86,9 +86,10 @@ class Engine {
     const Range range{names_.of(op.kind)};
     record(op, stream);
     verify_launch();
-    const std::string_view what = name_of(op);
-    const Link::Use use{link_, what, op.site};
-    link_.settle(enqueue(op, team(), use.comm, stream), what, op.site);
+    // The call's name is made only if it fails.
+    const Link::Use use{link_, op};
+    if (const ncclResult_t result = enqueue(op, team(), use.comm, stream); result != ncclSuccess) [[unlikely]]
+      link_.settle(result, name_of(op), op.site);
   }
 
   /// Counts, compares and traces `op` as `run` does, but leaves it to `launch` to enqueue it.
@@ -169,7 +170,7 @@ class Engine {
                                         int device, const Settings& settings, const ncclUniqueId& id,
                                         const Site& site);
 
-  void record(const Op& op, cudaStream_t stream) {
+  [[gnu::always_inline]] void record(const Op& op, cudaStream_t stream) {
     const Signature signature{op, team().size};
     const std::uint64_t number = link_.progress.record(signature, op.site);
     note_use_of(stream);

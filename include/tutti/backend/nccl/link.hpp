@@ -33,13 +33,10 @@ class Link {
   /// A scope in which NCCL may be called with `comm`.
   class Use {
    public:
-    Use(Link& link, std::string_view what, const Site& site) : in_call_{link.watchdog.in_call} {
-      in_call_.store(true, std::memory_order_relaxed);
-      comm = link.handle->get();
-      if (link.health.has_failed()) [[unlikely]] {
-        in_call_.store(false, std::memory_order_release);
-        link.health.check(what, site);
-      }
+    Use(Link& link, std::string_view what, const Site& site) : Use{link} { link.health.check(what, site); }
+    Use(Link& link, const Op& op) : Use{link} {
+      if (link.health.has_failed()) [[unlikely]]
+        link.health.check(name_of(op), op.site);
     }
     Use(const Use&) = delete;
     Use& operator=(const Use&) = delete;
@@ -48,6 +45,11 @@ class Link {
     ncclComm_t comm;
 
    private:
+    explicit Use(Link& link) : in_call_{link.watchdog.in_call} {
+      in_call_.store(true, std::memory_order_relaxed);
+      comm = link.handle->get();
+    }
+
     std::atomic<bool>& in_call_;
   };
 
