@@ -61,6 +61,18 @@ inline void end_streaming() {
 #endif
 }
 
+/// Copies one of many short runs of a source that has `available` bytes. It asks for the source ahead of
+/// time, as the processor would within one long copy.
+inline void copy_run(std::byte* to, const std::byte* from, std::size_t bytes, std::size_t available) {
+  constexpr std::size_t ahead = 2048;
+  std::size_t done = 0;
+  for (; bytes <= 2 * ahead && done + line <= bytes && done + ahead < available; done += line) {
+    __builtin_prefetch(from + done + ahead);
+    std::memcpy(to + done, from + done, line);
+  }
+  copy_bytes(to + done, from + done, bytes - done);
+}
+
 /// How stores reach their destination.
 enum class Way { cached, streamed };
 
@@ -114,8 +126,12 @@ class Parts {
     for_each_run(first_part, offset, bytes, [&](std::byte* run, std::size_t done, std::size_t length) {
       for (std::size_t part = 0; part < sources.size(); ++part) {
         std::byte* to = run + part * run_;
-        uncached ? stream_bytes(to, sources[part] + done, length)
-                 : copy_bytes(to, sources[part] + done, length);
+        const std::byte* from = sources[part] + done;
+        if (uncached) {
+          stream_bytes(to, from, length);
+        } else {
+          pitch_ == 0 ? copy_bytes(to, from, length) : copy_run(to, from, length, bytes - done);
+        }
       }
     });
     if (uncached) end_streaming();
