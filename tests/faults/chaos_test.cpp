@@ -103,6 +103,9 @@ class Player {
     for (std::size_t index = 0; index < program_.steps.size(); ++index) {
       Step step = program_.steps[index];
       if (rank_ == mishap_.victim && index == mishap_.step) strike(step);
+      // MPI_Comm_split cannot be given a time limit, so on Mpi the signal comes before a split, not inside
+      // it.
+      if (on_mpi && doomed && index >= mishap_.step && step.calls.empty()) break;
       step.calls.empty() ? split(step) : launch(step);
       // An asynchronous launch stays under way beside the next step.
       while (checked_ + (step.asynchronous ? 1 : 0) < launches_.size()) check(launches_[checked_++]);
