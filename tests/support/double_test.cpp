@@ -1,5 +1,9 @@
 // The double of CUDA is as strict as it claims.
+#include <cuda.h>
+
 #include <tutti/catch2.hpp>
+
+#include <atomic>
 
 #include "double/scenario.hpp"
 
@@ -161,4 +165,71 @@ TEST_CASE("double: a graph replays a forked collective, and outlives no communic
   const std::string report = run(2, replay_then_destroy);
   CHECK(violates(report, "CUDA graph"));
   CHECK(std::ranges::count(report, '\n') == 2);  // One violation and its signal: rank 0 passed.
+}
+
+TEST_CASE("double: each replay records an external event, and keeps the graph's user objects", "[double]") {
+  passes([] {
+    cudaStream_t stream = new_stream();
+    cudaEvent_t event = record(stream);
+    expect(cudaEventRecordWithFlags(event, stream, cudaEventRecordExternal) == cudaErrorIllegalState);
+    ok(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    ok(cudaEventRecordWithFlags(event, stream, cudaEventRecordExternal));
+    cudaStreamCaptureStatus status{};
+    cudaGraph_t growing = nullptr;
+    ok(cudaStreamGetCaptureInfo(stream, &status, nullptr, &growing));
+    static std::atomic<bool> released = false;
+    cudaUserObject_t object = nullptr;
+    ok(cudaUserObjectCreate(
+        &object, nullptr, [](void*) { released = true; }, 2, cudaUserObjectNoDestructorSync));
+    ok(cudaGraphRetainUserObject(growing, object, 1, cudaGraphUserObjectMove));
+    ok(cudaUserObjectRelease(object));
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    ok(cudaStreamEndCapture(stream, &graph));
+    expect(graph == growing);
+    ok(cudaGraphInstantiate(&executable, graph));
+    ok(cudaGraphDestroy(graph));
+
+    Hold hold{stream};
+    ok(cudaEventQuery(event));
+    ok(cudaGraphLaunch(executable, stream));
+    ok(cudaGraphExecDestroy(executable));
+    expect(stuck(stream) && cudaEventQuery(event) == cudaErrorNotReady && !released);
+    hold.release();
+    ok(cudaEventSynchronize(event));
+    while (!released) usleep(1000);
+  });
+}
+
+TEST_CASE("double: most calls create a context, and so does the end of NCCL's group", "[double]") {
+  passes(1, [](const Rank& self) {
+    void* function = nullptr;
+    ok(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function, CUDART_VERSION, cudaEnableDefault));
+    const auto has_context = [&] {
+      CUcontext context = nullptr;
+      expect(reinterpret_cast<decltype(&cuCtxGetCurrent)>(function)(&context) == CUDA_SUCCESS);
+      return context != nullptr;
+    };
+    int number = 0;
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+    ok(cudaGetDevice(&number));
+    ok(cudaGetDeviceCount(&number));
+    ok(cudaThreadExchangeStreamCaptureMode(&mode));
+    expect(!has_context() && doubled::devices_with_context().empty());
+
+    ok(cudaSetDevice(3));
+    ncclComm_t comm = nullptr;
+    ok(ncclCommInitRank(&comm, 1, self.id, 0));
+    int* const value = upload({1, 2});
+    cudaStream_t stream = new_stream();
+    expect(has_context() && doubled::devices_with_context() == std::vector{3});
+    std::thread{[&] {
+      expect(!has_context());
+      ok(ncclGroupStart());
+      ok(ncclSend(value, 1, ncclInt, 0, comm, stream));
+      ok(ncclRecv(value + 1, 1, ncclInt, 0, comm, stream));
+      ok(ncclGroupEnd());
+      expect(has_context() && doubled::devices_with_context() == std::vector{0, 3});
+    }}.join();
+  });
 }

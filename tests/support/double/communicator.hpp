@@ -28,7 +28,8 @@ struct Communicator {
 
   /// Throws unless the communicator can take a call.
   void require_ready() const {
-    if (abort.raised()) throw NcclError{ncclInvalidUsage, "the communicator is being aborted"};
+    if (revoked) throw NcclError{ncclInvalidUsage, "the communicator was revoked"};
+    if (aborting) throw NcclError{ncclInvalidUsage, "the communicator is being aborted"};
     if (error != ncclSuccess) throw NcclError{error, "the communicator has failed"};
     require_argument(!in_progress, "the communicator's previous call is still in progress");
   }
@@ -50,6 +51,8 @@ struct Communicator {
   ncclResult_t error = ncclSuccess;
   bool used = false;
   bool finalized = false;
+  bool revoked = false;
+  bool aborting = false;
   std::uint64_t splits = 0;
   std::uint64_t collectives = 0;
 };

@@ -33,6 +33,11 @@ std::vector<int> stream_priorities() {
   return process().stream_priorities;
 }
 
+std::vector<int> devices_with_context() {
+  const std::lock_guard lock{process().mutex};
+  return {process().contexts.begin(), process().contexts.end()};
+}
+
 Hold::Hold(cudaStream_t stream) {
   const auto lock = enter_runtime("doubled::Hold");
   const StreamPtr held = find_stream(stream);

@@ -46,6 +46,9 @@ std::optional<ncclConfig_t> last_config();
 /// The priority of every stream created so far, oldest first, clamped to the range of -5 to 0.
 std::vector<int> stream_priorities();
 
+/// The devices on which this process has created a context, in ascending order.
+std::vector<int> devices_with_context();
+
 /// What cudaLaunchKernel takes for a kernel. It copies the arguments, and returns what the stream will run.
 using HostKernel = std::function<void()> (*)(dim3 blocks, dim3 threads, void** arguments);
 

@@ -73,22 +73,24 @@ cudaError_t report_version(int* version) {
 
 cudaError_t cudaGetDeviceCount(int* count) {
   if (count != nullptr) *count = 0;
-  return cuda_call(__func__, [&] { output(count) = device_count(); });
+  return call_without_context(__func__, [&] { output(count) = device_count(); });
 }
 
 cudaError_t cudaSetDevice(int device) {
-  return cuda_call(__func__, [&] {
+  return call_without_context(__func__, [&] {
     require_device(device);
     this_thread.device = device;
+    this_thread.has_context = false;
+    bind_context();
   });
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  return cuda_call(__func__, [&] { output(device) = this_thread.device; });
+  return call_without_context(__func__, [&] { output(device) = this_thread.device; });
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
-  return cuda_call(__func__, [&] {
+  return call_without_context(__func__, [&] {
     require_device(device);
     output(value) = attribute_of_every_device(attribute);
   });

@@ -6,13 +6,6 @@ using namespace doubled;
 
 namespace {
 
-struct CapturedGraph {
-  using Handle = cudaGraph_t;
-  static constexpr const char* noun = "graph";
-
-  std::shared_ptr<const Graph> graph;
-};
-
 struct ExecutableGraph {
   using Handle = cudaGraphExec_t;
   static constexpr const char* noun = "executable graph";
@@ -41,7 +34,7 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* 
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatus* status,
-                                     unsigned long long* id, cudaGraph_t* /*graph*/,
+                                     unsigned long long* id, cudaGraph_t* graph,
                                      const cudaGraphNode_t** /*dependencies*/,
 #if CUDART_VERSION >= 13000
                                      const cudaGraphEdgeData** /*edges*/,
@@ -51,6 +44,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatu
   return cuda_call(__func__, [&] {
     const StreamPtr stream = find_stream(handle);
     if (stream->capture && id != nullptr) *id = stream->capture->id;
+    if (stream->capture && graph != nullptr) *graph = stream->capture->handle;
   });
 }
 
@@ -73,16 +67,17 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
     require(capture->mode == cudaStreamCaptureModeRelaxed || capture->thread == std::this_thread::get_id(),
             cudaErrorStreamCaptureWrongThread);
 
-    const bool joined = !capture->invalidated && capture->graph->joins_at(stream->mark().node);
+    const bool spoiled = capture->invalidated;
+    capture->invalidated = spoiled || !capture->graph->joins_at(stream->mark().node);
     stream->leave_capture();
-    require(!capture->invalidated, cudaErrorStreamCaptureInvalidated);
-    require(joined, cudaErrorStreamCaptureUnjoined);
-    *graph = handles<CapturedGraph>().add(std::make_shared<CapturedGraph>(CapturedGraph{capture->graph}));
+    require(!spoiled, cudaErrorStreamCaptureInvalidated);
+    require(!capture->invalidated, cudaErrorStreamCaptureUnjoined);
+    *graph = capture->handle;
   });
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
-  return cuda_call(__func__, [&] { std::swap(output(mode), this_thread.capture_mode); });
+  return call_without_context(__func__, [&] { std::swap(output(mode), this_thread.capture_mode); });
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long flags) {
@@ -93,7 +88,7 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph
                                           unsigned long long /*flags*/) {
   return cuda_call(__func__, [&] {
     require(executable != nullptr && graph != nullptr);
-    const ExecutableGraph instance{handles<CapturedGraph>().find(graph)->graph};
+    const ExecutableGraph instance{handles<Graph>().find(graph)};
     *executable = handles<ExecutableGraph>().add(std::make_shared<ExecutableGraph>(instance));
   });
 }
@@ -112,7 +107,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {
 }
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
-  return cuda_call(__func__, [&] { destroy<CapturedGraph>(graph); });
+  return cuda_call(__func__, [&] { destroy<Graph>(graph); });
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {

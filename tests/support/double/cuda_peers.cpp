@@ -80,14 +80,14 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int device) {
-  return cuda_call(__func__, [&] {
+  return call_without_context(__func__, [&] {
     require_devices({device});
     std::snprintf(id, static_cast<std::size_t>(length), "%d", first_bus() + device);
   });
 }
 
 cudaError_t cudaDeviceGetByPCIBusId(int* device, const char* id) {
-  return cuda_call(__func__, [&] {
+  return call_without_context(__func__, [&] {
     const int ordinal = std::atoi(id) - first_bus();
     require_devices({ordinal});
     output(device) = ordinal;
@@ -95,14 +95,14 @@ cudaError_t cudaDeviceGetByPCIBusId(int* device, const char* id) {
 }
 
 cudaError_t cudaDeviceCanAccessPeer(int* answer, int device, int peer) {
-  return cuda_call(__func__, [&] {
+  return call_without_context(__func__, [&] {
     require_devices({device, peer});
     output(answer) = device != peer ? 1 : 0;
   });
 }
 
 cudaError_t cudaDeviceGetP2PAttribute(int* value, cudaDeviceP2PAttr attribute, int device, int peer) {
-  return cuda_call(__func__, [&] {
+  return call_without_context(__func__, [&] {
     require_devices({device, peer});
     require(device != peer, cudaErrorInvalidDevice);
     if (attribute != cudaDevP2PAttrNativeAtomicSupported)

@@ -27,6 +27,23 @@ TaskPtr observe(cudaEvent_t event) {
 
 cudaError_t status_of(const TaskPtr& task) { return task->done() ? cudaSuccess : cudaErrorNotReady; }
 
+/// An external record is a node of the graph, and records the event anew at each launch.
+void record_event(cudaEvent_t handle, cudaStream_t stream, unsigned flags) {
+  require(flags == cudaEventRecordDefault || flags == cudaEventRecordExternal);
+  const auto event = handles<Event>().find(handle);
+  const StreamPtr source = find_stream(stream);
+  require(event->device == source->device, cudaErrorInvalidResourceHandle);
+  if (flags == cudaEventRecordDefault) {
+    event->recorded = source->mark();
+    return;
+  }
+  require(source->capture != nullptr, cudaErrorIllegalState);
+  const auto launched = [handle](const TaskPtr& task) {
+    handles<Event>().find(handle)->recorded = Mark{task};
+  };
+  source->add_node({.strands = {}, .launched = launched});
+}
+
 }  // namespace
 
 cudaError_t cudaStreamCreate(cudaStream_t* stream) {
@@ -56,7 +73,10 @@ cudaError_t cudaStreamDestroy(cudaStream_t handle) {
     require(handle != cudaStreamLegacy && handle != cudaStreamPerThread, cudaErrorInvalidResourceHandle);
     const StreamPtr stream = handles<Stream>().remove(handle);
     stream->destroyed = true;
-    if (stream->capture && stream->capture->origin == stream.get()) stream->leave_capture();
+    if (stream->capture && stream->capture->origin == stream.get()) {
+      stream->capture->invalidated = true;
+      stream->leave_capture();
+    }
     stream->capture = nullptr;
   });
 }
@@ -80,11 +100,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* argument) {
   return cuda_call(__func__, [&] {
     require(function != nullptr);
-    find_stream(stream)->enqueue([function, argument] {
-      this_thread.in_host_function = true;
-      function(argument);
-      this_thread.in_host_function = false;
-    });
+    find_stream(stream)->enqueue(host_function(function, argument));
   });
 }
 
@@ -100,12 +116,11 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return cuda_call(__func__, [&] {
-    const auto recorder = handles<Event>().find(event);
-    const StreamPtr source = find_stream(stream);
-    require(recorder->device == source->device, cudaErrorInvalidResourceHandle);
-    recorder->recorded = source->mark();
-  });
+  return cuda_call(__func__, [&] { record_event(event, stream, cudaEventRecordDefault); });
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+  return cuda_call(__func__, [&] { record_event(event, stream, flags); });
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {

@@ -9,6 +9,7 @@ TaskPtr Kernel::launch(std::vector<TaskPtr> before) const {
   for (const Work& strand : strands) running.push_back(Task::after(before, strand));
   TaskPtr end = Task::after(strands.empty() ? before : running);
   if (sequence) sequence->last = end;
+  if (launched) launched(end);
   return end;
 }
 
@@ -27,7 +28,7 @@ bool Graph::joins_at(NodeId end) const {
   for (NodeId id = nodes_.size() - 1; id > root; --id) {
     if (precedes_end[id]) {
       for (const NodeId earlier : nodes_[id].before) precedes_end[earlier] = true;
-    } else if (!nodes_[id].kernel.strands.empty()) {
+    } else if (!nodes_[id].kernel.strands.empty() || nodes_[id].kernel.launched) {
       return false;
     }
   }
@@ -42,7 +43,9 @@ TaskPtr Graph::replay(const TaskPtr& start) const {
     for (const NodeId earlier : nodes_[id].before) before.push_back(tasks[earlier]);
     tasks.push_back(nodes_[id].kernel.launch(std::move(before)));
   }
-  return Task::after(tasks);
+  TaskPtr end = Task::after(tasks);
+  if (!retained_.empty()) Task::after({end}, [kept = retained_] {});
+  return end;
 }
 
 }  // namespace doubled

@@ -1,6 +1,8 @@
 // Kernels, and graphs of them that can be replayed.
 #pragma once
 
+#include <driver_types.h>
+
 #include "task.hpp"
 
 namespace doubled {
@@ -17,6 +19,7 @@ struct Sequence {
 struct Kernel {
   std::vector<Work> strands;  ///< run side by side
   std::shared_ptr<Sequence> sequence = nullptr;
+  std::function<void(const TaskPtr&)> launched = {};  ///< is given the result of each launch
 
   /// Starts the strands after `before`. The result is done when they all are.
   TaskPtr launch(std::vector<TaskPtr> before) const;
@@ -24,6 +27,9 @@ struct Kernel {
 
 class Graph : public std::enable_shared_from_this<Graph> {
  public:
+  using Handle = cudaGraph_t;
+  static constexpr const char* noun = "graph";
+
   using NodeId = std::size_t;
   static constexpr NodeId root = 0;
 
@@ -35,6 +41,9 @@ class Graph : public std::enable_shared_from_this<Graph> {
   /// Launches every node, starting after `start`. The result is done when they all are.
   TaskPtr replay(const TaskPtr& start) const;
 
+  /// Keeps `object` for as long as the graph or one of its replays lasts.
+  void retain(std::shared_ptr<const void> object) { retained_.push_back(std::move(object)); }
+
  private:
   struct Node {
     std::vector<NodeId> before;
@@ -42,6 +51,7 @@ class Graph : public std::enable_shared_from_this<Graph> {
   };
 
   std::vector<Node> nodes_{Node{}};  // Each comes after those that it depends on.
+  std::vector<std::shared_ptr<const void>> retained_;
 };
 
 }  // namespace doubled

@@ -60,6 +60,13 @@ ncclResult_t Group::poll(Communicator& comm) {
   return comm.error;
 }
 
+void Group::finish(Communicator& comm) {
+  const std::shared_ptr<Group> group = comm.in_progress;
+  if (!group) return;
+  group->errands_done_->wait();
+  if (comm.in_progress == group) group->settle();
+}
+
 Group::Member* Group::find(const CommunicatorPtr& comm) {
   const auto found = std::ranges::find(members_, comm, &Member::comm);
   return found == members_.end() ? nullptr : &*found;
@@ -93,6 +100,8 @@ ncclResult_t Group::close() {
   if (error_ != ncclSuccess) return settle();
   if (has_calls_) ++process().counters.group_launches;
   start_errands();
+  // NCCL saves the caller's device and sets it again, which creates its context.
+  if (!members_.empty() && members_.front().comm->blocking) bind_context();
   if (!defers()) {
     errands_done_->wait();
     return settle();
@@ -187,8 +196,12 @@ ncclResult_t Group::settle() {
 
 }  // namespace doubled
 
-ncclResult_t ncclGroupStart() {
-  return doubled::nccl_call(__func__, [] { doubled::Group::start(); });
+ncclResult_t pncclGroupStart() {
+  return doubled::nccl_call("ncclGroupStart", [] { doubled::Group::start(); });
 }
 
-ncclResult_t ncclGroupEnd() { return doubled::nccl_call(__func__, doubled::Group::end); }
+ncclResult_t pncclGroupEnd() { return doubled::nccl_call("ncclGroupEnd", doubled::Group::end); }
+
+// Weak as in NCCL, whose profiling interface lets a program define them.
+__attribute__((weak)) ncclResult_t ncclGroupStart() { return pncclGroupStart(); }
+__attribute__((weak)) ncclResult_t ncclGroupEnd() { return pncclGroupEnd(); }

@@ -28,6 +28,9 @@ class Group : public std::enable_shared_from_this<Group> {
   /// ncclCommGetAsyncError: moves the group in progress on `comm` forward, and gives the state.
   static ncclResult_t poll(Communicator& comm);
 
+  /// Waits for the group in progress on `comm`, if any, whose abort flag has been raised.
+  static void finish(Communicator& comm);
+
   /// Makes `comm` part of the group. Throws unless it can take a call.
   void join(const CommunicatorPtr& comm);
 

@@ -8,10 +8,12 @@ double_lib = static_library(
     'collectives.cpp',
     'control.cpp',
     'cuda_devices.cpp',
+    'cuda_driver.cpp',
     'cuda_graphs.cpp',
     'cuda_memory.cpp',
     'cuda_peers.cpp',
     'cuda_streams.cpp',
+    'cuda_user_objects.cpp',
     'fabric.cpp',
     'graph.cpp',
     'group.cpp',
@@ -28,7 +30,7 @@ double_lib = static_library(
     'transfers.cpp',
   ),
   dependencies: double_needs,
-  override_options: ['unity=on', 'unity_size=32'],  # most of each file's time goes to the same headers
+  override_options: ['unity=on', 'unity_size=64'],  # most of each file's time goes to the same headers
 )
 
 double_dep = declare_dependency(link_with: double_lib, dependencies: double_needs)

@@ -79,13 +79,31 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
     const CommunicatorPtr comm = find_communicator(handle);
     if (comm->error != ncclSuccess)
       violation("a communicator that has failed must be aborted, not destroyed");
-    if (comm->abort.raised()) violation("the communicator is being aborted");
-    comm->require_ready();
+    if (comm->aborting) violation("the communicator is being aborted");
+    if (!comm->revoked) comm->require_ready();
     group.at_end([comm, handle] {
       if (const char* const what = lasting_obstacle(*comm))
         violation(std::string{"the communicator has "} + what);
       discard(handle);
     });
+  });
+}
+
+// Ends the communicator's calls and kernels at once. The group's end waits for the kernels to leave their
+// streams.
+ncclResult_t ncclCommRevoke(ncclComm_t handle, int flags) {
+  return nccl_call(__func__, [&] {
+    if (handle == nullptr) return ncclSuccess;
+    require_version(NCCL_VERSION(2, 28, 7));
+    const CommunicatorPtr comm = find_communicator(handle);
+    require_argument(flags == NCCL_REVOKE_DEFAULT, "invalid flags");
+    require_argument(!comm->revoked && !comm->aborting && !comm->finalized,
+                     "the communicator is already ending");
+    comm->revoked = true;
+    comm->abort.raise();
+    Group::finish(*comm);
+    Group::start().at_end([comm] { Task::after({comm->sequence->last})->wait(); });
+    return Group::end();
   });
 }
 
@@ -95,7 +113,7 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
   return grouped_call(__func__, [&](Group& group) {
     if (handle == nullptr) return;
     const CommunicatorPtr comm = find_communicator(handle);
-    if (comm->abort.raised()) violation("the communicator is already being aborted");
+    if (std::exchange(comm->aborting, true)) violation("the communicator is already being aborted");
     comm->abort.raise();
     group.at_end([comm, handle] {
       if (const char* const what = lasting_obstacle(*comm)) {

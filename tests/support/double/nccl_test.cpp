@@ -294,3 +294,26 @@ TEST_CASE("double: aborted inits and splits leave no descriptor or thread behind
     while (entries("/proc/self/task") > 1) usleep(1000);
   });
 }
+
+TEST_CASE("double: a revoke ends another thread's init or split, and frees nothing", "[double]") {
+  const auto revoke_beneath = [](ncclComm_t& comm, const std::function<ncclResult_t()>& call) {
+    std::thread caller{[&] { expect(call() != ncclSuccess); }};
+    do usleep(30'000);
+    while (doubled::live().communicators == 0);
+    ok(ncclGroupStart());
+    ok(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+    caller.join();
+    ok(ncclGroupEnd());
+    expect(sum(upload({1}), comm) == ncclInvalidUsage);
+    ok(ncclCommAbort(comm));
+  };
+  passes(1, [&](const Rank& self) {
+    ncclComm_t comm = nullptr;
+    revoke_beneath(comm, [&] { return ncclCommInitRankConfig(&comm, 2, self.id, 0, nullptr); });
+  });
+  passes(2, [&](const Rank& self) {
+    ncclComm_t comm = self.connect();
+    ncclComm_t child = nullptr;
+    if (self.rank == 0) revoke_beneath(comm, [&] { return ncclCommSplit(comm, 0, 0, &child, nullptr); });
+  });
+}

@@ -10,7 +10,9 @@
 #include <cstdint>
 #include <initializer_list>
 #include <mutex>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "counters.hpp"
@@ -30,6 +32,7 @@ struct Process {
   std::condition_variable changed;
   Counters counters;
   std::vector<int> stream_priorities;
+  std::set<int> contexts;  ///< the devices that have one
   std::atomic<bool> unloaded = false;
 };
 inline Process& process() { return immortal<Process>(); }
@@ -38,11 +41,17 @@ inline Process& process() { return immortal<Process>(); }
 struct ThisThread {
   const char* call = "work on a stream";
   int device = 0;
+  bool has_context = false;
   cudaError_t last_error = cudaSuccess;
   cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
   bool in_host_function = false;
 };
 inline thread_local ThisThread this_thread;
+
+/// Makes the context of this thread's device current, and creates it if need be.
+inline void bind_context() {
+  if (!std::exchange(this_thread.has_context, true)) process().contexts.insert(this_thread.device);
+}
 
 /// A failure that the real runtime reports. The entry point returns its code.
 struct CudaError {

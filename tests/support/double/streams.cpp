@@ -79,13 +79,11 @@ void Stream::wait_in_capture(const Mark& point) {
 }
 
 void Stream::enqueue(Work work) {
-  const Mark before = mark();
-  if (capture) {
-    last_node_ = capture->graph->add({before.node}, Kernel{{std::move(work)}});
-  } else {
-    last_ = Task::after({before.task}, std::move(work));
-  }
+  if (capture) return add_node(Kernel{{std::move(work)}});
+  last_ = Task::after({mark().task}, std::move(work));
 }
+
+void Stream::add_node(Kernel kernel) { last_node_ = capture->graph->add({mark().node}, std::move(kernel)); }
 
 TaskPtr Stream::pending() {
   if (capture) capture->invalidate(cudaErrorStreamCaptureUnsupported);
@@ -94,6 +92,7 @@ TaskPtr Stream::pending() {
 
 void Stream::leave_capture() {
   const std::shared_ptr<Capture> ended = capture;
+  if (ended->invalidated) handles<Graph>().remove(ended->handle);
   for (const StreamPtr& stream : all_streams()) {
     if (stream->capture != ended) continue;
     stream->capture = nullptr;

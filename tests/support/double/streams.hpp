@@ -19,6 +19,7 @@ struct Capture {
   cudaStreamCaptureMode mode;
   std::thread::id thread = std::this_thread::get_id();
   std::shared_ptr<Graph> graph = std::make_shared<Graph>();
+  cudaGraph_t handle = handles<Graph>().add(graph);
   bool invalidated = false;
   static inline unsigned long long begun = 0;
   unsigned long long id = ++begun;
@@ -66,10 +67,13 @@ class Stream {
 
   void enqueue(Work work);
 
+  /// Adds a node to this stream's capture.
+  void add_node(Kernel kernel);
+
   /// What the host waits for when it synchronises with this stream.
   TaskPtr pending();
 
-  /// Ends this stream's part in a capture, and that of all others.
+  /// Ends this stream's part in a capture, and that of all others. A spoiled capture's graph goes too.
   void leave_capture();
 
   /// The capture that makes this stream unusable, if it is the legacy one.
