@@ -30,58 +30,96 @@ quickly = ['optimization=0']
 # Joins a program's files into one, as in custom_target(input: files, output: 'name.cpp', kwargs: batch).
 batch = {'command': [find_program('support/batch.py'), '@OUTPUT@', '@INPUT@']}
 
-# The suite `world` installs and compiles much, so it runs only when asked for: meson test --suite world.
-# Its programs say `build_by_default: false`.
-add_test_setup('default', exclude_suites: 'world', is_default: true)
+# Two suites run only when asked for, and their programs say `build_by_default: false`. `world` has the slow tests, and
+# `file` has each test file again as a program of its own.
+add_test_setup('default', exclude_suites: ['world', 'file'], is_default: true)
+add_test_setup('any')
 
-# Each folder adds its files to these lists.
+# Each folder adds its files to these lists, or to suite_sources: the one suite, which is compiled for each back end.
 unit_sources = []  # need no back end, or only Host
 unit_libraries = []
-optimised_sources = files('support/suite.cpp', 'support/harness_test.cpp')  # all that call init<Host>
-suite_sources = []  # the one suite, compiled for each back end
+optimised_sources = files('support/harness_test.cpp')  # with suite.cpp, all that call init<Host>
 double_sources = []  # look into the double of CUDA and NCCL
 gpu_sources = []  # particular to Nccl, and run on the double and on real GPUs alike
-foreach folder : ['core', 'sharding', 'launch', 'comm', 'memory', 'collectives', 'tensors', 'parallel', 'checkpoint', 'backend', 'faults']
-  subdir(folder)
+
+# The suite's translation units. Each further one instantiates the back end again, which takes some 8 s for each back end.
+suite_units = {}
+whole_suite = []
+foreach unit, folders : {
+  'comm': ['core', 'sharding', 'launch', 'comm', 'memory', 'backend', 'faults'],
+  'collectives': ['collectives', 'tensors'],
+  'parallel': ['parallel', 'checkpoint'],
+}
+  suite_sources = []
+  foreach folder : folders
+    subdir(folder)
+  endforeach
+  suite_units += {unit: suite_sources}
+  whole_suite += suite_sources
 endforeach
+suite_start = files('support/suite.cpp')
 
 test_options = {'workdir': top, 'timeout': 600, 'priority': 1}  # the long ones start first
 
+# For each back end: its test files, how to compile one, and for each leg what to link it with and how to run it.
+back_ends = {}
+
+host_units = [custom_target(input: unit_sources, output: 'host_own.cpp', kwargs: batch)]
+foreach unit, sources : suite_units
+  host_units += custom_target(input: sources, output: 'host_' + unit + '.cpp', kwargs: batch)
+endforeach
 host_start = static_library(
   'host_start',
-  custom_target(input: optimised_sources, output: 'host_start.cpp', kwargs: batch),
+  custom_target(input: suite_start + optimised_sources, output: 'host_start.cpp', kwargs: batch),
   dependencies: support_dep,
 )
+host_dep = declare_dependency(link_with: unit_libraries)
 host_tests = executable(
   'host_tests',
-  custom_target(input: unit_sources + suite_sources, output: 'host_tests.cpp', kwargs: batch),
+  host_units,
   link_whole: host_start,
-  link_with: unit_libraries,
-  dependencies: support_dep,
+  dependencies: [support_dep, host_dep],
   override_options: quickly,
 )
-test('host', host_tests, depends: tutti_run, env: {'TUTTI_RUN': tutti_run.full_path()}, kwargs: test_options)
+host_run = {'depends': tutti_run, 'env': {'TUTTI_RUN': tutti_run.full_path()}}
+test('host', host_tests, kwargs: test_options + host_run)
+back_ends += {
+  'host': {
+    'sources': unit_sources + optimised_sources + whole_suite,
+    'dependency': support_dep,
+    'legs': {'host': {'link': host_dep, 'run': host_run}},
+  },
+}
 
 if has_cuda
   subdir('support/double')
   on_nccl = declare_dependency(compile_args: '-DSUITE_ON_NCCL', dependencies: [support_dep, cuda_headers_dep])
-  nccl_suite = static_library(
-    'nccl_suite',
-    custom_target(input: [suite_sources, gpu_sources, 'support/suite.cpp'], output: 'nccl_suite.cpp', kwargs: batch),
-    dependencies: on_nccl,
-    override_options: quickly,
-  )
-  # The same objects are linked twice: with the double, and with the real libraries.
+  host_kernel = declare_dependency(include_directories: 'support/variants/host-kernel')
+  nccl_units = []
+  foreach unit, sources : suite_units
+    nccl_units += custom_target(
+      input: sources + (unit == 'comm' ? gpu_sources + suite_start : []),
+      output: 'nccl_' + unit + '.cpp',
+      kwargs: batch,
+    )
+  endforeach
+  # The same objects are linked with the double, and with the real libraries.
+  nccl_suite = static_library('nccl_suite', nccl_units, dependencies: on_nccl, override_options: quickly)
   nccl_double_tests = executable(
     'nccl_double_tests',
     custom_target(input: double_sources + double_tests, output: 'nccl_double_tests.cpp', kwargs: batch),
-    include_directories: 'support/variants/host-kernel',
     link_whole: nccl_suite,
-    dependencies: [on_nccl, double_dep],
+    dependencies: [host_kernel, on_nccl, double_dep],
     override_options: quickly,
   )
   test('nccl-double', nccl_double_tests, kwargs: test_options)
   nccl_tests = executable('nccl_tests', link_whole: nccl_suite, dependencies: [on_nccl, tutti_nccl_dep])
+
+  double_leg = {'nccl-double': {'link': double_dep, 'run': {}}}
+  back_ends += {
+    'nccl': {'sources': whole_suite + gpu_sources, 'dependency': on_nccl, 'legs': double_leg},
+    'double': {'sources': double_sources + double_tests, 'dependency': [host_kernel, on_nccl], 'legs': double_leg},
+  }
 endif
 
 if get_option('tests') == 'all'
@@ -92,4 +130,5 @@ if get_option('tests') == 'all'
   if has_cuda
     subdir('launch/end_to_end')
   endif
+  subdir('files')
 endif

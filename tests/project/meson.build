@@ -22,8 +22,9 @@ if has_cuda
     include_directories: '../support/variants/nccl-2.18',
     dependencies: [on_nccl, double_dep],
     override_options: quickly,
+    build_by_default: false,
   )
-  test('nccl-2.18', oldest_nccl_tests, env: {'TUTTI_DOUBLE_NCCL_VERSION': '21805'}, kwargs: test_options)
+  test('nccl-2.18', oldest_nccl_tests, env: {'TUTTI_DOUBLE_NCCL_VERSION': '21805'}, suite: 'world', kwargs: test_options)
 
   dropped_wait_tests = executable(
     'dropped_wait_tests',
@@ -31,8 +32,9 @@ if has_cuda
     cpp_args: ['-include', top / 'tests/support/variants/drop_wait.hpp'],
     dependencies: [on_nccl, double_dep],
     override_options: quickly,
+    build_by_default: false,
   )
-  test('teeth', python, args: [files('teeth.py'), dropped_wait_tests], kwargs: test_options)
+  test('teeth', python, args: [files('teeth.py'), dropped_wait_tests], suite: 'world', kwargs: test_options)
 endif
 
 test('find-nccl', python, args: [files('find_nccl.py'), cpp.cmd_array()], workdir: top)

@@ -10,26 +10,28 @@ quick_start = {
 }
 as_root = {'OMPI_ALLOW_RUN_AS_ROOT': '1', 'OMPI_ALLOW_RUN_AS_ROOT_CONFIRM': '1'}
 stand_in = executable('stand_in', '../../support/stand_in.cpp', override_options: quickly)
-own_sources = files('mpi_test.cpp', '../../support/suite.cpp')
+own_sources = files('mpi_test.cpp')
 
 mpis = {
   'openmpi': {
     'dependency': openmpi_dep,
     'flags': '--oversubscribe --bind-to none --mca orte_allowed_exit_without_sync 1',
-    'sources': suite_sources,
+    'units': suite_units,
     'suite': [],
   },
   'mpich': {
     'dependency': dependency('mpich', required: false, include_type: 'system'),
     'flags': '-disable-auto-cleanup',
     # What reaches MPI in a way of its own. The rest of the suite is built on these calls.
-    'sources': files(
-      '../../collectives/moves_test.cpp',
-      '../../comm/communicator_test.cpp',
-      '../../comm/group_test.cpp',
-      '../../faults/mismatches_test.cpp',
-      '../../faults/missing_ranks_test.cpp',
-    ),
+    'units': {
+      'comm': files(
+        '../../collectives/moves_test.cpp',
+        '../../comm/communicator_test.cpp',
+        '../../comm/group_test.cpp',
+        '../../faults/mismatches_test.cpp',
+        '../../faults/missing_ranks_test.cpp',
+      ),
+    },
     'suite': 'world',
   },
 }
@@ -40,14 +42,16 @@ foreach name, mpi : mpis
     continue
   endif
   in_full = name == 'openmpi'
-  program = executable(
-    name + '_tests',
-    custom_target(input: mpi['sources'] + own_sources, output: name + '_tests.cpp', kwargs: batch),
-    cpp_args: '-DSUITE_ON_MPI',
-    dependencies: [support_dep, mpi['dependency']],
-    override_options: quickly,
-    build_by_default: in_full,
-  )
+  on_mpi = declare_dependency(compile_args: '-DSUITE_ON_MPI', dependencies: [support_dep, mpi['dependency']])
+  units = []
+  foreach unit, sources : mpi['units']
+    units += custom_target(
+      input: sources + (unit == 'comm' ? own_sources + suite_start : []),
+      output: '@0@_@1@.cpp'.format(name, unit),
+      kwargs: batch,
+    )
+  endforeach
+  program = executable(name + '_tests', units, dependencies: on_mpi, override_options: quickly, build_by_default: in_full)
   launch = {
     'depends': stand_in,
     'env': quick_start + as_root + {
@@ -62,6 +66,7 @@ foreach name, mpi : mpis
   plain = {'dependencies': [tutti_dep, mpi['dependency']], 'build_by_default': false}
   executable('mpi_bench_' + name, '../../bench/mpi_bench.cpp', kwargs: plain)
   if in_full
+    back_ends += {'mpi': {'sources': whole_suite + own_sources, 'dependency': on_mpi, 'legs': {name: {'link': [], 'run': launch}}}}
     test('mpi-huge', program, args: '[huge]', suite: 'world', kwargs: test_options + launch)
     example = executable('with_mpi', top / 'examples/with_mpi.cpp', override_options: quickly, kwargs: plain)
     test('mpi-launchers', find_program('launchers.sh'), args: [example, tutti_run], env: as_root, suite: 'world', timeout: 120)

@@ -1,0 +1,22 @@
+# Each test file as a program of its own on each of its legs, named as in faults/mismatches@host.
+foreach back_end, parts : back_ends
+  compile = {'dependencies': parts['dependency'], 'override_options': quickly, 'build_by_default': false}
+  # An archive, so that a file which does not use it does not link it.
+  start = static_library('start.' + back_end, suite_start, kwargs: compile)
+  foreach source : parts['sources']
+    folder = fs.name(fs.parent(source))
+    name = (folder == '..' ? '' : folder) / fs.stem(source).replace('_test', '')
+    optimise = source in optimised_sources ? {'override_options': []} : {}
+    object = static_library(name.underscorify() + '.' + back_end, source, kwargs: compile + optimise)
+    foreach leg, way : parts['legs']
+      program = executable(
+        name.underscorify() + '.' + leg,
+        link_whole: object,
+        link_with: start,
+        dependencies: [parts['dependency'], way['link']],
+        build_by_default: false,
+      )
+      test(name + '@' + leg, program, suite: 'file', kwargs: test_options + way['run'])
+    endforeach
+  endforeach
+endforeach
