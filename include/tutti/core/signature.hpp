@@ -26,11 +26,17 @@ struct Signature {
         // Only a scatter's root knows how its input is cut.
         rows{op.kind == Kind::scatter ? 0 : (op.in.rows - 1) << 32 ^ (op.out.rows - 1)} {}
 
-  [[nodiscard]] Kind kind() const { return static_cast<Kind>(call & 0xFF); }
+  [[nodiscard]] Kind kind() const { return static_cast<Kind>(call & 0xFF & ~followed_bit); }
   [[nodiscard]] Origin origin() const { return static_cast<Origin>(call >> 8 & 0xFF); }
   [[nodiscard]] Reduction reduction() const { return static_cast<Reduction>(call >> 16 & 0xFF); }
   [[nodiscard]] DType dtype() const { return static_cast<DType>(call >> 24 & 0xFF); }
   [[nodiscard]] int root() const { return static_cast<int>(call >> 32); }
+
+  /// Whether the launch has a later collective on this communicator. NCCL needs all ranks to group alike.
+  [[nodiscard]] bool is_followed() const { return (call & followed_bit) != 0; }
+  [[nodiscard]] Signature followed(bool by_more) const {
+    return {by_more ? call | followed_bit : call & ~followed_bit, bytes, rows};
+  }
 
   /// What a send and its recv have in common.
   [[nodiscard]] Signature payload() const { return {call & 0xFFFF'FF00, bytes, 0}; }
@@ -43,6 +49,8 @@ struct Signature {
   friend bool operator==(const Signature&, const Signature&) = default;
 
  private:
+  static constexpr std::uint64_t followed_bit = 0x80;  // in the kind's byte
+
   /// Only what has a dtype is reduced, so the reduction and the size of anything else share a byte.
   static std::uint64_t detail_of(const Op& op) {
     return op.dtype == DType::opaque ? std::min<std::uint64_t>(op.element_bytes, 255)
@@ -67,6 +75,7 @@ struct Signature {
   if (has_root(kind)) append(out, {" with root ", signature.root()});
   if (is_transfer(kind)) append(out, {kind == Kind::send ? " to rank " : " from rank ", signature.root()});
   if (signature.origin() != Origin::itself) append(out, {" (for ", name_of(signature.origin()), ")"});
+  if (signature.is_followed()) out += ", followed by more calls in its Group";
   return out;
 }
 
