@@ -93,6 +93,7 @@ back_ends += {
 
 if has_cuda
   subdir('support/double')
+  subdir('support/simulator')
   on_nccl = declare_dependency(compile_args: '-DSUITE_ON_NCCL', dependencies: [support_dep, cuda_headers_dep])
   host_kernel = declare_dependency(include_directories: 'support/variants/host-kernel')
   nccl_units = []
@@ -114,6 +115,7 @@ if has_cuda
   )
   test('nccl-double', nccl_double_tests, kwargs: test_options)
   nccl_tests = executable('nccl_tests', link_whole: nccl_suite, dependencies: [on_nccl, tutti_nccl_dep])
+  subdir('simulated')
 
   double_leg = {'nccl-double': {'link': double_dep, 'run': {}}}
   back_ends += {
