@@ -1,0 +1,136 @@
+"""The steps, the most informative first. Each is a list of cases, and a case is one command."""
+
+import re
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import machine
+
+LISTING = "listing the tests"
+COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "symmetric"]
+
+
+@dataclass(frozen=True)
+class Kit:
+    folder: Path
+    gpus: int
+    simulated: bool
+    environment: dict[str, str]
+
+    def program(self, name: str) -> str:
+        return str(self.folder / name)
+
+    def launch(self, ranks: int, name: str) -> list[str]:
+        return [self.program("tutti-run"), "--no-label", "-n", str(ranks), self.program(name)]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+    skip: str = ""  # why it cannot run here
+    skip_if_it_says: str = ""  # in a failure, this shows that the machine cannot run it
+    fails_if_it_says: str = ""  # Catch2 2 succeeds when it has run nothing
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    seconds: int
+    what: str
+    cases: Callable[[Kit], list[Case]]
+    concurrent: bool = False  # whether its cases may run at the same time
+
+
+def suite_cases(kit: Kit, *filters: str) -> list[Case]:
+    """The suite's tests that match any of Catch2's filters. If there are none, a case that fails and shows why."""
+    program = kit.program("nccl_tests")
+    names: list[str] = []
+    for spec in filters:
+        # The first is Catch2 2's option, and the second Catch2 3's.
+        for option in (["--list-test-names-only"], ["--list-tests", "--verbosity", "quiet"]):
+            command = [program, "--filenames-as-tags", spec, *option]
+            try:
+                listed = subprocess.run(
+                    command, env=kit.environment, capture_output=True, text=True, timeout=20, check=False
+                )
+            except (OSError, subprocess.TimeoutExpired) as error:
+                return [failing_case(str(error))]
+            if listed.returncode == 77 and not listed.stdout:
+                return [Case(LISTING, [], skip=" ".join(listed.stderr.split()))]
+            if listed.stdout.strip():
+                names += listed.stdout.splitlines()
+                break
+        else:
+            return [failing_case(f"No test was listed for {spec}.\n{listed.stderr}")]
+    return [
+        Case(name, [program, re.sub(r'([\\,\[\]~"*])', r"\\\1", name)], fails_if_it_says="No test cases matched")
+        for name in dict.fromkeys(names)
+    ]
+
+
+def failing_case(message: str) -> Case:
+    return Case(LISTING, ["sh", "-c", 'echo "$0"; exit 1', message])
+
+
+def spread(cases: list[Case]) -> list[Case]:
+    """Neighbouring tests are alike, so a step that runs out of time has learnt more from every fourth."""
+    return [case for first in range(4) for case in cases[first::4]]
+
+
+def unless_simulated(kit: Kit, reason: str) -> str:
+    return reason if kit.simulated else ""
+
+
+def smoke(kit: Kit) -> list[Case]:
+    no_driver = unless_simulated(kit, "it needs NVIDIA's driver")
+    return [
+        Case("the GPUs", ["nvidia-smi"], skip=no_driver),
+        Case("the libraries", ["ldd", kit.program("nccl_tests")]),
+        Case("the demo", kit.launch(kit.gpus, "mlp_gpu"), {"NCCL_DEBUG": "INFO"}),
+        Case("tutti-run --check", [kit.program("tutti-run"), "--check"], skip=no_driver),
+    ]
+
+
+def fast_path(kit: Kit) -> list[Case]:
+    command = [kit.program("fast_path_test"), str(kit.gpus)]
+    return [Case("the kernel and its calls", command, skip=unless_simulated(kit, "the simulated GPU runs no kernels"))]
+
+
+def sanitize(kit: Kit) -> list[Case]:
+    sanitizer = machine.find_sanitizer()
+    if kit.simulated or not sanitizer:
+        reason = unless_simulated(kit, "the simulated GPU runs no kernels") or "it is not installed"
+        return [Case("compute-sanitizer", [], skip=reason)]
+    prefix = [sanitizer, "--target-processes", "all", "--report-api-errors", "no", "--error-exitcode", "1"]
+    cases = [Case("the demo", kit.launch(kit.gpus, "mlp_gpu")), *suite_cases(kit, "[teeth]")]
+    return [replace(case, command=prefix + case.command, skip_if_it_says="Device not supported") for case in cases]
+
+
+def bench(kit: Kit) -> list[Case]:
+    """Ranks that share a card take turns on it and talk over loopback, so long runs would measure nothing more."""
+    options = [] if kit.gpus > 1 else ["--sizes", "8,64K,1M", "--rounds", "1" if kit.simulated else "3"]
+    command = [*kit.launch(max(kit.gpus, 2), "nccl_bench"), *options, "--collectives"]
+    return [Case(name, [*command, name]) for name in COLLECTIVES]
+
+
+STEPS = [
+    Step("smoke", 60, "the machine, and the demo", smoke),
+    Step(
+        "contact",
+        180,
+        "graph capture, and the first contact between ranks",
+        lambda kit: suite_cases(kit, "[#graphs_test]~[.]", "[first-contact]~[.]"),
+        concurrent=True,
+    ),
+    Step("fast", 120, "the fast path", fast_path),
+    Step(
+        "core", 480, "the suite without faults", lambda kit: spread(suite_cases(kit, "~[faults]~[.]")), concurrent=True
+    ),
+    Step("sanitize", 150, "the demo and the tests of stream order, under compute-sanitizer", sanitize),
+    Step("bench", 120, "the benchmark", bench),
+    Step("faults", 330, "the suite's faults", lambda kit: spread(suite_cases(kit, "[faults]~[.]")), concurrent=True),
+]
