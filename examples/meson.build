@@ -18,7 +18,7 @@ if has_cuda and get_option('tests') == 'all'
     endif
     nvcc_compile = [nvcc, nvcc_flags, '-Xcompiler=-fPIC', '-x', 'cu', '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@']
     mlp_object = custom_target(input: 'mlp.cpp', output: 'mlp_gpu.o', depfile: 'mlp_gpu.d', command: [nvcc_compile, '-O2'])
-    executable('mlp_gpu', mlp_object, dependencies: tutti_nccl_dep, link_language: 'cpp')
+    mlp_gpu = executable('mlp_gpu', mlp_object, dependencies: tutti_nccl_dep, link_language: 'cpp', build_by_default: false)
   endif
 endif
 

@@ -1,5 +1,6 @@
 // A transformer's gated MLP block, tensor-parallel, checked against the unsharded computation.
-// Compiled by nvcc it runs on GPUs, and by a host compiler on Host. Start it with tutti-run.
+// Compiled by nvcc it runs on GPUs, by `./run simulate` on simulated GPUs, and by a host compiler on Host.
+// Start it with tutti-run.
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -8,22 +9,25 @@
 #include <vector>
 
 #ifdef __CUDACC__
-#include <thrust/device_vector.h>
 #include <thrust/execution_policy.h>
 #include <thrust/tabulate.h>
-
-#include <tutti/nccl.hpp>
 #define ANYWHERE __host__ __device__
+#else
+#define ANYWHERE
+#endif
+
+#if defined(__CUDACC__) || defined(TUTTI_SIMULATE)
+#include <tutti/nccl.hpp>
 using Backend = tutti::Nccl;
-using Vector = thrust::device_vector<float>;
 #else
 #include <tutti/tutti.hpp>
-#define ANYWHERE
 using Backend = tutti::Host;
-using Vector = std::vector<float>;
 #endif
 
 namespace mlp {
+
+using World = tutti::Communicator<Backend>;
+using Tensor = tutti::ArrayOn<float, Backend>;
 
 constexpr int tokens = 64;
 constexpr int hidden = 512;
@@ -60,21 +64,44 @@ struct Down {
   }
 };
 
+Tensor upload(const World& world, const std::vector<float>& values) {
+  Tensor tensor = tutti::allocate<float>(world, values.size());
+  tutti::copy(world, values, tensor);
+  return tensor;
+}
+
+std::vector<float> download(const World& world, const tutti::Buffer auto& tensor) {
+  std::vector<float> values(tensor.size());
+  tutti::copy(world, tensor, values);
+  return values;
+}
+
+/// Sets each element of `out` to what an `Element` of the two inputs gives for its index.
 template <std::invocable<int> Element>
-void compute(tutti::View<float, Backend::memory> out, Element element) {
+void compute([[maybe_unused]] const World& world, tutti::View<float, Backend::memory> out,
+             const tutti::Buffer auto& left, const Tensor& right, int width) {
 #ifdef __CUDACC__
-  thrust::tabulate(thrust::device, out.begin(), out.end(), element);
+  thrust::tabulate(thrust::device, out.begin(), out.end(), Element{left.data(), right.data(), width});
+#elif defined(TUTTI_SIMULATE)
+  // A simulated GPU runs no kernels, and the host cannot touch its memory.
+  const std::vector<float> left_values = download(world, left), right_values = download(world, right);
+  const Element element{left_values.data(), right_values.data(), width};
+  std::vector<float> values(out.size());
+  for (int index = 0; float& value : values) value = element(index++);
+  tutti::copy(world, values, out);
 #else
+  const Element element{left.data(), right.data(), width};
   for (int index = 0; float& value : out) value = element(index++);
 #endif
 }
 
 /// The block with `width` of the inner features. With all of them it is the whole block; with fewer, one term
 /// of a sum.
-void forward(const Vector& x, const Vector& gate_up, const Vector& down, int width, Vector& y) {
+void forward(const World& world, const Tensor& x, const Tensor& gate_up, const Tensor& down, int width,
+             Tensor& y) {
   const auto gated = tutti::MemoryBuffer<Backend>::instance().get<float>("gated", {tokens, width});
-  compute(gated, Gated{tutti::view(x).data(), tutti::view(gate_up).data(), width});
-  compute(tutti::view(y), Down{gated.data(), tutti::view(down).data(), width});
+  compute<Gated>(world, gated, x, gate_up, width);
+  compute<Down>(world, tutti::view(y), gated, down, width);
 }
 
 std::vector<float> random_values(std::size_t count, float deviation, unsigned seed) {
@@ -85,16 +112,15 @@ std::vector<float> random_values(std::size_t count, float deviation, unsigned se
   return values;
 }
 
-Vector shard(const tutti::Communicator<Backend>& world, const tutti::ShardedInfo& info,
-             const std::vector<float>& whole) {
-  Vector part(tutti::element_count(info.local_shape));
+Tensor shard(const World& world, const tutti::ShardedInfo& info, const std::vector<float>& whole) {
+  Tensor part = tutti::allocate<float>(world, info.local_shape);
   tutti::extract_shard(world, info, whole, part);
   return part;
 }
 
 /// The slowest rank's milliseconds for a step.
 template <std::invocable Step>
-double time(const tutti::Communicator<Backend>& world, Step step) {
+double time(const World& world, Step step) {
   tutti::barrier(world);
   const auto start = std::chrono::steady_clock::now();
   step();
@@ -106,23 +132,25 @@ double time(const tutti::Communicator<Backend>& world, Step step) {
 
 int run() {
   const auto world = tutti::init<Backend>();
-  const Vector x = random_values(tokens * hidden, 1, 1);
+  const Tensor x = upload(world, random_values(tokens * hidden, 1, 1));
   const std::vector<float> gate_up = random_values(2 * inner * hidden, 0.05F, 2);
   const std::vector<float> down = random_values(hidden * inner, 0.05F, 3);
 
   const auto down_info = tutti::shard_of(down_split, {hidden, inner}, world.rank(), world.size());
   const auto width = static_cast<int>(down_info.local_shape[1]);
-  const Vector own_gate_up =
+  const Tensor own_gate_up =
       shard(world, tutti::shard_of(gate_up_split, {2 * inner, hidden}, world.rank(), world.size()), gate_up);
-  const Vector own_down = shard(world, down_info, down);
+  const Tensor own_down = shard(world, down_info, down);
 
-  Vector y(tokens * hidden);
+  Tensor y = upload(world, std::vector<float>(tokens * hidden));
   tutti::all_reduce(world, y);  // the first call connects the ranks
-  const double compute_ms = time(world, [&] { forward(x, own_gate_up, own_down, width, y); });
+  const double compute_ms = time(world, [&] { forward(world, x, own_gate_up, own_down, width, y); });
   const double reduce_ms = time(world, [&] { tutti::all_reduce(world, y); });
 
   // Statistics of the shards, as a trainer would log them, in one launch.
-  Vector features(1, static_cast<float>(width)), narrowest = features, widest = features;
+  const std::vector<float> own_width{static_cast<float>(width)};
+  Tensor features = upload(world, own_width), narrowest = upload(world, own_width),
+         widest = upload(world, own_width);
   const double group_ms = time(world, [&] {
     tutti::Group group{world};
     tutti::all_reduce(group, features);
@@ -130,27 +158,27 @@ int run() {
     tutti::all_reduce(group, widest, tutti::max);
   });
 
-  Vector unsharded(y.size());
-  const Vector whole_gate_up(gate_up.begin(), gate_up.end());
-  const Vector whole_down(down.begin(), down.end());
+  Tensor unsharded = tutti::allocate<float>(world, y.size());
+  const Tensor whole_gate_up = upload(world, gate_up);
+  const Tensor whole_down = upload(world, down);
   const double unsharded_ms = time(world, [&] {
-    if (world.rank() == 0) forward(x, whole_gate_up, whole_down, inner, unsharded);
+    if (world.rank() == 0) forward(world, x, whole_gate_up, whole_down, inner, unsharded);
   });
   tutti::broadcast(world, unsharded, 0);
-  std::vector<float> got(y.size()), expected(y.size());
-  tutti::copy(world, y, got);
-  tutti::copy(world, unsharded, expected);
+  const std::vector<float> got = download(world, y);
+  const std::vector<float> expected = download(world, unsharded);
   float error = 0;
   for (std::size_t i = 0; i < got.size(); ++i)
     error = std::isnan(got[i]) ? INFINITY : std::max(error, std::abs(got[i] - expected[i]));
   error = tutti::all_reduce_value(world, error, tutti::max);
 
-  const bool right = error < 1e-3F && static_cast<float>(features[0]) == inner;
+  const float total = download(world, features)[0], least = download(world, narrowest)[0],
+              most = download(world, widest)[0];
+  const bool right = error < 1e-3F && total == inner;
   if (world.rank() == 0) {
     std::printf("MLP block of %d tokens, %d -> %g -> %d, on %d ranks of %s, with %g to %g features each\n",
-                tokens, hidden, static_cast<float>(features[0]), hidden, world.size(),
-                Backend::memory == tutti::Memory::host ? "Host" : "Nccl", static_cast<float>(narrowest[0]),
-                static_cast<float>(widest[0]));
+                tokens, hidden, total, hidden, world.size(),
+                Backend::memory == tutti::Memory::host ? "Host" : "Nccl", least, most);
     std::printf("  unsharded        %9.3f ms\n  each shard       %9.3f ms\n", unsharded_ms, compute_ms);
     std::printf("  all_reduce       %9.3f ms\n  group of 3       %9.3f ms\n", reduce_ms, group_ms);
     std::printf("  largest error    %9.1e    %s\n", error, right ? "matches the unsharded block" : "WRONG");

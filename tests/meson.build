@@ -1,6 +1,12 @@
 top = meson.project_source_root()
 test_includes = include_directories('.')
 
+# `./run simulate` needs these where there is no Catch2.
+if has_cuda
+  subdir('support/double')
+  subdir('support/simulator')
+endif
+
 catch2_dep = dependency('catch2-with-main', required: false, include_type: 'system')
 if not catch2_dep.found()
   catch2_headers = dependency('catch2', required: false, include_type: 'system')
@@ -26,13 +32,14 @@ support_dep = declare_dependency(
 # Test bodies are compiled without optimisation, which would triple the time to build them. The back end
 # is compiled where `init` is called, in suite.cpp, and is optimised.
 quickly = ['optimization=0']
+on_request = {'override_options': quickly, 'build_by_default': false}
 
 # Joins a program's files into one, as in custom_target(input: files, output: 'name.cpp', kwargs: batch).
 batch = {'command': [find_program('support/batch.py'), '@OUTPUT@', '@INPUT@']}
 
-# Two suites run only when asked for, and their programs say `build_by_default: false`. `world` has the slow tests, and
-# `file` has each test file again as a program of its own.
-add_test_setup('default', exclude_suites: ['world', 'file'], is_default: true)
+# Three suites run only when asked for, and their programs say `build_by_default: false`. `world` has the slow tests,
+# `simulated` those on real NCCL's host code, and `file` has each test file again as a program of its own.
+add_test_setup('default', exclude_suites: ['world', 'simulated', 'file'], is_default: true)
 add_test_setup('any')
 
 # Each folder adds its files to these lists, or to suite_sources: the one suite, which is compiled for each back end.
@@ -92,8 +99,6 @@ back_ends += {
 }
 
 if has_cuda
-  subdir('support/double')
-  subdir('support/simulator')
   on_nccl = declare_dependency(compile_args: '-DSUITE_ON_NCCL', dependencies: [support_dep, cuda_headers_dep])
   host_kernel = declare_dependency(include_directories: 'support/variants/host-kernel')
   nccl_units = []
@@ -104,7 +109,7 @@ if has_cuda
       kwargs: batch,
     )
   endforeach
-  # The same objects are linked with the double, and with the real libraries.
+  # The same objects are linked with the double, with the simulator, and with the real libraries.
   nccl_suite = static_library('nccl_suite', nccl_units, dependencies: on_nccl, override_options: quickly)
   nccl_double_tests = executable(
     'nccl_double_tests',
@@ -114,12 +119,28 @@ if has_cuda
     override_options: quickly,
   )
   test('nccl-double', nccl_double_tests, kwargs: test_options)
-  nccl_tests = executable('nccl_tests', link_whole: nccl_suite, dependencies: [on_nccl, tutti_nccl_dep])
-  subdir('simulated')
+  nccl_tests = executable('nccl_tests', link_whole: nccl_suite, dependencies: [on_nccl, tutti_nccl_dep], build_by_default: false)
 
+  # Ranks of one machine then compare their calls over sockets, as those of several do.
+  over_sockets = ['[faults]~[.]']
+  foreach source : gpu_sources + double_sources
+    over_sockets += fs.stem(source).startswith('agreement') ? '[#@0@]~[.]'.format(fs.stem(source)) : []
+  endforeach
+  test(
+    'nccl-double-sockets',
+    nccl_double_tests,
+    args: ['--filenames-as-tags', ','.join(over_sockets)],
+    env: {'TUTTI_SHM_DISABLE': '1'},
+    suite: 'world',
+    kwargs: test_options,
+  )
+
+  listener = static_library('simulator_listener', simulator_listener, dependencies: on_nccl, kwargs: on_request)
+  on_simulator = declare_dependency(link_whole: listener, dependencies: simulator_dep)
+  simulated_leg = {'nccl-simulated': {'link': on_simulator, 'run': {}}}
   double_leg = {'nccl-double': {'link': double_dep, 'run': {}}}
   back_ends += {
-    'nccl': {'sources': whole_suite + gpu_sources, 'dependency': on_nccl, 'legs': double_leg},
+    'nccl': {'sources': whole_suite + gpu_sources, 'dependency': on_nccl, 'legs': double_leg + simulated_leg},
     'double': {'sources': double_sources + double_tests, 'dependency': [host_kernel, on_nccl], 'legs': double_leg},
   }
 endif
@@ -131,6 +152,10 @@ if get_option('tests') == 'all'
   subdir('tensors/world')
   if has_cuda
     subdir('launch/end_to_end')
+    subdir('simulated')
+    subdir('project/simulated')
+  else
+    test('nccl-simulated', find_program('sh'), args: ['-c', 'echo "$0" >&2; exit 77', without_cuda], suite: 'simulated')
   endif
   subdir('files')
 endif

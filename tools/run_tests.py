@@ -22,7 +22,8 @@ from pathlib import Path
 from typing import Any
 
 BUILD = Path("build")
-ONLY_WHEN_ASKED = {"world", "file"}
+RESULTS = BUILD / "meson-logs/testlog-any.json"
+ONLY_WHEN_ASKED = {"world", "simulated", "file"}
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,21 @@ def show(tests: list[Test]) -> None:
         print(f"{name:32} {' '.join(notes)}".rstrip())
 
 
+def report_skips(tests: list[Test]) -> set[Test]:
+    """Prints why tests of the last run, or cases in them, were skipped, and returns the former."""
+    skipped = set()
+    for line in RESULTS.read_text().splitlines() if RESULTS.exists() else []:
+        result = json.loads(line)
+        name = result["name"].rpartition(" / ")[2]
+        output = result["stdout"] + result.get("stderr", "")
+        if result["result"] == "SKIP":
+            skipped |= {test for test in tests if test.name == name}
+            print(f"Skipped {name}:", *output.strip().splitlines()[-3:], sep="\n  ")
+        for reason in dict.fromkeys(re.findall(r"SKIPPED: (.*)", output)):
+            print(f"Skipped part of {name}: {reason}")
+    return skipped
+
+
 def main(arguments: list[str]) -> int:
     end = arguments.index("--") if "--" in arguments else len(arguments)
     parser = argparse.ArgumentParser(
@@ -106,9 +122,11 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--suite", action="append", default=[], help="a suite's tests: world has the slow ones")
+    parser.add_argument("--require", action="append", default=[], metavar="SUITE", help="the same, and a skip fails")
     parser.add_argument("--list", action="store_true", help="show the names")
     parser.add_argument("--jobs", default="1", help="compilers and tests at a time; by default one for each core")
     options, for_meson = parser.parse_known_intermixed_args(arguments[:end])
+    options.suite += options.require
     if for_tests := arguments[end + 1 :]:
         for_meson.append(f"--test-args={shlex.join(for_tests)}")
 
@@ -128,7 +146,13 @@ def main(arguments: list[str]) -> int:
     if status := subprocess.call(["ninja", "-C", BUILD, "-j", options.jobs, "build.ninja", *sorted(targets)]):
         return status
     meson = ["meson", "test", "-C", str(BUILD), "--no-rebuild", "--print-errorlogs", "--setup=any"]
-    return subprocess.call([*meson, "--num-processes", options.jobs, *for_meson, *(test.name for test in chosen)])
+    RESULTS.unlink(missing_ok=True)
+    status = subprocess.call([*meson, "--num-processes", options.jobs, *for_meson, *(test.name for test in chosen)])
+    for test in report_skips(chosen):
+        if test.suites & set(options.require):
+            print(f"{test.name} may not be skipped.", file=sys.stderr)
+            status = 1
+    return status
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@ optimised_sources += files('cpu/kernels_test.cpp')
 gpu_sources += files('nccl/graphs_test.cpp')
 double_sources += files('nccl/costs_test.cpp', 'nccl/registration_test.cpp', 'peer/fast_path_test.cpp')
 
-# Built everywhere, but run only by `./run gpu`.
+# For the kit: only `./run gpu` runs it.
 if has_cuda and nvcc.found() and get_option('tests') == 'all'
   fast_path_object = custom_target(
     input: 'peer/gpu_test.cu',
@@ -11,5 +11,11 @@ if has_cuda and nvcc.found() and get_option('tests') == 'all'
     depfile: 'fast_path_test.d',
     command: [nvcc_compile, '-I' + top / 'tests'],
   )
-  executable('fast_path_test', fast_path_object, dependencies: tutti_nccl_dep, link_language: 'cpp')
+  fast_path_test = executable(
+    'fast_path_test',
+    fast_path_object,
+    dependencies: tutti_nccl_dep,
+    link_language: 'cpp',
+    build_by_default: false,
+  )
 endif

@@ -21,7 +21,7 @@ if has_cuda
       command: [nvcc_compile, '-O2', '-I' + top / 'tests'],
       build_by_default: false,
     )
-    executable('nccl_bench', bench_object, dependencies: tutti_nccl_dep, link_language: 'cpp', build_by_default: false)
+    nccl_bench = executable('nccl_bench', bench_object, dependencies: tutti_nccl_dep, link_language: 'cpp', build_by_default: false)
   else
     executable('nccl_bench', link_whole: gpu_bench, dependencies: tutti_nccl_dep)
   endif

@@ -1,6 +1,6 @@
 # Each test file as a program of its own on each of its legs, named as in faults/mismatches@host.
 foreach back_end, parts : back_ends
-  compile = {'dependencies': parts['dependency'], 'override_options': quickly, 'build_by_default': false}
+  compile = on_request + {'dependencies': parts['dependency']}
   # An archive, so that a file which does not use it does not link it.
   start = static_library('start.' + back_end, suite_start, kwargs: compile)
   foreach source : parts['sources']

@@ -37,6 +37,8 @@ if has_cuda
   test('teeth', python, args: [files('teeth.py'), dropped_wait_tests], suite: 'world', kwargs: test_options)
 endif
 
+test('gpu-steps', python, args: files('gpu_steps.py'), timeout: 300)
+test('run-tests', python, args: files('run_tests.py'), timeout: 120)
 test('find-nccl', python, args: [files('find_nccl.py'), cpp.cmd_array()], workdir: top)
 
 if has_cuda and has_mpi and nvcc.found()

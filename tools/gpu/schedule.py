@@ -1,5 +1,6 @@
 """Runs a step's cases within their time limits."""
 
+import re
 import shlex
 import subprocess
 import sys
@@ -39,6 +40,8 @@ class RunningCase:
             return Result(Outcome.SKIPPED, self.case.skip_if_it_says)
         if self.case.fails_if_it_says and self.case.fails_if_it_says in output:
             return Result(Outcome.FAILED, self.case.fails_if_it_says)
+        if status == 0 and (skip := re.search(r"SKIPPED: (.*)", output)):
+            return Result(Outcome.SKIPPED, skip[1])
         return Result(Outcome.FAILED, f"status {status}") if status else Result(Outcome.PASSED)
 
     def finish(self, log: Log, stopped_as: Outcome | None = None) -> None:
