@@ -157,5 +157,5 @@ TEST_CASE("elements without a dtype must have one size on all ranks") {
     };
     check_throws<tutti::MismatchError>(call, {"8 bytes in elements of 2"});
   };
-  on_world(2, disagree, {.check = true});
+  on_world(2, disagree, {.check = GENERATE(false, true)});
 }

@@ -92,7 +92,7 @@ class Player {
  public:
   Player(const Program& program, const Mishap& mishap, const tutti::Options& options, const Gate& started)
       : program_{program}, mishap_{mishap} {
-    rank_ = comms_.emplace_back(start(options)).rank();
+    rank_ = comms_.emplace_back(start_unhurried(options)).rank();
     started.meet(program.ranks);
   }
 
@@ -254,12 +254,12 @@ TEST_CASE("random programs give the model's results, and survive a random fault"
       const Mishap mishap = plan(sort, program, dice);
       const bool check = dice.below(2) == 0;
       run(program, {}, check);
-      run(program, mishap, check || mishap.sort == Mishap::disagree);
+      run(program, mishap, check);
       ++score->survived[mishap.sort];
     }
   };
   constexpr int lanes = 6;
-  tutti::on_ranks(lanes, lane, {.deadline = 5min + programs * 10s});
+  tutti::on_ranks(lanes, lane, {.deadline = 5min + programs * 5 * short_timeout()});
   const int killed = score->survived[Mishap::kill];
   const int stopped = score->survived[Mishap::stop];
   const int disagreed = score->survived[Mishap::disagree];

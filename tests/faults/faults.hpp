@@ -7,6 +7,8 @@
 #include <csignal>
 #include <fstream>
 #include <functional>
+#include <optional>
+#include <sstream>
 #include <string>
 #include <thread>
 
@@ -19,14 +21,27 @@ namespace faults {
 using namespace std::chrono_literals;
 
 /// The timeout is far past the test's deadline, so any error at all is one that did not wait for it.
-inline tutti::Options patient(bool check = true) { return {.timeout = 1h, .check = check}; }
+inline tutti::Options patient(std::optional<bool> check = {}) { return {.timeout = 1h, .check = check}; }
 
-/// Long enough for ranks to start on a busy machine.
-inline tutti::Options impatient(bool check = true) { return {.timeout = 2s, .check = check}; }
+/// The timeout of tests that wait for one to pass: `TUTTI_TEST_TIMEOUT` seconds, or 2.
+inline std::chrono::seconds short_timeout() {
+  return std::chrono::seconds{tutti::detail::number_variable("TUTTI_TEST_TIMEOUT", 1).value_or(2)};
+}
+
+/// How a TimeoutError quotes it.
+inline std::string within_short_timeout() {
+  return "within " + std::to_string(short_timeout().count()) + " s";
+}
+
+/// For `on_world`, `start_unhurried` or a split; too short for `init`.
+inline tutti::Options impatient(std::optional<bool> check = {}) {
+  return {.timeout = short_timeout(), .check = check};
+}
 
 /// Polls for something that must come about soon.
 inline bool eventually(const std::function<bool()>& condition) {
-  for (const tutti::detail::Deadline deadline{60s}; !deadline.passed(); std::this_thread::sleep_for(2ms)) {
+  for (const tutti::detail::Deadline deadline{60s + 4 * short_timeout()}; !deadline.passed();
+       std::this_thread::sleep_for(2ms)) {
     if (condition()) return true;
   }
   return false;
@@ -53,7 +68,7 @@ class Gate {
 inline void side_by_side(const std::vector<std::function<void()>>& scenarios) {
   const support::Shared<std::atomic<std::size_t>> next;
   tutti::on_ranks(static_cast<int>(scenarios.size()), [&] { scenarios[next->fetch_add(1)](); },
-                  {.deadline = 3min});
+                  {.deadline = 3min + 4 * short_timeout()});
 }
 
 /// The names in a folder, each after a space.
@@ -79,9 +94,22 @@ struct Holdings {
   friend bool operator==(const Holdings&, const Holdings&) = default;
 };
 
+/// Destroys a communicator, and waits for the threads that this starts: Nccl destroys in the background.
+inline void destroy_and_wait(support::Comm comm) {
+  const std::string earlier = listing("/proc/self/task") + " ";
+  static_cast<void>(support::Comm{std::move(comm)});
+  REQUIRE(eventually([&] {
+    std::istringstream threads{listing("/proc/self/task")};
+    for (std::string thread; threads >> thread;) {
+      if (earlier.find(" " + thread + " ") == std::string::npos) return false;
+    }
+    return true;
+  }));
+}
+
 /// The holdings once the back end has opened what it keeps for the life of a process.
 inline Holdings holdings_at_rest() {
-  if (!support::on_host) static_cast<void>(support::start({.rank = 0, .size = 1}));
+  if (!support::on_host) destroy_and_wait(support::start({.rank = 0, .size = 1}));
   if (support::on_mpi) static_cast<void>(support::start(patient()));
   return {};
 }

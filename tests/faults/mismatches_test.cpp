@@ -13,12 +13,15 @@ namespace {
 /// Makes calls that differ on the last rank, each time on a new communicator.
 class Quarrel {
  public:
-  explicit Quarrel(Comm& world)
+  Quarrel(Comm& world, bool check, const Gate& gate)
       : odd{world.rank() == world.size() - 1},
+        strict{check || !on_host},
         world_{world},
+        gate_{gate},
         memory_{upload(world, std::vector<float>(3 * room))} {}
 
   const bool odd;
+  const bool strict;  ///< whether NCCL's rules of order and grouping hold
 
   /// The first `count` elements of one of three buffers.
   template <tutti::Transferable T = float>
@@ -28,30 +31,42 @@ class Quarrel {
 
   /// Every rank must get a MismatchError that holds `parts`, by its next call, and from all later ones.
   void expect(std::initializer_list<std::string_view> parts, const std::function<void(Comm&)>& calls,
-              tutti::Site site = tutti::Site::current()) const {
+              tutti::Site site = tutti::Site::current()) {
     Comm comm = world_.split(0, 0, {.name = "tp"});
     tutti::barrier(world_);
+    gate_.meet(arrivals_ += world_.size());
     const auto with_next_call = [&] {
       calls(comm);
       tutti::barrier(comm);
     };
     check_throws<MismatchError>(with_next_call, parts, site);
     check_throws<MismatchError>([&] { comm.check(); }, {"communicator \"tp\""}, site);
+    if (on_host) return;
+    // On Nccl the device's other communicators have failed too.
+    gate_.meet(arrivals_ += world_.size());
+    world_ = world_.shrink();
   }
 
  private:
   static constexpr std::size_t room = 400'000;
   Comm& world_;
+  const Gate& gate_;
+  int arrivals_ = 0;
   Array<float> memory_;
 };
 
+/// Runs `body` with default settings, and then with the check.
 void quarrel_on(int ranks, const std::function<void(Quarrel&)>& body) {
-  const auto with_quarrel = [&](Comm& world) {
-    Quarrel quarrel{world};
-    body(quarrel);
-    tutti::barrier(world);
-  };
-  on_world(ranks, with_quarrel, patient());
+  for (const bool check : {false, true}) {
+    CAPTURE(check);
+    const Gate gate;
+    const auto with_quarrel = [&](Comm& world) {
+      Quarrel quarrel{world, check, gate};
+      body(quarrel);
+      tutti::barrier(world);
+    };
+    on_world(ranks, with_quarrel, patient(check));
+  }
 }
 
 }  // namespace
@@ -116,12 +131,14 @@ TEST_CASE("a mismatch is found inside groups and asynchronous calls", "[faults]"
       tutti::all_reduce(group, q.buffer(q.odd ? 9 : 8, 1));
       tutti::all_reduce(group, q.buffer(4, 2));
     });
-    q.expect({"call 3", "barrier", "of 5 float32"}, [&](Comm& comm) {
+    const auto one_call_more = [&](Comm& comm) {
       tutti::Group group{comm};
       tutti::all_reduce(group, q.buffer(4));
       tutti::all_reduce(group, q.buffer(4, 1));
       if (q.odd) tutti::all_reduce(group, q.buffer(5, 2));
-    });
+    };
+    q.strict ? q.expect({"call 2", "followed by more calls in its Group"}, one_call_more)
+             : q.expect({"call 3", "barrier", "of 5 float32"}, one_call_more);
     q.expect({"of 8 float32", "of 9 float32"}, [&](Comm& comm) {
       tutti::all_reduce(comm.async(), q.buffer(q.odd ? 9 : 8)).synchronize();
       FAIL("the wait returned");
@@ -184,11 +201,15 @@ TEST_CASE("a ring of ranks that each wait for the next ends with an error", "[fa
     on_host ? check_throws<MismatchError>(receive, {"rank 0 waits for rank 1", "rank 2 waits for rank 0"})
             : check_throws<tutti::TimeoutError>(receive, {"recv of 4 float32"});
   };
-  on_world(3, body, on_host ? patient() : impatient());
+  const bool check = GENERATE(false, true);
+  on_world(3, body, on_host ? patient(check) : impatient(check));
 }
 
 TEST_CASE("ranks that group their calls differently, or run far apart, do not disagree", "[faults]") {
-  const auto body = [](Comm& world) {
+  const bool check = GENERATE(false, true);
+  // NCCL runs a launch's collectives first. Without the check, Host and Mpi take either order.
+  const bool receives_first = on_host && !check;
+  const auto body = [&](Comm& world) {
     auto sums = upload(world, std::vector<float>(4, 1));
     auto message = upload(world, std::vector<float>(4, world.rank() == 0 ? 7 : 0));
     for (int late = 0; late < 2; ++late) {
@@ -198,13 +219,13 @@ TEST_CASE("ranks that group their calls differently, or run far apart, do not di
         tutti::all_reduce(group, sums);
         tutti::send(group, message, 1);
       } else {
-        tutti::recv(world, message, 0);
+        receives_first ? tutti::recv(world, message, 0) : tutti::all_reduce(world, sums);
         std::this_thread::sleep_for(200ms);
-        tutti::all_reduce(world, sums);
+        receives_first ? tutti::all_reduce(world, sums) : tutti::recv(world, message, 0);
       }
     }
     CHECK(download(world, sums) == std::vector<float>(4, 4));
     CHECK(download(world, message) == std::vector<float>(4, 7));
   };
-  on_world(2, body, patient());
+  on_world(2, body, patient(check));
 }

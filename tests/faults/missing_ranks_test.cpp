@@ -60,7 +60,7 @@ void lose_rank(Absence absence, const Wait& wait, bool check) {
     }
     if (times_out) {
       check_throws<TimeoutError>([&] { wait(world, buffer); },
-                                 {"rank 1 of", "did not arrive within 2 s", last_call});
+                                 {"rank 1 of", "did not arrive " + within_short_timeout(), last_call});
     } else {
       check_throws<PeerError>([&] { wait(world, buffer); },
                               {"rank 1 of", absence == Absence::killed ? "died" : "left"});
@@ -93,32 +93,33 @@ int after_an_exit(int status) {
 }  // namespace
 
 TEST_CASE("a late or stopped rank is named in a TimeoutError, with what it did last", "[faults]") {
+  const bool check = GENERATE(false, true);
   side_by_side({
-      [] { lose_rank(Absence::late, in_collective, false); },
-      [] { lose_rank(Absence::late, in_recv, true); },
-      [] { lose_rank(Absence::late, in_work, true); },
-      [] { lose_rank(Absence::late, in_split, false); },
-      [] { lose_rank(Absence::stopped, in_collective, true); },
-      [] { lose_rank(Absence::stopped, in_recv, false); },
+      [=] { lose_rank(Absence::late, in_collective, check); },
+      [=] { lose_rank(Absence::late, in_recv, check); },
+      [=] { lose_rank(Absence::late, in_work, check); },
+      [=] { lose_rank(Absence::late, in_split, check); },
+      [=] { lose_rank(Absence::stopped, in_collective, check); },
+      [=] { lose_rank(Absence::stopped, in_recv, check); },
   });
 }
 
 TEST_CASE("a rank that is killed or leaves gives its peers a PeerError, whatever the timeout", "[faults]") {
   const Absence absence = GENERATE(Absence::killed, Absence::leaves);
-  if (absence == Absence::killed && !survives_losses) return;
+  SKIP_UNLESS(absence != Absence::killed || survives_losses, "MPI ends the job when a rank dies");
+  const bool check = GENERATE(false, true);
   side_by_side({
-      [=] { lose_rank(absence, in_collective, false); },
-      [=] { lose_rank(absence, in_collective, true); },
-      [=] { lose_rank(absence, in_recv, false); },
-      [=] { lose_rank(absence, in_work, true); },
-      [=] { lose_rank(absence, in_split, false); },
-      [=] { lose_rank(absence, in_group, true); },
+      [=] { lose_rank(absence, in_collective, check); },
+      [=] { lose_rank(absence, in_recv, check); },
+      [=] { lose_rank(absence, in_work, check); },
+      [=] { lose_rank(absence, in_split, check); },
+      [=] { lose_rank(absence, in_group, check); },
   });
 }
 
 TEST_CASE("a rank that waits learns of a loss even while another is late", "[faults]") {
   const bool killed = GENERATE(false, true);
-  if (killed && !survives_losses) return;
+  SKIP_UNLESS(!killed || survives_losses, "MPI ends the job when a rank dies");
   const Gate met;
   const Gate told;
   const auto body = [&](Comm& world) {
@@ -165,7 +166,7 @@ TEST_CASE("a group learns of a leaver while it waits for a late rank", "[faults]
 }
 
 TEST_CASE("a forked child does not hide its rank's death", "[faults]") {
-  if (!survives_losses) return;
+  SKIP_UNLESS(survives_losses, "MPI ends the job when a rank dies");
   const Gate met;
   const Gate told;
   const auto body = [&](Comm& world) {
@@ -183,16 +184,13 @@ TEST_CASE("a forked child does not hide its rank's death", "[faults]") {
 }
 
 TEST_CASE("a death fails the communicators that the rank was in, and no others", "[faults]") {
-  if (!survives_losses) return;
+  SKIP_UNLESS(survives_losses, "MPI ends the job when a rank dies");
   const Gate met;
   const Gate done;
   const auto body = [&](Comm& world) {
     Comm pair = world.split(world.rank() / 2, 0, {.name = "pair"});
     met.meet(4);
     if (world.rank() == 3) std::raise(SIGKILL);
-    if (world.rank() == 2)
-      check_throws<PeerError>([&] { tutti::barrier(pair); },
-                              {"rank 1 (world rank 3) of communicator \"pair\""});
     check_throws<PeerError>(
         [&] {
           eventually([&] {
@@ -201,6 +199,10 @@ TEST_CASE("a death fails the communicators that the rank was in, and no others",
           });
         },
         {"rank 3 of communicator \"world\"", "died"});
+    // Only now: on Nccl, an unfinished call on the pair would fail the world too, with the pair's message.
+    if (world.rank() == 2)
+      check_throws<PeerError>([&] { tutti::barrier(pair); },
+                              {"rank 1 (world rank 3) of communicator \"pair\""});
     if (world.rank() < 2) check_works(pair, {0, 1});
     done.meet(3);
   };
@@ -295,7 +297,7 @@ TEST_CASE("a communicator and the pool's memory may be destroyed after main", "[
 }
 
 TEST_CASE("a killed job leaves nothing behind", "[faults]") {
-  if (!survives_losses) return;
+  SKIP_UNLESS(survives_losses, "MPI ends the job when a rank dies");
   const Gate met;
   const Shared<std::atomic<std::size_t>> named_mappings;
   const auto program = [&] {

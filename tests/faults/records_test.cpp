@@ -93,13 +93,15 @@ TEST_CASE("a straggler's call starts after the others' in a trace", "[faults]") 
   const Gate called;
   tutti::on_ranks(2, [&] {
     file.ask_for();
-    Comm world = start(patient());
+    Comm world = start(patient(false));
     auto buffer = upload(world, std::vector<float>(6));
+    tutti::broadcast(world, buffer, 0);  // NCCL's first call connects the ranks, which blocks the host
+    world.synchronize();
     if (world.rank() == 1) called.await(1);
     tutti::broadcast(world, buffer, 0);
     called.arrive();
   });
-  const auto start_on = [&](int rank) { return std::stod(file.events("broadcast", rank).at(0).at("ts")); };
+  const auto start_on = [&](int rank) { return std::stod(file.events("broadcast", rank).at(1).at("ts")); };
   CHECK(start_on(0) < start_on(1));
 }
 
@@ -121,7 +123,7 @@ TEST_CASE("names stay text in a trace and in messages", "[faults]") {
 }
 
 TEST_CASE("a trace is whole after a rank is killed", "[faults]") {
-  if (!survives_losses) return;
+  SKIP_UNLESS(survives_losses, "MPI ends the job when a rank dies");
   const TraceFile file;
   const Gate met;
   const auto program = [&] {

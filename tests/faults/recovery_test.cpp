@@ -58,10 +58,12 @@ TEST_CASE("an abort from another thread ends a wait, and no destructor blocks", 
   const Gate destroyed;
   tutti::on_ranks(2, [&] {
     std::optional<Comm> world = start(patient());
-    met.meet(2);
-    if (world->rank() == 1) return destroyed.await(1);
     {
       auto buffer = upload(*world, std::vector<int>(4));
+      tutti::all_reduce(*world, buffer);  // NCCL's first call connects the ranks, which blocks the host
+      world->synchronize();
+      met.meet(2);
+      if (world->rank() == 1) return destroyed.await(1);
       const tutti::Work unmatched = tutti::all_reduce(world->async(), buffer);
       const std::jthread supervisor{[&] {
         std::this_thread::sleep_for(100ms);
@@ -75,7 +77,7 @@ TEST_CASE("an abort from another thread ends a wait, and no destructor blocks", 
 }
 
 TEST_CASE("survivors shrink and go on, twice, though rank 0 dies each time", "[faults]") {
-  if (!survives_losses) return;
+  SKIP_UNLESS(survives_losses, "Mpi cannot shrink");
   const Gate first;
   const Gate second;
   const auto body = [&](Comm& world) {
@@ -96,7 +98,7 @@ TEST_CASE("survivors shrink and go on, twice, though rank 0 dies each time", "[f
 }
 
 TEST_CASE("a shrink drops a rank that aborted, and keeps ranks that only disagreed", "[faults]") {
-  if (!survives_losses) return;
+  SKIP_UNLESS(survives_losses, "Mpi cannot shrink");
   const Gate met;
   const Gate done;
   const auto body = [&](Comm& world) {
@@ -120,7 +122,7 @@ TEST_CASE("a shrink drops a rank that aborted, and keeps ranks that only disagre
 }
 
 TEST_CASE("a rank that fails just after a shrink does not divide the others", "[faults]") {
-  if (!survives_losses) return;
+  SKIP_UNLESS(survives_losses, "Mpi cannot shrink");
   const auto body = [&](Comm& world) {
     while (world.size() > 2) {
       world = world.shrink();
@@ -133,7 +135,7 @@ TEST_CASE("a rank that fails just after a shrink does not divide the others", "[
 }
 
 TEST_CASE("survivors shrink after a timeout", "[faults]") {
-  if (!survives_losses) return;
+  SKIP_UNLESS(survives_losses, "Mpi cannot shrink");
   const auto without = [](int absent, bool stopped) {
     const Gate met;
     const Gate shrunk;
@@ -217,7 +219,7 @@ TEST_CASE("many calls and many communicators leave memory and descriptors flat",
   const auto body = [&](Comm& world) {
     auto sent = upload(world, std::vector<int>(4));
     auto received = upload(world, std::vector<int>(4));
-    const auto live = [&](int calls, int communicators) {
+    const auto live = [&](int calls, int communicators, bool waits_for_destroy) {
       for (int call = 0; call < calls; call += 500) {
         for (int plain = 0; plain < 497; ++plain) tutti::all_reduce(world, sent);
         tutti::all_reduce(world.async(), sent).wait();
@@ -228,21 +230,27 @@ TEST_CASE("many calls and many communicators leave memory and descriptors flat",
         world.synchronize();
       }
       for (int made = 0; made < communicators; ++made) {
-        const Comm child = world.split(0);
+        Comm child = world.split(0);
         tutti::all_reduce(child.async(), sent).synchronize();
+        if (waits_for_destroy) destroy_and_wait(std::move(child));
       }
       tutti::barrier(world);
       std::this_thread::sleep_for(200ms);  // on Nccl, for the watchdogs to connect and to hang up
     };
     const auto heap_bytes = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
-    live(500, 10);
+    live(500, 10, true);
     const Holdings before;
     const std::size_t heap_before = heap_bytes();
-    in_full ? live(1'000'000, 1000) : live(3000, 100);
+    in_full ? live(1'000'000, 1000, false) : live(3000, 100, false);
     CHECK(eventually([&] { return Holdings{}.descriptors <= before.descriptors; }));
+    // Nccl destroys in the background.
+    const auto is_flat = [&] {
+      return Holdings{}.shared_mappings == before.shared_mappings && heap_bytes() < heap_before + 30'000;
+    };
+    if (!on_host) eventually(is_flat);
     CHECK(Holdings{}.shared_mappings == before.shared_mappings);
     CHECK(heap_bytes() < heap_before + 30'000);
     tutti::barrier(world);
   };
-  on_world(2, body, patient(!in_full), {.deadline = on_host ? 5min : 30min});
+  on_world(2, body, patient(), {.deadline = on_host ? 5min : 30min});
 }

@@ -125,7 +125,7 @@ TEST_CASE("the scale comes before the sum, which then does not overflow", "[buck
 }
 
 TEST_CASE("Host rounds neither the scale nor a product to bfloat16", "[buckets]") {
-  if (!on_host) return;
+  SKIP_UNLESS(on_host, "NCCL multiplies in the gradient's dtype");
   on_world(3, [](Comm& comm) {
     std::vector<bfloat16> values;
     for (int i = 0; i < 255; ++i) values.emplace_back(i + 1);
@@ -146,6 +146,9 @@ TEST_CASE("a bucket is reduced while later gradients are still to come, after it
     auto late = unwritten(comm, 2);
     const auto on_stream = comm.on(stream.get());
     tutti::GradientBuckets buckets{on_stream, {early, late}, {.bucket_bytes = 1, .reduction = tutti::max}};
+    tutti::all_reduce(comm, early,
+                      tutti::max);  // NCCL's first call connects the ranks, which blocks the host
+    comm.synchronize();
     stream.delay();
     tutti::copy(on_stream, produced, early);
     // If `ready` waited for the other rank, rank 0 would never reach the barrier.
@@ -201,13 +204,14 @@ TEST_CASE("ranks that list other gradients or scales all get a MismatchError", "
   on_world(3, [](Comm& world) {
     auto floats = tutti::allocate<float>(world, 8);
     const std::size_t cut = world.rank() == 2 ? 5 : 3;
-    const Comm first = world.split(0);
-    const Comm second = world.split(0);
     check_throws<tutti::MismatchError>(
-        [&] { const Buckets made{first, {floats.subview(0, cut), floats.subview(cut, 8 - cut)}}; },
+        [&] { const Buckets made{world, {floats.subview(0, cut), floats.subview(cut, 8 - cut)}}; },
         {"rank 0: gradient 0 is 3 float32", "rank 2: gradient 0 is 5 float32"});
+  });
+  on_world(3, [](Comm& world) {
+    auto floats = tutti::allocate<float>(world, 8);
     check_throws<tutti::MismatchError>(
-        [&] { const Buckets made{second, {floats}, {.scale = 0.5 * static_cast<double>(cut)}}; },
+        [&] { const Buckets made{world, {floats}, {.scale = world.rank() == 2 ? 2.5 : 1.5}}; },
         {"scale 1.5", "scale 2.5"});
   });
 }

@@ -189,17 +189,18 @@ TEST_CASE("if the root's input is bad, every rank gets the error and keeps what 
 
 TEST_CASE("ranks that expect another type or root all get a MismatchError", "[objects]") {
   on_world(3, [](Comm& world) {
-    const Comm first = world.split(0);
-    const Comm second = world.split(0);
     std::string words = "four";
     Ints numbers{1};
     check_throws<MismatchError>(
         [&] {
-          world.rank() == 2 ? tutti::broadcast_object(first, numbers, 0)
-                            : tutti::broadcast_object(first, words, 0);
+          world.rank() == 2 ? tutti::broadcast_object(world, numbers, 0)
+                            : tutti::broadcast_object(world, words, 0);
         },
         {"rank 0: string", "rank 2: vector<int32>"});
-    check_throws<MismatchError>([&] { tutti::broadcast_object(second, words, world.rank() % 2); },
+  });
+  on_world(3, [](Comm& world) {
+    std::string words = "four";
+    check_throws<MismatchError>([&] { tutti::broadcast_object(world, words, world.rank() % 2); },
                                 {"rank 0: string with root 0", "rank 1: string with root 1"});
   });
 }

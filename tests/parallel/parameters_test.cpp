@@ -277,7 +277,8 @@ TEST_CASE("ranks with different parameters are told which, and nothing is writte
     check_throws<MismatchError>(
         [&] { initial_sync(model.parameters); },
         {"rank 0: \"b\" [2] float32", misnamed ? "rank 1: \"c\"" : "rank 1: nothing more"});
-    CHECK(model.values("a") == Floats(2, Model::total({world.rank()})));
+    CHECK(download_directly(Model::floats(model.parameters.at("a").bytes)) ==
+          Floats(2, Model::total({world.rank()})));
   });
 }
 

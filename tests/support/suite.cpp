@@ -64,10 +64,19 @@ std::vector<std::size_t> counts_around_thresholds(int ranks, std::size_t element
   return counts;
 }
 
+Comm start_unhurried(const tutti::Options& options) {
+  tutti::Options for_init = options;
+  for_init.timeout = std::max<std::chrono::milliseconds>(options.timeout, std::chrono::minutes{1});
+  if (for_init.timeout == options.timeout || options.timeout == tutti::Options{}.timeout)
+    return start(options);
+  const Comm parent = start(for_init);
+  return parent.split(0, 0, {.timeout = options.timeout, .name = parent.name()});
+}
+
 void on_world(int ranks, const std::function<void(Comm&)>& body, const tutti::Options& options,
               const tutti::TestOptions& test, tutti::Site site) {
   const auto with_world = [&] {
-    Comm world = start(options);
+    Comm world = start_unhurried(options);
     body(world);
   };
   tutti::on_ranks(ranks, with_world, test, site);

@@ -2,9 +2,11 @@
 
 // What the one suite needs to run on any back end. It is compiled once for each.
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #ifdef SUITE_ON_NCCL
@@ -16,6 +18,16 @@
 #endif
 
 #include "checks.hpp"
+
+/// Ends a test that does not apply, and says so in the report. Catch2 2 has no SKIP, so there it is a
+/// warning.
+#ifdef SKIP
+#define SKIP_UNLESS(condition, reason) \
+  if (!(condition)) SKIP(reason)
+#else
+#define SKIP_UNLESS(condition, reason) \
+  if (!(condition)) return [] { WARN("SKIPPED: " reason); }()
+#endif
 
 namespace support {
 
@@ -44,7 +56,10 @@ inline constexpr bool on_host = Backend::memory == tutti::Memory::host;
 /// `tutti::init`, with ranks sharing a GPU where there are too few, and on Mpi with an mpirun of their own.
 Comm start(const tutti::Options& options = {});
 
-/// Runs `body` on `ranks` processes, each with its communicator of the world.
+/// The same, but `init` gets at least a minute, as NCCL needs seconds: a shorter timeout comes from a split.
+Comm start_unhurried(const tutti::Options& options);
+
+/// Runs `body` on `ranks` processes, each with its communicator of the world from `start_unhurried`.
 void on_world(int ranks, const std::function<void(Comm&)>& body, const tutti::Options& options = {},
               const tutti::TestOptions& test = {}, tutti::Site site = tutti::Site::current());
 
@@ -91,6 +106,18 @@ template <tutti::Buffer From>
 std::vector<tutti::ElementOf<From>> download(const Comm& comm, From&& buffer) {
   std::vector<tutti::ElementOf<From>> values(buffer.size());
   tutti::copy(comm, buffer, values);
+  return values;
+}
+
+/// The same without a communicator, for when it has failed. No call may be writing the buffer.
+template <tutti::Transferable T>
+std::vector<T> download_directly(std::span<T> buffer) {
+  std::vector<T> values(buffer.size());
+#ifdef SUITE_ON_NCCL
+  REQUIRE(cudaMemcpy(values.data(), buffer.data(), buffer.size_bytes(), cudaMemcpyDefault) == cudaSuccess);
+#else
+  std::ranges::copy(buffer, values.begin());
+#endif
   return values;
 }
 

@@ -218,7 +218,7 @@ TEST_CASE("a rank in trouble ends without waiting in MPI_Finalize for one that h
     return held;
   };
   const auto leave_all = [] {
-    start(impatient());
+    start(patient());
     return Held{};
   };
   const auto be_refused = [] {
