@@ -43,6 +43,16 @@ class Algorithms {
     if (!reduce_in_one_pass(op)) run_recorded(op, signature);
   }
 
+  [[gnu::noinline]] void run_alone(const Op& op) { run(op); }
+
+  /// Returns only once all ranks have begun `op`, and agree whether it is `followed` in its launch.
+  void run_checked(const Op& op, bool followed) {
+    const Signature signature = Signature{op, size_}.followed(followed);
+    rounds.record(op, signature);
+    run_recorded(op, signature);
+    rounds.settle();
+  }
+
   /// Runs collectives in order. Neighbouring small all-reduces share a round.
   void run(std::span<const Op* const> ops) {
     while (!ops.empty()) {
@@ -74,8 +84,6 @@ class Algorithms {
   [[nodiscard]] bool is_fusible(const Op& op) const {
     return op.kind == Kind::all_reduce && op.in.bytes <= one_pass_limit_;
   }
-
-  [[gnu::noinline]] void run_alone(const Op& op) { run(op); }
 
   [[gnu::noinline]] void run_recorded(const Op& op, Signature signature) {
     if (op.kind == Kind::all_reduce && op.in.bytes >= zero_copy_from && !windows.empty() &&

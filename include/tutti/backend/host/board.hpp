@@ -40,7 +40,8 @@ struct alignas(page) Seat {
   alignas(apart) std::atomic<Presence> presence;
   std::atomic<bool> resigned;
   std::atomic<std::uint64_t> born;
-  std::atomic<int> awaited;  ///< 1 + the rank that it has long been waiting for; or 0
+  std::atomic<int> awaited;                        ///< 1 + the rank that it has long been waiting for; or 0
+  std::atomic<std::uint64_t> awaited_transfer[2];  ///< its Signature's call and bytes; zeros in a collective
   std::atomic<Clock::rep> waiting_since;
   std::atomic<Clock::rep> still_waiting_at;
 
@@ -68,6 +69,7 @@ struct alignas(page) Notices {
 
   Cores cores;
   std::atomic<Verdict> founding;  ///< whether all ranks keep this communicator, or all give it up
+  std::atomic<bool> checks;       ///< whether any rank asked for the check
 
   /// The memory of the communicator that a shrink makes.
   struct Successor {

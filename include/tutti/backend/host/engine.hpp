@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <exception>
 #include <memory>
 #include <span>
@@ -10,6 +12,7 @@
 #include <vector>
 
 #include <tutti/backend/cpu/engine_base.hpp>
+#include <tutti/backend/cpu/order_check.hpp>
 #include <tutti/backend/cpu/task.hpp>
 #include <tutti/backend/host/algorithms.hpp>
 #include <tutti/comm/backend.hpp>
@@ -28,12 +31,15 @@ class Engine : public cpu::EngineBase {
   using Task = cpu::QueuedTask<Engine, Stream, Later>;
 
   [[gnu::cold]] Engine(const Engine* parent, Team team, std::vector<int> processes, SharedMemory memory,
-                       const Site& site)
+                       bool asks_for_check, const Site& site)
       : link_{std::move(team), std::move(processes), std::move(memory)},
         tallies_(2 * to_size(link_.team.size)) {
     Cores& cores = link_.board.notices().cores;
     cores.add_own();
+    if (asks_for_check) link_.board.notices().checks.store(true);
     meet(site);
+    link_.checks = link_.board.notices().checks.load();
+    if (link_.checks) run_ = run_one_checked;
     link_.crowded = parent != nullptr ? parent->link_.crowded : link_.team.size > cores.count();
     link_.memory.stop_offering();
   }
@@ -80,7 +86,8 @@ class Engine : public cpu::EngineBase {
   [[gnu::cold]] void meet(const Site& site);
   [[gnu::cold]] static std::unique_ptr<Engine> join(const Engine* parent, Team team,
                                                     std::vector<int> processes, SharedMemory memory,
-                                                    const Locator& locator, const Site& site);
+                                                    const Locator& locator, bool asks_for_check,
+                                                    const Site& site);
   [[gnu::cold]] std::unique_ptr<Engine> join_survivors(std::span<const int> survivors, std::size_t attempt,
                                                        const Site& site) const;
   [[nodiscard]] std::size_t place_of(int world_rank) const;
@@ -119,9 +126,14 @@ class Engine : public cpu::EngineBase {
     }
   }
 
+  static void run_one_checked(Engine& engine, const Op& op) {
+    const Call<Engine, Stream> call{&engine, {}, op};
+    run_all({&call, 1});
+  }
+
   Transfer begin_transfer(const Op& op) {
     if (algorithms_.rounds.can_settle()) algorithms_.rounds.settle_in(op);
-    return {link_, tallies_[2 * to_size(op.root) + (op.kind == Kind::send ? 0 : 1)], op};
+    return {link_, tallies_[2 * to_size(op.root) + (op.kind == Kind::send ? 0 : 1)], op, link_.checks};
   }
 
   /// Runs each communicator's collectives, in an order of communicators that all ranks share, while the
@@ -131,6 +143,8 @@ class Engine : public cpu::EngineBase {
     first.engines_.clear();
     first.transfers_.clear();
     try {
+      if (std::ranges::any_of(calls, [](const auto& call) { return call.engine->link_.checks; })) [[unlikely]]
+        return first.run_checked(calls);
       for (const auto& call : calls) first.enlist(call);
       const Trace::Span span{first.trace_.get(), calls.front().op, first.team().size, calls.size()};
       Transfers transfers{first.transfers_, first.engines_.size() == 1};
@@ -147,6 +161,25 @@ class Engine : public cpu::EngineBase {
       }
       throw;
     }
+  }
+
+  [[gnu::noinline]] void run_checked(Calls calls) {
+    for (const auto& call : calls) call.engine->check(name_of(call.op), call.op.site);
+    const Trace::Span span{trace_.get(), calls.front().op, team().size, calls.size()};
+    const auto run_collective = [](const Call<Engine, Stream>& call, bool followed) {
+      Engine& engine = *call.engine;
+      engine.link_.checks ? engine.algorithms_.run_checked(call.op, followed)
+                          : engine.algorithms_.run_alone(call.op);
+    };
+    const auto run_transfers = [&](std::uint64_t id) {
+      transfers_.clear();
+      for (const auto& call : calls) {
+        if (call.engine->team().id == id && is_transfer(call.op.kind))
+          transfers_.push_back(call.engine->begin_transfer(call.op));
+      }
+      Transfers{transfers_, true}.finish();
+    };
+    cpu::run_in_nccl_order(calls, run_collective, run_transfers);
   }
 
   void enlist(const Call<Engine, Stream>& call) {

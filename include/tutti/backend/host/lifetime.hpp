@@ -21,6 +21,7 @@ inline constexpr const char* one_machine_only =
 
 template <Lazy Later>
 std::unique_ptr<Engine<Later>> Engine<Later>::connect(const Options& options, const Site& site) {
+  const bool asks_for_check = cpu::asks_for_check(options);
   Job job{options, site};
   if (job.size > max_ranks)
     refuse("init", site,
@@ -34,12 +35,12 @@ std::unique_ptr<Engine<Later>> Engine<Later>::connect(const Options& options, co
   std::vector<int> processes;
   for (const Card& card : meeting.cards) processes.push_back(card.process);
   return join(nullptr, std::move(meeting.team), std::move(processes), std::move(memory),
-              Reader{meeting.gift}.take<Locator>(), site);
+              Reader{meeting.gift}.take<Locator>(), asks_for_check, site);
 }
 
 template <Lazy Later>
-std::unique_ptr<Engine<Later>> Engine<Later>::split(const Team* child, int /*color*/,
-                                                    const Options& /*options*/, const Site& site) {
+std::unique_ptr<Engine<Later>> Engine<Later>::split(const Team* child, int /*color*/, const Options& options,
+                                                    const Site& site) {
   const bool leads = child != nullptr && child->rank == 0;
   SharedMemory memory =
       or_fail([&] { return leads ? SharedMemory::create(Board::bytes_for(child->size)) : SharedMemory{}; });
@@ -47,7 +48,7 @@ std::unique_ptr<Engine<Later>> Engine<Later>::split(const Team* child, int /*col
   if (child == nullptr) return nullptr;
   return or_fail([&] {
     return join(this, *child, processes_of(*child), std::move(memory),
-                locators[place_of(child->world_ranks[0])], site);
+                locators[place_of(child->world_ranks[0])], options.check.value_or(link_.checks), site);
   });
 }
 
@@ -111,14 +112,16 @@ void Engine<Later>::meet(const Site& site) {
 template <Lazy Later>
 std::unique_ptr<Engine<Later>> Engine<Later>::join(const Engine* parent, Team team,
                                                    std::vector<int> processes, SharedMemory memory,
-                                                   const Locator& locator, const Site& site) {
+                                                   const Locator& locator, bool asks_for_check,
+                                                   const Site& site) {
   if (!memory) memory = SharedMemory::attach(locator, Board::bytes_for(team.size));
   if (!memory) {
     team.raise(Fault::peer, "init", site,
                {"the shared memory of ", team.who(0), " is out of reach: that rank has died, or runs as ",
                 "another user or in another container"});
   }
-  return std::make_unique<Engine>(parent, std::move(team), std::move(processes), std::move(memory), site);
+  return std::make_unique<Engine>(parent, std::move(team), std::move(processes), std::move(memory),
+                                  asks_for_check, site);
 }
 
 template <Lazy Later>
@@ -139,7 +142,7 @@ std::unique_ptr<Engine<Later>> Engine<Later>::join_survivors(std::span<const int
       team().raise(Fault::peer, "shrink", site, {team().who(survivors[0]), " was lost during the shrink"});
     }
   }
-  return join(this, child, processes_of(child), std::move(memory), successor.locator, site);
+  return join(this, child, processes_of(child), std::move(memory), successor.locator, link_.checks, site);
 }
 
 template <Lazy Later>

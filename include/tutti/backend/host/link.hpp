@@ -124,6 +124,8 @@ class Link {
   const Board board;
   /// Whether the job has more ranks than cores. Spinning would then keep a peer from running.
   bool crowded = true;
+  /// Whether calls must keep to NCCL's order; see cpu/order_check.hpp.
+  bool checks = false;
   Courier courier;
 
  private:

@@ -9,6 +9,7 @@
 
 #include <sched.h>
 
+#include <tutti/backend/cpu/order_check.hpp>
 #include <tutti/backend/host/link.hpp>
 
 namespace tutti::detail::host {
@@ -70,6 +71,9 @@ class Patience {
     if (!std::exchange(sleepy_, true)) {
       link_.board.notices().sleepers.fetch_add(1);
       seat.waiting_since.store(now.time_since_epoch().count());
+      const Signature transfer = round_ == 0 ? Signature{op_, link_.team.size} : Signature{};
+      seat.awaited_transfer[0].store(transfer.call);
+      seat.awaited_transfer[1].store(transfer.bytes);
       seat.awaited.store(peer_ + 1);
     }
     // The caller has polled in vain since the last pause began.
@@ -119,15 +123,13 @@ class Patience {
       const int awaited = seat.awaited.load() - 1;
       last_began = std::max(last_began, seat.waiting_since.load());
       if (awaited < 0 || steps == link_.team.size) return;
-      append(calls, {"\n  rank ", rank, " waits for rank ", awaited, ": ", seat.recorder.last()});
+      const Signature transfer{seat.awaited_transfer[0].load(), seat.awaited_transfer[1].load(), 0};
+      append(calls, {"\n  rank ", rank, " waits for rank ", awaited, ": ",
+                     is_transfer(transfer.kind()) ? seat.recorder.find(transfer) : seat.recorder.last()});
       rank = awaited;
     }
     if (Clock::duration{first_polled - last_began} < between_looks) return;
-    link_.fail_in(
-        op_, Fault::mismatch,
-        {"ranks wait for each other on ", link_.team.label(),
-         "; make calls in one order, and put sends and receives that depend on each other in one Group",
-         calls});
+    link_.fail_in(op_, Fault::mismatch, {cpu::deadlock_summary(link_.team, link_.checks), calls});
   }
 
   [[noreturn, gnu::cold]] void fail_for_absentees() const {

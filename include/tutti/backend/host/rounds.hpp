@@ -138,7 +138,8 @@ class Rounds {
         append(calls, {"\n  rank ", rank, ": ", link_.board.seat(rank).recorder.collective(call_)});
       }
     }
-    link_.fail_in(*op_, Fault::mismatch, {link_.team.disagreement(call_), calls});
+    link_.fail_in(*op_, Fault::mismatch,
+                  {link_.team.disagreement(call_), calls, cpu::grouping_advice(signature_, theirs)});
   }
 
   Link& link_;

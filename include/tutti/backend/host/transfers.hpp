@@ -23,8 +23,14 @@ struct Tally {
 /// One send or receive under way. A message goes in pieces through the channel's ring of slots.
 class Transfer {
  public:
-  Transfer(Link& link, Tally& tally, const Op& op)
-      : link_{&link}, tally_{&tally}, op_{&op}, signature_{op, link.team.size}, place_{tally.begun++} {
+  /// A `synchronous` send finishes only once its receiver has taken all of it.
+  Transfer(Link& link, Tally& tally, const Op& op, bool synchronous)
+      : link_{&link},
+        tally_{&tally},
+        op_{&op},
+        signature_{op, link.team.size},
+        place_{tally.begun++},
+        synchronous_{synchronous && op.kind == Kind::send} {
     link.own_seat().recorder.record(signature_, op.site);
   }
 
@@ -35,15 +41,34 @@ class Transfer {
   /// Moves one piece if it can.
   bool advance() {
     if (tally_->finished != place_) return false;
-    const std::size_t bytes = std::min(link_->board.parcel_bytes(), signature_.bytes - done_);
-    if (!(op_->kind == Kind::send ? send(bytes) : receive(bytes))) return false;
-    link_->announce();
-    done_ += bytes;
+    if (synchronous_) [[unlikely]]
+      return advance_synchronously();
+    if (!move_piece()) return false;
     if (done_ == signature_.bytes) ++tally_->finished;
     return true;
   }
 
  private:
+  [[gnu::noinline]] bool advance_synchronously() {
+    if (!is_posted_) {
+      const bool moved = move_piece();
+      is_posted_ = moved && done_ == signature_.bytes;
+      return moved;
+    }
+    const Channel& channel = link_->board.channel(link_->team.rank, op_->root);
+    if (channel.taken.load(std::memory_order_acquire) != tally_->pieces) return false;
+    ++tally_->finished;
+    return true;
+  }
+
+  [[gnu::always_inline]] bool move_piece() {
+    const std::size_t bytes = std::min(link_->board.parcel_bytes(), signature_.bytes - done_);
+    if (!(op_->kind == Kind::send ? send(bytes) : receive(bytes))) return false;
+    link_->announce();
+    done_ += bytes;
+    return true;
+  }
+
   bool send(std::size_t bytes) {
     const int rank = link_->team.rank;
     Channel& channel = link_->board.channel(rank, op_->root);
@@ -88,6 +113,8 @@ class Transfer {
   Signature signature_;
   std::uint64_t place_;  // among the channel's messages
   std::size_t done_ = 0;
+  bool synchronous_;
+  bool is_posted_ = false;  // whether a synchronous send's last piece is in the channel
 };
 
 /// The sends and receives of one launch, which progress together.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstddef>
+#include <span>
 #include <vector>
 
 #include <tutti/backend/mpi/rounds.hpp>
@@ -33,8 +34,9 @@ class Algorithms {
     return std::max<std::size_t>(std::size_t{64 << 10} / to_size(ranks), 256);
   }
 
-  void run(const Op& op) {
-    const Header& header = begin(op);
+  /// Ranks must agree whether `op` is `followed`; see Signature.
+  void run(const Op& op, bool followed = false) {
+    const Header& header = begin(op, followed);
     const std::size_t part = header.signature.bytes;
     const bool is_small = size_ == 1 || part <= one_pass_limit(size_);
     switch (op.kind) {
@@ -47,15 +49,18 @@ class Algorithms {
   }
 
   /// A barrier that all ranks pass or none, before a call of MPI's that cannot be given up.
-  void commit(const Op& op) {
-    begin(op);
+  /// Each rank's `payload` is then in the others' inboxes.
+  void commit(const Op& op, std::span<const std::byte> payload) {
+    begin(op, false);
+    copy_bytes(rounds.outbox_for_all(payload.size()), payload.data(), payload.size());
     rounds.post();
     rounds.collect(true);
   }
 
  private:
-  Header begin(const Op& op) {
-    const Header header{op, size_};
+  Header begin(const Op& op, bool followed) {
+    Header header{op, size_};
+    header.signature = header.signature.followed(followed);
     link_.recorder.record(header.signature, op.site);
     rounds.begin(op, header, link_.recorder.collectives());
     return header;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include <tutti/backend/cpu/engine_base.hpp>
+#include <tutti/backend/cpu/order_check.hpp>
 #include <tutti/backend/cpu/task.hpp>
 #include <tutti/backend/mpi/algorithms.hpp>
 #include <tutti/backend/mpi/handles.hpp>
@@ -41,28 +43,29 @@ class Engine : public cpu::EngineBase {
   /// Collective. `name` is the communicator's unless the options give one.
   [[gnu::cold]] static std::unique_ptr<Engine> over(MPI_Comm comm, const Options& options, const char* name,
                                                     const char* call, const Site& site) {
+    const bool asks_for_check = cpu::asks_for_check(options);
     Session& session = Session::open(call, site);
     Team team = team_of(session.threading, comm, options, name, call, site);
     const MPI_Comm wire = duplicate(session, comm, team, call, site);
     if (comm == MPI_COMM_WORLD && session.wants_lifeline())
       session.add(team, {comm, duplicate(session, wire, team, call, site)});
     auto engine = std::make_unique<Engine>(session, std::move(team), Handles{comm, wire});
-    engine->meet(site);
+    engine->meet(asks_for_check, site);
     engine->trace_ = Trace::open(engine->team());
     return engine;
   }
 
-  [[gnu::cold]] std::unique_ptr<Engine> split(const Team* child, int color, const Options& /*options*/,
+  [[gnu::cold]] std::unique_ptr<Engine> split(const Team* child, int color, const Options& options,
                                               const Site& site) {
     try {
-      const Op commitment{.origin = Origin::split, .site = site};
-      algorithms_.commit(commitment);
+      const bool checks = commit_to_split(color, options.check.value_or(link_->checks), site);
       const MPI_Comm native =
           cut(session_.threading, link_->mail.comm(), link_->native(),
               child != nullptr ? color : MPI_UNDEFINED, child != nullptr ? child->rank : 0);
       if (child == nullptr) return nullptr;
       const MPI_Comm wire = duplicate(session_, native, *child, "split", site);
       auto engine = std::make_unique<Engine>(session_, *child, Handles{native, wire, true});
+      engine->link_->checks = checks;
       engine->trace_ = Trace::open(*child);
       return engine;
     } catch (const Error& error) {
@@ -142,18 +145,37 @@ class Engine : public cpu::EngineBase {
  private:
   friend Task;
 
-  /// A round that no call counts, in which all learn rank 0's id and MPI connects every pair of ranks.
-  [[gnu::cold]] void meet(const Site& site) {
+  /// A round that no call counts, in which all learn rank 0's id and whether any asks for the check, and MPI
+  /// connects every pair of ranks.
+  [[gnu::cold]] void meet(bool asks_for_check, const Site& site) {
     Rounds& rounds = algorithms_.rounds;
     const Op met{.site = site};
     std::uint64_t& id = link_->team.id;
     id = random_word();
     rounds.begin(met, {}, 0);
-    std::memcpy(rounds.outbox_for_all(sizeof id), &id, sizeof id);
+    std::byte* outbox = rounds.outbox_for_all(sizeof id + 1);
+    std::memcpy(outbox, &id, sizeof id);
+    outbox[sizeof id] = static_cast<std::byte>(asks_for_check);
     rounds.post();
     rounds.collect();
     if (team().rank != 0) std::memcpy(&id, rounds.inbox(0), sizeof id);
+    link_->checks = asks_for_check;
+    for (int peer = rounds.next(team().rank); peer != team().rank; peer = rounds.next(peer))
+      link_->checks = link_->checks || rounds.inbox(peer)[sizeof id] != std::byte{0};
     rounds.flush(met);
+  }
+
+  /// The barrier before MPI_Comm_split. Returns whether any rank of this `color` asks for the check.
+  [[gnu::cold]] bool commit_to_split(int color, bool asks_for_check, const Site& site) {
+    const Op commitment{.origin = Origin::split, .site = site};
+    const int request[] = {color, asks_for_check ? 1 : 0};
+    const int asking[] = {color, 1};
+    algorithms_.commit(commitment, std::as_bytes(std::span{request}));
+    const Rounds& rounds = algorithms_.rounds;
+    bool checks = asks_for_check;
+    for (int peer = rounds.next(team().rank); peer != team().rank; peer = rounds.next(peer))
+      checks = checks || std::memcmp(rounds.inbox(peer), asking, sizeof asking) == 0;
+    return checks;
   }
 
   /// Has `step` send notices, and gives MPI a moment to get them out, since this rank may not call it again
@@ -184,6 +206,7 @@ class Engine : public cpu::EngineBase {
   cpu::Worker<Later>* worker_for(Calls calls) {
     expect_right_thread(calls.front().op);
     if (!worker_ && session_.threading.is_free()) worker_ = std::make_shared<cpu::Worker<Later>>();
+    if (!worker_) runs_at_once_ = true;
     return worker_.get();
   }
 
@@ -194,6 +217,10 @@ class Engine : public cpu::EngineBase {
     first.engines_.clear();
     first.transfers_.clear();
     try {
+      const bool may_wait = !std::exchange(first.runs_at_once_, false);
+      if (std::ranges::any_of(calls, [](const auto& call) { return call.engine->link_->checks; }))
+          [[unlikely]]
+        return first.run_checked(calls, may_wait);
       for (const auto& call : calls) first.enlist(call);
       const Trace::Span span{first.trace_.get(), calls.front().op, first.team().size, calls.size()};
       Transfers transfers{first.transfers_};
@@ -213,6 +240,31 @@ class Engine : public cpu::EngineBase {
       }
       throw;
     }
+  }
+
+  /// Unless the launch `may_wait`, its calls finish as early as without the check.
+  [[gnu::noinline]] void run_checked(Calls calls, bool may_wait) {
+    for (const auto& call : calls) call.engine->link_->check(call.op);
+    const Trace::Span span{trace_.get(), calls.front().op, team().size, calls.size()};
+    const auto run_collective = [&](const Call<Engine, Stream>& call, bool followed) {
+      const bool checks = call.engine->link_->checks;
+      call.engine->algorithms_.run(call.op, checks && followed);
+      if (checks && may_wait) call.engine->algorithms_.rounds.settle();
+    };
+    const auto run_transfers = [&](std::uint64_t id) {
+      transfers_.clear();
+      for (const auto& call : calls) {
+        if (call.engine->team().id != id || !is_transfer(call.op.kind)) continue;
+        Link& link = *call.engine->link_;
+        call.engine->algorithms_.rounds.try_to_settle_in(call.op);
+        transfers_.emplace_back(link, call.op, link.checks && may_wait);
+      }
+      Transfers{transfers_}.finish();
+      for (const auto& call : calls) {
+        if (call.engine->team().id == id) call.engine->algorithms_.rounds.flush(call.op);
+      }
+    };
+    cpu::run_in_nccl_order(calls, run_collective, run_transfers);
   }
 
   void enlist(const Call<Engine, Stream>& call) {
@@ -241,6 +293,7 @@ class Engine : public cpu::EngineBase {
   std::vector<Engine*> engines_;
   std::vector<Transfer> transfers_;
   const Op* latest_ = nullptr;
+  bool runs_at_once_ = false;  // it is asynchronous but has no thread, so a wait would hold up the next calls
 
   cpu::Queue queue_;
   // Shared, so that a program without asynchronous calls compiles none of it.

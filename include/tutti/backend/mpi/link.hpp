@@ -161,6 +161,8 @@ class Link {
   Team team;
   Mail mail;
   Recorder recorder;
+  /// Whether calls must keep to NCCL's order; see cpu/order_check.hpp. It is set before the first call.
+  bool checks = false;
   /// Who has asked what since this rank last looked for a deadlock.
   std::vector<std::pair<int, std::string>> queries;
 

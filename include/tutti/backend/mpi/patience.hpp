@@ -9,6 +9,7 @@
 #include <thread>
 #include <utility>
 
+#include <tutti/backend/cpu/order_check.hpp>
 #include <tutti/backend/mpi/link.hpp>
 #include <tutti/launch/job.hpp>
 
@@ -97,11 +98,8 @@ class Patience : public Pauses {
       const auto query = reader.take<Query>();
       if (query.received != link.mail.with(sender).sent) continue;
       if (query.asker == link.team.rank && query.stall == stall) {
-        link.fail_in(
-            wait.op, Fault::mismatch,
-            {"ranks wait for each other on ", link.team.label(),
-             "; make calls in one order, and put sends and receives that depend on each other in one Group",
-             reader.rest()});
+        link.fail_in(wait.op, Fault::mismatch,
+                     {cpu::deadlock_summary(link.team, link.checks), reader.rest()});
       }
       if (query.asker != link.team.rank && query.hops < link.team.size) pass_on(wait, query, reader.rest());
     }

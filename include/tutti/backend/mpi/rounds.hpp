@@ -147,16 +147,18 @@ class Rounds {
   [[noreturn, gnu::cold]] void fail_for_mismatch() const {
     constexpr int always_shown = 16;
     std::string calls;
+    const char* advice = "";
     for (int rank = 0, dissenters = 0; rank < size_; ++rank) {
       const Parcel* inbox = inboxes_[to_size(rank)];
       const Header theirs = inbox != nullptr ? inbox->header() : header_;
       const bool dissents = theirs.signature != header_.signature && dissenters++ < always_shown;
+      if (dissents && *advice == '\0') advice = cpu::grouping_advice(header_.signature, theirs.signature);
       if (rank < always_shown || rank == rank_ || dissents) {
         append(calls, {"\n  rank ", rank, ": ",
                        inbox != nullptr || rank == rank_ ? theirs.call() : "has not made this call yet"});
       }
     }
-    link_.fail_in(*op_, Fault::mismatch, {link_.team.disagreement(call_), calls});
+    link_.fail_in(*op_, Fault::mismatch, {link_.team.disagreement(call_), calls, advice});
   }
 
   Link& link_;

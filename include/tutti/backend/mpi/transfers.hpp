@@ -20,12 +20,14 @@ class Transfer {
   /// The bytes that may be on their way to one rank, or wait there.
   static constexpr std::size_t window = 4 * largest_piece;
 
-  Transfer(Link& link, const Op& op)
+  /// A `synchronous` send finishes only once its receiver has taken all of it. That needs the link's check.
+  Transfer(Link& link, const Op& op, bool synchronous = false)
       : link_{&link},
         op_{&op},
         header_{op, link.team.size},
         way_{op.kind == Kind::send ? 0 : 1},
-        place_{link.peer(op.root).begun[way_]++} {
+        place_{link.peer(op.root).begun[way_]++},
+        synchronous_{synchronous && op.kind == Kind::send} {
     link.recorder.record(header_.signature, op.site);
   }
 
@@ -37,6 +39,8 @@ class Transfer {
     Link::Peer& peer = link_->peer(op_->root);
     if (peer.finished[way_] != place_) return false;
     link_->check(*op_);
+    if (is_posted_) [[unlikely]]
+      return finish_if_taken(peer);
     const std::size_t bytes = std::min(largest_piece, header_.signature.bytes - done_);
     if (!(op_->kind == Kind::send ? send(peer, bytes) : receive(peer, bytes))) {
       if (peer.has_left && (op_->kind == Kind::send || link_->mail.tray(op_->root, Tag::piece).empty()))
@@ -44,7 +48,9 @@ class Transfer {
       return false;
     }
     done_ += bytes;
-    if (done_ == header_.signature.bytes) ++peer.finished[way_];
+    if (done_ != header_.signature.bytes) return true;
+    is_posted_ = synchronous_;
+    if (!synchronous_) ++peer.finished[way_];
     return true;
   }
 
@@ -54,6 +60,15 @@ class Transfer {
   }
 
  private:
+  bool finish_if_taken(Link::Peer& peer) {
+    if (peer.unanswered != 0) {
+      if (peer.has_left) link_->fail_for_leaver(*op_, op_->root, header_, 0);
+      return false;
+    }
+    ++peer.finished[way_];
+    return true;
+  }
+
   bool send(Link::Peer& peer, std::size_t bytes) {
     if (peer.unanswered >= window) return false;
     Mail& mail = link_->mail;
@@ -76,7 +91,7 @@ class Transfer {
     copy_bytes(op_->out.data + done_, parcel->data(), bytes);
     peer.unreported += parcel->bytes;
     mail.parcels.drop(parcel);
-    if (peer.unreported >= largest_piece) {
+    if (peer.unreported >= largest_piece || link_->checks) {
       std::string notice{Link::Notice::used};
       put(notice, std::exchange(peer.unreported, 0));
       mail.send(op_->root, Tag::notice, notice);
@@ -96,6 +111,8 @@ class Transfer {
   int way_;
   std::uint64_t place_;  // among the messages that go this way between the two ranks
   std::size_t done_ = 0;
+  bool synchronous_;
+  bool is_posted_ = false;  // whether MPI has a synchronous send's last piece
 };
 
 /// The sends and receives of one launch, which progress together.
