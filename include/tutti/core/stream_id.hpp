@@ -1,0 +1,17 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+
+namespace tutti::detail {
+
+/// Equal for two uses of a device only if their work runs in one order.
+struct StreamId {
+  std::uintptr_t handle = 0;
+  std::uint64_t thread = 0;   ///< where the handle means another stream on each thread
+  std::uint64_t capture = 0;  ///< 1 + the id of the graph capture that the stream is in; or 0
+
+  friend auto operator<=>(const StreamId&, const StreamId&) = default;
+};
+
+}  // namespace tutti::detail
