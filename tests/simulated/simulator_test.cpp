@@ -203,6 +203,19 @@ TEST_CASE("another thread can revoke an init whose peer never comes", "[faults]"
   });
 }
 
+TEST_CASE("a write to a communicator that NCCL has freed is noticed") {
+  const bool writes = GENERATE(false, true);
+  const std::string failure = tutti::detail::RankedRun{1, {}}.run([&] {
+    ncclComm_t comm = nullptr;
+    SUCCEEDS(ncclCommInitRank(&comm, 1, new_id(), 0));
+    SUCCEEDS(ncclCommDestroy(comm));
+    if (writes) reinterpret_cast<char*>(comm)[100] = 1;
+    simulator::check_freed_memory();
+  });
+  CAPTURE(failure);
+  CHECK((writes ? failure.find("signal 6") != failure.npos : failure.empty()));
+}
+
 TEST_CASE("a warning from NCCL fails the rank of a healthy test") {
   const std::string failure = tutti::detail::RankedRun{1, {}}.run(provoke_a_warning);
   CAPTURE(failure);

@@ -52,4 +52,9 @@ std::optional<Range> program_memory_at(const void* address) {
                allocation->device};
 }
 
+std::optional<Range> any_memory_at(const void* address) {
+  const std::optional<Range> range = AddressSpace::instance().find(address);
+  return range ? range : program_memory_at(address);
+}
+
 }  // namespace simulator

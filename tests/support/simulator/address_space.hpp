@@ -58,4 +58,7 @@ void* map_inaccessible(void* start, std::size_t bytes);
 /// The double's allocation that holds `address`, if any. Real NCCL must not touch it.
 std::optional<Range> program_memory_at(const void* address);
 
+/// Real NCCL's or the program's.
+std::optional<Range> any_memory_at(const void* address);
+
 }  // namespace simulator

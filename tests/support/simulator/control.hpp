@@ -36,4 +36,7 @@ void observe_warnings(void (*observer)(std::string_view line));
 /// of them spins.
 std::uint64_t idle_polls();
 
+/// Aborts the process if something has written to heap memory that real NCCL freed lately.
+void check_freed_memory();
+
 }  // namespace simulator

@@ -28,6 +28,13 @@ void add_queries(Functions& cuda) {
   cuda.add_cuda("cudaDeviceGetPCIBusId", [](char* text, int size, int device) {
     std::snprintf(text, static_cast<std::size_t>(size), "%s", bus_id_of(machine_device(device)).c_str());
   });
+  cuda.add_cuda("cudaDeviceGetByPCIBusId", [](int* device, const char* bus_id) {
+    *device = machine_device_at(bus_id) - machine_device(0);
+  });
+  cuda.add_cuda("cuDeviceGetUuid", [](CUuuid* id, CUdevice device) {
+    *id = {};
+    std::snprintf(id->bytes, sizeof id->bytes, "%s", bus_id_of(machine_device(device)).c_str());
+  });
   cuda.add_cuda("cudaDeviceCanAccessPeer", [](int* can, int device, int peer) { *can = device != peer; });
   cuda.add_cuda("cudaDeviceGetAttribute",
                 [](int* value, cudaDeviceAttr attribute) { *value = runtime_attribute(attribute); });
@@ -55,7 +62,7 @@ void add_contexts(Functions& cuda) {
     *context = device + 1;
     return status;
   });
-  cuda.add_cuda_no_ops({"cudaDeviceEnablePeerAccess", "cudaDeviceSetLimit"});
+  cuda.add_cuda_no_ops({"cudaDeviceEnablePeerAccess", "cudaDeviceDisablePeerAccess", "cudaDeviceSetLimit"});
 }
 
 void add_kernels(Functions& cuda) {
@@ -63,7 +70,8 @@ void add_kernels(Functions& cuda) {
     attributes->sharedSizeBytes = attributes->localSizeBytes = 0;
   });
   cuda.add_cuda("cudaGetFuncBySymbol", [](const void** function, const void* symbol) { *function = symbol; });
-  cuda.add_cuda_no_ops({"cudaFuncSetAttribute", "cudaLaunchKernel", "cuLaunchKernel", "cuLaunchKernelEx"});
+  cuda.add_cuda_no_ops({"cudaFuncSetAttribute", "cudaLaunchKernel", "cudaLaunchKernelExC", "cuLaunchKernel",
+                        "cuLaunchKernelEx"});
 }
 
 void add_errors(Functions& cuda) {
@@ -76,9 +84,12 @@ void add_errors(Functions& cuda) {
   cuda.add_cuda_no_ops({"cudaGetLastError"});
 }
 
-void find_driver_function(const char* name, void** function, cudaDriverEntryPointQueryResult* result) {
-  *function = cuda_function(name);
-  if (result != nullptr) *result = cudaDriverEntryPointSuccess;
+/// A driver of the version that the simulated GPU reports has none of the later functions.
+void find_driver_function(const char* name, void** function, unsigned version,
+                          cudaDriverEntryPointQueryResult* result) {
+  *function = version <= CUDART_VERSION ? cuda_function(name) : nullptr;
+  if (result != nullptr)
+    *result = *function != nullptr ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
 }
 
 }  // namespace
@@ -90,12 +101,12 @@ void add_device_functions(Functions& cuda) {
   add_errors(cuda);
   cuda.add_cuda("cudaGetDriverEntryPoint", [](const char* name, void** function, unsigned long long /*flags*/,
                                               cudaDriverEntryPointQueryResult* result) {
-    find_driver_function(name, function, result);
+    find_driver_function(name, function, 0, result);
   });
   cuda.add_cuda(
       "cudaGetDriverEntryPointByVersion",
-      [](const char* name, void** function, unsigned /*version*/, unsigned long long /*flags*/,
-         cudaDriverEntryPointQueryResult* result) { find_driver_function(name, function, result); });
+      [](const char* name, void** function, unsigned version, unsigned long long /*flags*/,
+         cudaDriverEntryPointQueryResult* result) { find_driver_function(name, function, version, result); });
 }
 
 }  // namespace simulator

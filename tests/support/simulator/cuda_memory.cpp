@@ -59,12 +59,32 @@ cudaError_t describe_pointer(cudaPointerAttributes* attributes, void* pointer) {
   return cudaSuccess;
 }
 
+/// How ranks share buffers with NCCL_CUMEM_ENABLE=0. Only kernels would use them, so the importer gets memory
+/// of its own.
+void add_ipc(Functions& cuda) {
+  cuda.add_cuda("cudaIpcGetMemHandle", [](cudaIpcMemHandle_t* handle, void* pointer) {
+    const std::optional<Range> range = any_memory_at(pointer);
+    if (!range) return cudaErrorInvalidValue;
+    *handle = {};
+    std::memcpy(handle->reserved, &range->bytes, sizeof range->bytes);
+    return cudaSuccess;
+  });
+  cuda.add_cuda("cudaIpcOpenMemHandle", [](void** pointer, cudaIpcMemHandle_t handle) {
+    std::size_t bytes = 0;
+    std::memcpy(&bytes, handle.reserved, sizeof bytes);
+    return allocate(pointer, bytes);
+  });
+  cuda.add_cuda("cudaIpcCloseMemHandle", [](void* pointer) { return deallocate(pointer); });
+}
+
 }  // namespace
 
 void add_memory_functions(Functions& cuda) {
   using std::size_t;
   cuda.add_cuda("cudaMalloc", [](void** pointer, size_t bytes) { return allocate_unsafely(pointer, bytes); });
   cuda.add_cuda("cudaHostAlloc",
+                [](void** pointer, size_t bytes) { return allocate_unsafely(pointer, bytes); });
+  cuda.add_cuda("cudaMallocHost",
                 [](void** pointer, size_t bytes) { return allocate_unsafely(pointer, bytes); });
   cuda.add_cuda("cudaFree", [](void* pointer) { return deallocate_unsafely(pointer); });
   cuda.add_cuda("cudaFreeHost", [](void* pointer) { return deallocate_unsafely(pointer); });
@@ -82,6 +102,7 @@ void add_memory_functions(Functions& cuda) {
   });
   // NCCL copies only the program's data in batches.
   cuda.add_cuda_no_ops({"cudaHostRegister", "cudaHostUnregister", "cudaMemcpyBatchAsync"});
+  add_ipc(cuda);
 }
 
 }  // namespace simulator

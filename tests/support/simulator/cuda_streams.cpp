@@ -60,11 +60,13 @@ void add_stream_functions(Functions& cuda) {
   cuda.add_cuda("cudaEventCreate", [](std::uintptr_t* event) { make_handle(event); });
   cuda.add_cuda("cudaEventCreateWithFlags", [](std::uintptr_t* event) { make_handle(event); });
   cuda.add_cuda("cudaMemPoolCreate", [](std::uintptr_t* pool) { make_handle(pool); });
+  cuda.add_cuda("cudaStreamGetId", [](std::uintptr_t stream, unsigned long long* id) { *id = stream; });
   cuda.add_cuda("cudaLaunchHostFunc",
                 [](cudaStream_t /*stream*/, cudaHostFn_t function, void* argument) { function(argument); });
   cuda.add_cuda_no_ops({"cudaStreamDestroy", "cudaStreamSynchronize", "cudaStreamWaitEvent",
-                        "cuStreamBatchMemOp", "cudaEventDestroy", "cudaEventQuery", "cudaEventRecord",
-                        "cudaEventSynchronize", "cudaMemPoolDestroy", "cudaMemPoolSetAttribute"});
+                        "cuStreamBatchMemOp", "cudaDeviceSynchronize", "cudaEventDestroy", "cudaEventQuery",
+                        "cudaEventRecord", "cudaEventSynchronize", "cudaMemPoolDestroy",
+                        "cudaMemPoolSetAttribute"});
   add_captures(cuda);
 }
 

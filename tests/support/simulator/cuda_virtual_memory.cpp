@@ -48,7 +48,7 @@ void add_physical_memory(Functions& cuda) {
   cuda.add_cuda("cuMemGetAllocationGranularity", [](std::size_t* bytes) { *bytes = std::size_t{2} << 20; });
   cuda.add_cuda("cuMemCreate",
                 [](PhysicalMemory** handle, off_t bytes, const CUmemAllocationProp* properties) {
-                  const int file = memfd_create("tutti-simulator", MFD_CLOEXEC);
+                  const int file = memfd_create("simulated-gpu", MFD_CLOEXEC);
                   if (file >= 0 && ftruncate(file, bytes) == 0) return adopt(handle, file, *properties);
                   if (file >= 0) close(file);
                   return CUDA_ERROR_OUT_OF_MEMORY;
@@ -94,11 +94,6 @@ void add_mappings(Functions& cuda) {
     return AddressSpace::instance().remove(start, bytes) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
   });
   cuda.add_cuda_no_ops({"cuMemSetAccess"});
-}
-
-std::optional<Range> any_memory_at(const void* address) {
-  const std::optional<Range> range = AddressSpace::instance().find(address);
-  return range ? range : program_memory_at(address);
 }
 
 void add_pointer_queries(Functions& cuda) {

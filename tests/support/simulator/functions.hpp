@@ -16,9 +16,9 @@ template <class T>
 concept CapturelessLambda =
     std::is_empty_v<T> && std::default_initializable<T> && requires(T body) { +body; };
 
-/// What C passes and returns in registers.
+/// What a C function can take.
 template <class T>
-concept Scalar = std::is_scalar_v<T>;
+concept CType = std::is_trivially_copyable_v<T>;
 
 /// Functions by name. A function may leave out trailing parameters, as x86-64's calling convention allows.
 class Functions {
@@ -53,7 +53,7 @@ class Functions {
   struct Reported {
     static inline const char* name = nullptr;
 
-    template <Scalar... Arguments>
+    template <CType... Arguments>
     static int entry(Arguments... arguments) {
       report_cuda_call(name, __builtin_return_address(0));
       if constexpr (std::is_void_v<std::invoke_result_t<Body, Arguments...>>) {
@@ -64,7 +64,7 @@ class Functions {
       }
     }
 
-    template <Scalar... Arguments>
+    template <CType... Arguments>
     static void* entry_like(auto (*)(Arguments...)) {
       return reinterpret_cast<void*>(&entry<Arguments...>);
     }
@@ -84,6 +84,7 @@ void add_memory_functions(Functions& cuda);
 void add_virtual_memory_functions(Functions& cuda);
 
 void add_environment_functions(Functions& imports);
+void add_heap_functions(Functions& imports);
 void add_nvml_loader(Functions& imports);
 void add_polling_functions(Functions& imports);
 

@@ -16,6 +16,7 @@ simulator_lib = static_library(
     'cuda_streams.cpp',
     'cuda_virtual_memory.cpp',
     'environment.cpp',
+    'heap.cpp',
     'library.cpp',
     'machine.cpp',
     'nccl_collectives.cpp',
@@ -32,11 +33,12 @@ simulator_lib = static_library(
   cpp_args: '-DINSTALLED_NCCL="@0@"'.format(nccl_library),
   dependencies: double_needs,
   override_options: ['unity=on', 'unity_size=32', 'optimization=0'],
+  build_by_default: false,
 )
 
 simulator_dep = declare_dependency(
   link_whole: simulator_lib,
-  link_with: static_library('simulator_group_names', 'group_names.cpp'),
+  link_with: static_library('simulator_group_names', 'group_names.cpp', build_by_default: false),
   dependencies: [double_needs, cpp.find_library('dl', required: false)],
 )
 

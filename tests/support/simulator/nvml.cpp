@@ -1,4 +1,4 @@
-// NVML, which NCCL loads with dlopen. NCCL does without the functions that are missing here.
+// NVML, which NCCL loads with dlopen.
 #include <dlfcn.h>
 
 #include <cstdint>
@@ -31,6 +31,9 @@ Functions* make_nvml() {
   return nvml;
 }
 
+/// NVML_ERROR_NOT_SUPPORTED, for every other function. NCCL then does without the answer.
+int not_supported() { return 3; }
+
 Functions* nvml() {
   static Functions* const functions = make_nvml();
   return functions;
@@ -44,7 +47,9 @@ void add_nvml_loader(Functions& imports) {
     return is_nvml ? nvml() : dlopen(path, flags);
   });
   imports.add("dlsym", [](void* library, const char* name) {
-    return library == nvml() ? nvml()->find(name) : dlsym(library, name);
+    if (library != nvml()) return dlsym(library, name);
+    void* const function = nvml()->find(name);
+    return function != nullptr ? function : reinterpret_cast<void*>(not_supported);
   });
 }
 

@@ -34,6 +34,18 @@ ncclResult_t skip_proxy(void* /*comm*/, void* /*transfer*/, bool* needs_proxy) {
   return ncclSuccess;
 }
 
+/// Stands for the start of one-sided transfers over sockets in NCCL 2.32. On a machine without GDRCopy that
+/// fails too, but with a warning.
+ncclResult_t decline_socket_rma() { return ncclInternalError; }
+
+void* replace_internal(std::string_view symbol) {
+  if (symbol.find('.') != symbol.npos) return nullptr;  // a part that the compiler has split off
+  if (symbol.starts_with("_Z15ncclProxySaveOp")) return reinterpret_cast<void*>(skip_proxy);
+  if (symbol.find("22ncclRmaSocketProxyInit") != symbol.npos)
+    return reinterpret_cast<void*>(decline_socket_rma);
+  return nullptr;
+}
+
 const Library* load() {
   const char* const chosen = std::getenv("TUTTI_SIMULATOR_NCCL");
   const auto* const library = new Library{chosen != nullptr && *chosen != '\0' ? chosen : INSTALLED_NCCL};
@@ -48,13 +60,11 @@ const Library* load() {
     unsupported(library->path() +
                 " is stripped, or has no CUDA runtime linked in; the library in NVIDIA's Python wheel works");
   }
-  library->redirect_functions([](std::string_view name) {
-    const bool saves = name.starts_with("_Z15ncclProxySaveOp") && name.find('.') == name.npos;
-    return saves ? reinterpret_cast<void*>(skip_proxy) : nullptr;
-  });
+  library->redirect_functions(replace_internal);
 
   Functions imports;
   add_environment_functions(imports);
+  add_heap_functions(imports);
   add_nvml_loader(imports);
   add_polling_functions(imports);
   library->redirect_imports([&](const char* name) {
