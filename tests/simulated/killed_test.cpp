@@ -224,8 +224,8 @@ TEST_CASE("a rank is killed during the first sends and receives", "[faults]") {
     const Comm& world = *rank.world;
     {
       tutti::Group group{world};
-      tutti::send(group, rank.buffer->view().subview(0, 1024), (world.rank() + 1) % ranks);
-      tutti::recv(group, rank.buffer->view().subview(1024, 1024), (world.rank() + ranks - 1) % ranks);
+      tutti::send(group, rank.buffer->subview(0, 1024), (world.rank() + 1) % ranks);
+      tutti::recv(group, rank.buffer->subview(1024, 1024), (world.rank() + ranks - 1) % ranks);
     }
     if (world.rank() == 1) tutti::send(world, *rank.buffer, 0);
     if (world.rank() == 0) tutti::recv(world, *rank.buffer, 1);
