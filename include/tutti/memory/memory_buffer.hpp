@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -14,6 +15,7 @@
 #include <vector>
 
 #include <tutti/comm/holds.hpp>
+#include <tutti/core/stream_id.hpp>
 #include <tutti/memory/array.hpp>
 
 namespace tutti {
@@ -35,13 +37,13 @@ class Scratch : public View<T, memory> {
 template <Transferable T, Memory memory>
 struct buffer_traits<Scratch<T, memory>> : detail::OwnBufferTraits<memory, true> {};
 
-/// What the pool holds for one name, dtype and device.
+/// What the pool holds for one name, dtype and device, and for one stream if `get` was given a target.
 struct PoolEntry {
   std::string name;    ///< as given to `get`
   DType dtype;         ///< of its elements
   int device;          ///< 0 in host memory
   bool symmetric;      ///< whether `get_symmetric` made it
-  std::size_t blocks;  ///< more than one if a request came while a call held a block
+  std::size_t blocks;  ///< more than one if a request came while a call or a graph held a block
   std::size_t bytes;   ///< of all its blocks
 };
 
@@ -58,18 +60,27 @@ class [[gnu::visibility("default")]] MemoryBuffer {
     return pool;
   }
 
-  /// Uninitialised memory on the current device. The same name and dtype give the same memory if the shape
-  /// fits, unless a recorded or unwaited call still uses it.
+  /// Uninitialised memory on the target's device, for work on its stream. The same name, dtype, rank and
+  /// stream give the same memory if the shape fits, unless a recorded or unwaited call still uses it. Each
+  /// graph capture counts as a stream, and on `Host` and `Mpi` each thread.
+  template <Transferable T = bfloat16, OrderedTarget To>
+    requires std::same_as<BackendOf<To>, B>
+  [[nodiscard]] Scratch<T, B::memory> get(const To& to, std::string_view name, const Shape& shape,
+                                          Site site = Site::current()) {
+    const auto route = detail::Access::route(to, site);
+    auto& engine = state_of(route).engine();
+    const int world_rank = engine.team().world_ranks[detail::to_size(route.rank())];
+    return get_block<T>(
+        {name, dtype_v<T>, engine.device(), {.rank = world_rank, .stream = engine.stream_id(route.stream())}},
+        shape, site);
+  }
+
+  /// The same on the current device, with one block for all streams and threads: the caller orders its uses.
   template <Transferable T = bfloat16>
   [[nodiscard]] Scratch<T, B::memory> get(std::string_view name, const Shape& shape,
                                           Site site = Site::current()) {
-    const std::size_t bytes = detail::bytes_for<T>(shape, site);
-    if (bytes == 0) return {nullptr, shape};
-    const Lookup key{name, dtype_v<T>, B::Engine::current_device(), 0};
-    if (auto found = find(key, bytes)) return {std::move(found->block), shape};
-    drop_unheld(key);  // first, so that growing needs no room for both sizes
-    return {add(key, detail::allocate_for<B>("MemoryBuffer::get", site, bytes, std::get<2>(key)), bytes),
-            shape};
+    if (detail::bytes_for<T>(shape, site) == 0) return {nullptr, shape};
+    return get_block<T>({name, dtype_v<T>, B::Engine::current_device(), {}}, shape, site);
   }
 
   /// Collective, with one shape on all ranks. The same from `allocate_symmetric`'s memory.
@@ -78,8 +89,10 @@ class [[gnu::visibility("default")]] MemoryBuffer {
                                                     const Shape& shape, Site site = Site::current()) {
     auto& state = detail::state_at(comm, site);
     const std::size_t bytes = detail::bytes_for<T>(shape, site);
-    const Lookup key{name, dtype_v<T>, comm.device(),
-                     detail::mix(state.team().id, detail::to_size(comm.rank()))};
+    const Lookup key{name,
+                     dtype_v<T>,
+                     comm.device(),
+                     {.communicator = detail::mix(state.team().id, detail::to_size(comm.rank()))}};
     const auto found = find(key, bytes);
     if (detail::agree_on(state, {bytes, found ? found->serial : 0}, site)) return {found->block, shape};
     if (bytes == 0) return {nullptr, shape};
@@ -95,8 +108,8 @@ class [[gnu::visibility("default")]] MemoryBuffer {
     const std::lock_guard lock{mutex_};
     std::vector<PoolEntry> report;
     for (const auto& [key, slots] : entries_) {
-      const auto& [name, dtype, device, team] = key;
-      report.push_back({name, dtype, device, team != 0, slots.size(), 0});
+      const auto& [name, dtype, device, owner] = key;
+      report.push_back({name, dtype, device, owner.communicator != 0, slots.size(), 0});
       for (const Slot& slot : slots) report.back().bytes += slot.block->bytes();
     }
     return report;
@@ -116,16 +129,24 @@ class [[gnu::visibility("default")]] MemoryBuffer {
     dropped.swap(entries_);
   }
 
-  /// Lets go of one name, of every dtype and device.
+  /// Lets go of one name, of every dtype, device and stream.
   void release(std::string_view name) {
     const std::lock_guard lock{mutex_};
     std::erase_if(entries_, [&](const auto& entry) { return std::get<0>(entry.first) == name; });
   }
 
  private:
-  /// The name, dtype and device, and for symmetric memory the communicator.
-  using Key = std::tuple<std::string, DType, int, std::uint64_t>;
-  using Lookup = std::tuple<std::string_view, DType, int, std::uint64_t>;
+  /// Who may use an entry. The defaults stand for anyone.
+  struct Owner {
+    std::uint64_t communicator = 0;  // of symmetric memory
+    int rank = -1;                   // in the world
+    detail::StreamId stream{};
+
+    friend auto operator<=>(const Owner&, const Owner&) = default;
+  };
+  /// The name, dtype, device and owner.
+  using Key = std::tuple<std::string, DType, int, Owner>;
+  using Lookup = std::tuple<std::string_view, DType, int, Owner>;
 
   struct Slot {
     std::shared_ptr<detail::Block> block;
@@ -135,6 +156,17 @@ class [[gnu::visibility("default")]] MemoryBuffer {
   using Entries = std::map<Key, std::vector<Slot>, std::less<>>;
 
   MemoryBuffer() = default;
+
+  template <Transferable T>
+  Scratch<T, B::memory> get_block(const Lookup& key, const Shape& shape, const Site& site) {
+    const std::size_t bytes = detail::bytes_for<T>(shape, site);
+    if (bytes == 0) return {nullptr, shape};
+    if (auto found = find(key, bytes)) return {std::move(found->block), shape};
+    // First, so that growing needs no room for both sizes. A graph goes on using the smaller block.
+    if (std::get<Owner>(key).stream.capture == 0) drop_unheld(key);
+    return {add(key, detail::allocate_for<B>("MemoryBuffer::get", site, bytes, std::get<int>(key)), bytes),
+            shape};
+  }
 
   std::optional<Slot> find(const Lookup& key, std::size_t bytes) const {
     const std::lock_guard lock{mutex_};

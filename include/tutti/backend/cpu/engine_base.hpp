@@ -4,12 +4,14 @@
 #include <cstddef>
 #include <cstdlib>
 #include <string_view>
+#include <thread>
 
 #include <sys/mman.h>
 
 #include <tutti/backend/cpu/kernels.hpp>
 #include <tutti/backend/cpu/scaled_sum.hpp>
 #include <tutti/comm/backend.hpp>
+#include <tutti/core/stream_id.hpp>
 
 namespace tutti::detail::cpu {
 
@@ -29,6 +31,10 @@ struct EngineBase {
   template <DType dtype>
   static constexpr ScaledKernel scaled_kernel() {
     return ScaledSum<dtype>::run;
+  }
+
+  static StreamId stream_id(Stream /*stream*/) {
+    return {.thread = std::hash<std::thread::id>{}(std::this_thread::get_id())};
   }
 
   static void inspect(const Op& /*op*/) {}
