@@ -64,6 +64,34 @@ class Gate {
   support::Shared<std::atomic<int>> arrivals_;
 };
 
+/// Gives each of a series of scenarios a new communicator, named "tp", which it may fail.
+class FreshCommunicators {
+ public:
+  FreshCommunicators(support::Comm& world, const Gate& gate) : world_{world}, gate_{gate} {}
+
+  /// Collective. No rank returns while another is still in a call on the world.
+  [[nodiscard]] support::Comm next() {
+    support::Comm comm = world_.split(0, 0, {.name = "tp"});
+    tutti::barrier(world_);
+    meet();
+    return comm;
+  }
+
+  /// Collective, after a failure. On Nccl it may have spread to the device's other communicators.
+  void recover() {
+    if (support::on_host) return;
+    meet();
+    world_ = world_.shrink();
+  }
+
+ private:
+  void meet() { gate_.meet(arrivals_ += world_.size()); }
+
+  support::Comm& world_;
+  const Gate& gate_;
+  int arrivals_ = 0;
+};
+
 /// Runs slow scenarios at the same time, since they mostly sleep.
 inline void side_by_side(const std::vector<std::function<void()>>& scenarios) {
   const support::Shared<std::atomic<std::size_t>> next;

@@ -16,8 +16,7 @@ class Quarrel {
   Quarrel(Comm& world, bool check, const Gate& gate)
       : odd{world.rank() == world.size() - 1},
         strict{check || !on_host},
-        world_{world},
-        gate_{gate},
+        fresh_{world, gate},
         memory_{upload(world, std::vector<float>(3 * room))} {}
 
   const bool odd;
@@ -32,26 +31,19 @@ class Quarrel {
   /// Every rank must get a MismatchError that holds `parts`, by its next call, and from all later ones.
   void expect(std::initializer_list<std::string_view> parts, const std::function<void(Comm&)>& calls,
               tutti::Site site = tutti::Site::current()) {
-    Comm comm = world_.split(0, 0, {.name = "tp"});
-    tutti::barrier(world_);
-    gate_.meet(arrivals_ += world_.size());
+    Comm comm = fresh_.next();
     const auto with_next_call = [&] {
       calls(comm);
       tutti::barrier(comm);
     };
     check_throws<MismatchError>(with_next_call, parts, site);
     check_throws<MismatchError>([&] { comm.check(); }, {"communicator \"tp\""}, site);
-    if (on_host) return;
-    // On Nccl the device's other communicators have failed too.
-    gate_.meet(arrivals_ += world_.size());
-    world_ = world_.shrink();
+    fresh_.recover();
   }
 
  private:
   static constexpr std::size_t room = 400'000;
-  Comm& world_;
-  const Gate& gate_;
-  int arrivals_ = 0;
+  FreshCommunicators fresh_;
   Array<float> memory_;
 };
 

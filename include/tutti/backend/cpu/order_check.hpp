@@ -35,6 +35,14 @@ namespace tutti::detail::cpu {
                       : ""});
 }
 
+/// The last line of a TimeoutError. The deadlock search sees only one communicator.
+[[gnu::cold]] inline const char* timeout_advice(bool checks) {
+  return checks ? "\n  If it is waiting on another communicator: with the check, as on a GPU, a call waits "
+                  "for its "
+                  "peers at any size, so use communicators in one order, or make the calls asynchronous"
+                : "";
+}
+
 /// The last line of the MismatchError for two collectives, if only their grouping differs.
 [[gnu::cold]] inline const char* grouping_advice(const Signature& own, const Signature& other) {
   return own.is_followed() != other.is_followed() && own.followed(false) == other.followed(false)

@@ -143,7 +143,8 @@ class Patience {
     }
     link_.fail_in(op_, Fault::timeout,
                   {link_.team.who(absent), " of ", link_.team.label(), " did not arrive within ",
-                   to_text(link_.team.timeout), " for ", link_.awaited_call(op_, round_), stories});
+                   to_text(link_.team.timeout), " for ", link_.awaited_call(op_, round_), stories,
+                   cpu::timeout_advice(link_.checks)});
   }
 
   Link& link_;

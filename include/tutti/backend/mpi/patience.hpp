@@ -128,7 +128,8 @@ class Patience : public Pauses {
       stories += link.story_of(rank);
     link.fail_in(wait.op, Fault::timeout,
                  {link.team.who(wait.absent), " of ", link.team.label(), " did not arrive within ",
-                  to_text(link.team.timeout), " for ", link.awaited_call(wait.own, wait.call), stories});
+                  to_text(link.team.timeout), " for ", link.awaited_call(wait.own, wait.call), stories,
+                  cpu::timeout_advice(link.checks)});
   }
 
   Milliseconds next_look_ = between_looks;

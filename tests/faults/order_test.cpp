@@ -1,0 +1,453 @@
+// NCCL's rules of order and grouping. Nccl enforces them by default, and Host and Mpi with the check.
+//
+//   TUTTI_ORDER_PROGRAMS  how many random programs to run on each number of ranks (24; on Nccl, 10)
+//   TUTTI_ORDER_SEED      the first one's seed; each next one has the next (1)
+#include <cstdlib>
+#include <map>
+#include <span>
+
+#include "faults.hpp"
+#include "order_model.hpp"
+
+using namespace faults;
+using namespace support;
+using tutti::MismatchError;
+
+namespace {
+
+/// What makes the back end enforce the rules.
+constexpr std::optional<bool> enforcing = on_host ? std::optional{true} : std::nullopt;
+
+/// Counts of floats: no bytes, 4, 64 KiB and 256 KiB.
+constexpr std::size_t sizes[] = {0, 1, 16'384, 65'536};
+
+/// Runs series of calls, each on a new communicator.
+class Trials {
+ public:
+  using Calls = std::function<void(Comm&)>;
+
+  Trials(Comm& world, const Gate& gate) : rank{world.rank()}, world_{world}, fresh_{world, gate} {}
+
+  const int rank;
+
+  /// `count` floats that hold `value`, until the end of the next trial.
+  std::span<float> buffer(std::size_t count, float value = 0) {
+    return {buffers_.emplace_back(upload(world_, std::vector(count, value))).data(), count};
+  }
+
+  /// Every rank must get a MismatchError that holds `parts`, at the latest when it waits for its peers.
+  void refuses(std::initializer_list<std::string_view> parts, const Calls& calls,
+               tutti::Site site = tutti::Site::current()) {
+    Comm comm = fresh_.next();
+    check_throws<MismatchError>([&] { finish(comm, calls); }, parts, site);
+    fresh_.recover();
+    buffers_.clear();
+  }
+
+  /// Afterwards each buffer in `results` must be filled with its value.
+  void accepts(const std::vector<std::pair<std::span<float>, float>>& results, const Calls& calls) {
+    Comm comm = fresh_.next();
+    finish(comm, calls);
+    for (const auto& [result, value] : results)
+      CHECK((download(comm, result) == std::vector(result.size(), value)));
+    buffers_.clear();
+  }
+
+ private:
+  static void finish(Comm& comm, const Calls& calls) {
+    calls(comm);
+    comm.synchronize();
+    tutti::barrier(comm);
+  }
+
+  Comm& world_;
+  FreshCommunicators fresh_;
+  std::vector<Array<float>> buffers_;
+};
+
+void try_on(int ranks, const std::function<void(Trials&)>& body) {
+  const Gate gate;
+  const auto with_trials = [&](Comm& world) {
+    Trials trials{world, gate};
+    body(trials);
+    tutti::barrier(world);
+  };
+  on_world(ranks, with_trials, patient(enforcing), {.deadline = 10min});
+}
+
+void try_at_each_size(int ranks, const std::function<void(Trials&, std::size_t)>& body) {
+  try_on(ranks, [&](Trials& trials) {
+    for (const std::size_t count : sizes) {
+      CAPTURE(count);
+      body(trials, count);
+    }
+  });
+}
+
+/// Two stages of a pipeline in its steady state: each sends what it has computed, and then receives.
+constexpr int pipeline_send_line = __LINE__ + 3;
+void run_pipeline(const Comm& comm, std::span<float> computed, std::span<float> received) {
+  for (int microbatch = 0; microbatch < 3; ++microbatch) {
+    tutti::send(comm, computed, 1 - comm.rank());
+    tutti::recv(comm, received, 1 - comm.rank());
+  }
+}
+
+/// Whether the pipeline is refused at a size that Host and Mpi buffer.
+bool is_checked(const Comm& comm) {
+  std::vector<float> computed(1);
+  std::vector<float> received(1);
+  try {
+    run_pipeline(comm, {computed.data(), 1}, {received.data(), 1});
+  } catch (const MismatchError&) {
+    return true;
+  }
+  return false;
+}
+
+/// Runs this rank's part of a program, which must be accepted or else refused.
+void try_program(Trials& t, const order::Program& program, bool accepted) {
+  using order::Kind;
+  std::vector<std::pair<std::span<float>, float>> results;  // one for each call
+  std::map<std::pair<Kind, int>, int> messages;
+  for (const order::Launch& launch : program[order::to_size(t.rank)]) {
+    for (const order::Call& call : launch) {
+      // A message holds its sender and its place among that pair's.
+      const int place = ++messages[{call.kind, call.peer}];
+      const int before = call.kind == Kind::send ? 100 * place + t.rank : t.rank + 1;
+      const auto ranks = static_cast<int>(program.size());
+      const int after = call.kind == Kind::all_reduce  ? ranks * (ranks + 1) / 2
+                        : call.kind == Kind::broadcast ? call.peer + 1
+                        : call.kind == Kind::recv      ? 100 * place + call.peer
+                                                       : before;
+      results.emplace_back(t.buffer(call.count, static_cast<float>(before)), static_cast<float>(after));
+    }
+  }
+  const auto calls = [&](Comm& comm) {
+    auto result = results.begin();
+    for (const order::Launch& launch : program[order::to_size(t.rank)]) {
+      tutti::Group group{comm};
+      for (const order::Call& call : launch) {
+        const std::span<float> buffer = result++->first;
+        if (call.kind == Kind::all_reduce) tutti::all_reduce(group, buffer);
+        if (call.kind == Kind::broadcast) tutti::broadcast(group, buffer, call.peer);
+        if (call.kind == Kind::send) tutti::send(group, buffer, call.peer);
+        if (call.kind == Kind::recv) tutti::recv(group, buffer, call.peer);
+      }
+    }
+  };
+  accepted ? t.accepts(results, calls) : t.refuses({"rank ", " at order_test.cpp:"}, calls);
+}
+
+}  // namespace
+
+TEST_CASE("a pipeline whose stages both send first is refused at any size, and works in Groups",
+          "[faults][order]") {
+  try_at_each_size(2, [](Trials& t, std::size_t count) {
+    const std::string send = "send of " + std::to_string(count) + " float32 to rank ";
+    const std::string site = at_line(pipeline_send_line);
+    auto computed = t.buffer(count);
+    auto received = t.buffer(count);
+    t.refuses({"wait for each other", "in one Group", send + "0" + site, send + "1" + site},
+              [&](Comm& comm) { run_pipeline(comm, computed, received); });
+
+    computed = t.buffer(count, t.rank == 0 ? 5 : 7);
+    received = t.buffer(count);
+    t.accepts({{received, t.rank == 0 ? 7 : 5}}, [&](Comm& comm) {
+      for (int microbatch = 0; microbatch < 3; ++microbatch) {
+        tutti::Group group{comm};
+        tutti::send(group, computed, 1 - t.rank);
+        tutti::recv(group, received, 1 - t.rank);
+      }
+    });
+  });
+}
+
+TEST_CASE("without the check, Host and Mpi buffer the pipeline's 64 KiB", "[faults][order]") {
+  SKIP_UNLESS(on_host, "Nccl always enforces the rules");
+  const auto body = [](Comm& world) {
+    std::vector<float> computed(16'384, world.rank() == 0 ? 5 : 7);
+    std::vector<float> received(computed.size());
+    run_pipeline(world, computed, received);
+    CHECK((received == std::vector<float>(computed.size(), world.rank() == 0 ? 7 : 5)));
+  };
+  on_world(2, body, patient(false));
+}
+
+TEST_CASE("one rank turns the check on for all, and children inherit it", "[faults][order]") {
+  SKIP_UNLESS(on_host, "Nccl always enforces the rules");
+  for (const int asker : {0, 1}) {
+    tutti::on_ranks(2, [&] {
+      tutti::detail::Job{{}}.rank == asker ? setenv("TUTTI_CHECK", "1", 1) : unsetenv("TUTTI_CHECK");
+      const Comm world = start(patient());
+      CHECK(is_checked(world.split(0).split(0)));
+      CHECK(!is_checked(world.split(0, 0, {.check = false})));
+      if (survives_losses) CHECK(is_checked(world.split(0).shrink()));
+      CHECK(is_checked(world));
+    });
+    const auto body = [&](Comm& world) {
+      CHECK(is_checked(world.split(0, 0, {.check = world.rank() == asker})));
+      CHECK(!is_checked(world.split(0)));
+      CHECK(!is_checked(world));
+    };
+    on_world(2, body, patient(false));
+  }
+}
+
+TEST_CASE("collectives must be cut into the same launches", "[faults][order]") {
+  try_at_each_size(GENERATE(2, 3), [](Trials& t, std::size_t count) {
+    const std::string call = "all_reduce sum of " + std::to_string(count) + " float32";
+    auto first = t.buffer(count);
+    auto second = t.buffer(count);
+    const std::string grouped = call + ", followed by more calls in its Group" + at_line(__LINE__ + 5);
+    const std::string alone = call + at_line(__LINE__ + 7);
+    t.refuses({"call 1", grouped, alone, "Group"}, [&](Comm& comm) {
+      if (t.rank == 1) {
+        tutti::Group group{comm};
+        tutti::all_reduce(group, first);
+        tutti::all_reduce(group, second);
+      } else {
+        tutti::all_reduce(comm, first);
+        tutti::all_reduce(comm, second);
+      }
+    });
+
+    first = t.buffer(count);
+    t.refuses({"call 2", "barrier, followed by more calls in its Group"}, [&](Comm& comm) {
+      tutti::Group group{comm.async()};
+      tutti::broadcast(group, first, 0);
+      tutti::barrier(group);
+      if (t.rank == 0) group.launch().wait();
+      tutti::barrier(group);
+      group.launch().wait();
+    });
+  });
+}
+
+TEST_CASE("a send and its recv must come after the same collectives", "[faults][order]") {
+  try_at_each_size(2, [](Trials& t, std::size_t count) {
+    auto message = t.buffer(count);
+    auto other = t.buffer(count);
+    t.refuses({"recv of", " at order_test.cpp:"}, [&](Comm& comm) {
+      tutti::Group group{comm};
+      t.rank == 0 ? tutti::send(group, message, 1) : tutti::recv(comm, message, 0);
+      tutti::all_reduce(group, other);
+    });
+    for (const int root : {0, 1}) {
+      message = t.buffer(count);
+      other = t.buffer(count);
+      t.refuses({"send of", " at order_test.cpp:"}, [&](Comm& comm) {
+        if (t.rank == 0) tutti::send(comm, message, 1);
+        tutti::broadcast(comm, other, root);
+        if (t.rank == 1) tutti::recv(comm, message, 0);
+      });
+    }
+    // Rank 0 only gives data, so nothing makes it wait but the rule.
+    message = t.buffer(count);
+    other = t.buffer(count);
+    t.refuses({"recv of", " at order_test.cpp:"}, [&](Comm& comm) {
+      if (t.rank == 1) tutti::recv(comm, message, 0);
+      tutti::broadcast(comm, other, 0);
+      if (t.rank == 0) tutti::send(comm, message, 1);
+    });
+  });
+}
+
+TEST_CASE("sends and receives may be grouped differently", "[faults][order]") {
+  try_at_each_size(2, [](Trials& t, std::size_t count) {
+    const auto sums = t.buffer(count, 1);
+    const auto first = t.buffer(count, t.rank == 0 ? 5 : 0);
+    const auto reply = t.buffer(count, t.rank == 1 ? 6 : 0);
+    const auto second = t.buffer(count, t.rank == 0 ? 7 : 0);
+    t.accepts({{sums, 2}, {first, 5}, {reply, 6}, {second, 7}}, [&](Comm& comm) {
+      if (t.rank == 0) {
+        tutti::Group group{comm};
+        tutti::send(group, first, 1);
+        tutti::send(group, second, 1);
+        tutti::recv(group, reply, 1);
+        tutti::all_reduce(group, sums);
+      } else {
+        tutti::all_reduce(comm, sums);
+        tutti::recv(comm, first, 0);
+        tutti::send(comm, reply, 0);
+        tutti::recv(comm, second, 0);
+      }
+    });
+  });
+}
+
+TEST_CASE("all_to_all_v may share a Group with a collective on only some ranks", "[faults][order]") {
+  try_on(2, [](Trials& t) {
+    const auto sums = t.buffer(4, 1);
+    const auto in = t.buffer(2, 3);
+    const auto out = t.buffer(2);
+    const std::vector<int> ones{1, 1};
+    t.accepts({{sums, 2}, {out, 3}}, [&](Comm& comm) {
+      tutti::Group group{comm};
+      tutti::all_reduce(group, sums);
+      if (t.rank == 0) group.launch();
+      tutti::all_to_all_v(group, in, out, ones, ones);
+    });
+  });
+}
+
+TEST_CASE("asynchronous calls on one communicator keep their order, so two first sends are refused",
+          "[faults][order]") {
+  try_at_each_size(2, [](Trials& t, std::size_t count) {
+    const auto sent = t.buffer(count);
+    const auto received = t.buffer(count);
+    t.refuses({"wait for each other", "to rank 0 at order_test.cpp:", "to rank 1 at order_test.cpp:"},
+              [&](Comm& comm) {
+                const tutti::Work sending = tutti::send(comm.async(), sent, 1 - t.rank);
+                tutti::recv(comm.async(), received, 1 - t.rank).synchronize();
+              });
+  });
+}
+
+TEST_CASE("a deadlock names the call that waits, not the last of its Group", "[faults][order]") {
+  try_on(3, [](Trials& t) {
+    const auto sent = t.buffer(5);
+    const auto received = t.buffer(5);
+    const auto aside = t.buffer(9);
+    t.refuses({"send of 5 float32 to rank 0", "send of 5 float32 to rank 1"}, [&](Comm& comm) {
+      if (t.rank == 2) return tutti::recv(comm, aside, 0);
+      tutti::Group group{comm};
+      tutti::send(group, sent, 1 - t.rank);
+      if (t.rank == 0) tutti::send(group, aside, 2);
+      group.launch();
+      tutti::recv(comm, received, 1 - t.rank);
+    });
+  });
+}
+
+TEST_CASE("a ring of ranks that all send first is refused at any size", "[faults][order]") {
+  SKIP_UNLESS(on_host, "on Nccl, a ring is a TimeoutError where it blocks");
+  try_at_each_size(GENERATE(3, 4), [](Trials& t, std::size_t count) {
+    const auto sent = t.buffer(count);
+    const auto received = t.buffer(count);
+    t.refuses({"in one Group", "rank 0 waits for rank 1: send", "rank 1 waits for rank 2: send",
+               "waits for rank 0: send"},
+              [&](Comm& comm) {
+                tutti::send(comm, sent, (t.rank + 1) % comm.size());
+                tutti::recv(comm, received, (t.rank + comm.size() - 1) % comm.size());
+              });
+  });
+}
+
+TEST_CASE("sends that cross over two communicators time out on one stream", "[faults][order]") {
+  const auto cross = [](std::size_t count) {
+    const Gate started;
+    const Gate timed_out;
+    const auto body = [&](Comm& world) {
+      const Comm other = world.split(0);
+      auto sent = upload(world, std::vector<float>(count));
+      auto received = upload(world, std::vector<float>(count));
+      started.meet(2);
+      const auto calls = [&] {
+        tutti::send(world.rank() == 0 ? world : other, sent, 1 - world.rank());
+        tutti::recv(world.rank() == 0 ? other : world, received, 1 - world.rank());
+        world.synchronize();
+        other.synchronize();
+      };
+      check_throws<tutti::TimeoutError>(calls,
+                                        {within_short_timeout(), on_host ? "another communicator" : ""});
+      timed_out.meet(2);
+    };
+    on_world(2, body, impatient(enforcing));
+  };
+  // NCCL buffers a few MiB.
+  on_host ? side_by_side({[&] { cross(0); }, [&] { cross(1); }, [&] { cross(16'384); }}) : cross(16 << 20);
+}
+
+TEST_CASE("sends may cross over two communicators if they are asynchronous or in one Group",
+          "[faults][order]") {
+  const auto body = [](Comm& world) {
+    const Comm other = world.split(0);
+    const Comm& out = world.rank() == 0 ? world : other;
+    const Comm& in = world.rank() == 0 ? other : world;
+    const int peer = 1 - world.rank();
+    for (const std::size_t count : sizes) {
+      const auto sent = upload(world, counting(count, world.rank()));
+      auto first = upload(world, std::vector(count, -1));
+      auto second = upload(world, std::vector(count, -1));
+      const tutti::Work sending = tutti::send(out.async(), sent, peer);
+      tutti::recv(in, first, peer);
+      sending.wait();
+      {
+        tutti::Group group{out};
+        tutti::send(group, sent, peer);
+        tutti::recv(group.with(in), second, peer);
+      }
+      CHECK((download(in, first) == counting(count, peer)));
+      CHECK((download(in, second) == counting(count, peer)));
+    }
+  };
+  on_world(2, body, patient(enforcing));
+}
+
+TEST_CASE("in a Group over two communicators, each one's collectives are compared", "[faults][order]") {
+  const Gate started;
+  const Gate refused;
+  const auto body = [&](Comm& world) {
+    const Comm other = world.split(0);
+    auto values = upload(world, std::vector(4, 1));
+    const auto at = [&](std::size_t index) { return values.subview(index, 1); };
+    {
+      tutti::Group group{world};
+      tutti::all_reduce(group, at(0));
+      tutti::all_reduce(group, at(1));
+      tutti::all_reduce(group.with(other), at(2));
+    }
+    {
+      // Calls on the other communicator do not count as more calls in the Group.
+      tutti::Group group{world};
+      if (world.rank() == 0) tutti::all_reduce(group.with(other), at(2));
+      tutti::all_reduce(group, at(3));
+      if (world.rank() == 1) tutti::all_reduce(group.with(other), at(2));
+    }
+    CHECK(download(world, values) == std::vector{2, 2, 4, 2});
+    started.meet(2);
+    const auto calls = [&] {
+      tutti::Group group{world};
+      tutti::all_reduce(group, at(0));
+      tutti::all_reduce(group.with(other), at(1));
+      if (world.rank() == 0) group.launch();
+      tutti::all_reduce(group.with(other), at(2));
+      group.launch();
+      other.synchronize();
+    };
+    // On Host and Mpi a launch that throws fails its other communicators with a PeerError, which may come
+    // first.
+    check_throws<tutti::Error>(calls, {"ranks disagree", "followed by more calls in its Group"});
+    refused.meet(2);
+  };
+  on_world(2, body, patient(enforcing));
+}
+
+TEST_CASE("random programs are refused exactly when they break a rule", "[faults][order]") {
+  const int programs = tutti::detail::number_variable("TUTTI_ORDER_PROGRAMS", 1).value_or(on_host ? 24 : 10);
+  const int first_seed = tutti::detail::number_variable("TUTTI_ORDER_SEED", 0).value_or(1);
+  const int ranks = GENERATE(2, 3, 4);
+  try_on(ranks, [&](Trials& t) {
+    for (int seed = first_seed; seed < first_seed + programs; ++seed) {
+      order::Dice dice{order::to_size(seed)};
+      const order::Program program = order::random_program(ranks, dice);
+      const order::Verdict verdict = order::Rules{program}.verdict();
+      INFO("TUTTI_ORDER_SEED=" << seed << order::describe(program));
+      // On Nccl a ring passes if its messages fit NCCL's buffers.
+      if (on_host || verdict != order::Verdict::ring)
+        try_program(t, program, verdict == order::Verdict::accepted);
+    }
+  });
+}
+
+TEST_CASE("the default seeds' programs break each rule, and some break none", "[faults][order]") {
+  std::map<order::Verdict, int> verdicts;
+  for (const int ranks : {2, 3, 4}) {
+    for (std::size_t seed = 1; seed <= 24; ++seed) {
+      order::Dice dice{seed};
+      ++verdicts[order::Rules{order::random_program(ranks, dice)}.verdict()];
+    }
+  }
+  CHECK(verdicts.size() == 6);
+}
