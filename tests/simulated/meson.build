@@ -1,15 +1,12 @@
 # Tests that only real NCCL's host code can run.
 simulated_options = test_options + {'suite': 'simulated'}
 
-unknown_call = shared_module('unknown_call', 'unknown_call.cpp', build_by_default: false)
-stripped = shared_module('stripped', 'unknown_call.cpp', link_args: '-s', build_by_default: false)
+unusable = {'sources': 'unknown_call.cpp', 'dependencies': cuda_headers_dep, 'build_by_default': false}
+unknown_call = shared_module('unknown_call', kwargs: unusable)
+stripped = shared_module('stripped', link_args: '-s', kwargs: unusable)
 simulator_tests = executable(
   'simulator_tests',
   'simulator_test.cpp',
-  cpp_args: [
-    '-DUNKNOWN_CALL_LIBRARY="@0@"'.format(unknown_call.full_path()),
-    '-DSTRIPPED_LIBRARY="@0@"'.format(stripped.full_path()),
-  ],
   dependencies: [support_dep, on_simulator],
   kwargs: on_request,
 )

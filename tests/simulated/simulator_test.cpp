@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <future>
 #include <string>
 #include <thread>
@@ -82,6 +83,10 @@ auto on_threads(Body body) {
 void in_a_fork(const std::function<void()>& body) { tutti::on_ranks(1, body); }
 
 void provoke_a_warning() { CHECK(ncclGroupEnd() == ncclInvalidUsage); }
+
+std::string beside_this_program(const char* name) {
+  return std::filesystem::read_symlink("/proc/self/exe").replace_filename(name);
+}
 
 struct Ending {
   int status;
@@ -235,8 +240,8 @@ TEST_CASE("a rank asks for NCCL's version", "[.version]") {
 TEST_CASE("a library that cannot be simulated is a skip with the reason") {
   const auto [library, reason] = GENERATE(table<std::string, std::string>({
       {"/nowhere/libnccl.so.2", "NCCL cannot be loaded"},
-      {STRIPPED_LIBRARY, "is stripped"},
-      {UNKNOWN_CALL_LIBRARY, "calls cudaInventedLater, which the simulated GPU lacks"},
+      {beside_this_program("libstripped.so"), "is stripped"},
+      {beside_this_program("libunknown_call.so"), "calls cudaInventedLater, which the simulated GPU lacks"},
   }));
   const Ending ending = run_with_library(library);
   CAPTURE(ending.output);

@@ -1,12 +1,13 @@
 // Stands for an NCCL whose CUDA runtime has a function that the simulated GPU lacks.
+#include <nccl.h>
+
 #include <cstdio>
 
-extern "C" {
-
-[[gnu::visibility("hidden"), gnu::noinline]] int cudaInventedLater(int* result) {
-  return *result = std::printf("The simulator has not redirected this call, with %p.\n",
-                               static_cast<void*>(result));
+extern "C" [[gnu::visibility("hidden"), gnu::noinline]] void cudaInventedLater(int* result) {
+  *result = std::puts("The simulator has not redirected this call.");
 }
 
-int ncclGetVersion(int* version) { return cudaInventedLater(version); }
+ncclResult_t ncclGetVersion(int* version) {
+  cudaInventedLater(version);
+  return ncclSuccess;
 }

@@ -36,9 +36,16 @@ simulator_lib = static_library(
   build_by_default: false,
 )
 
+simulator_group_names = static_library(
+  'simulator_group_names',
+  'group_names.cpp',
+  dependencies: cuda_headers_dep,
+  build_by_default: false,
+)
+
 simulator_dep = declare_dependency(
   link_whole: simulator_lib,
-  link_with: static_library('simulator_group_names', 'group_names.cpp', build_by_default: false),
+  link_with: simulator_group_names,
   dependencies: [double_needs, cpp.find_library('dl', required: false)],
 )
 

@@ -8,6 +8,10 @@
 #include "control.hpp"
 #include "functions.hpp"
 
+#ifndef INSTALLED_NCCL
+#define INSTALLED_NCCL "libnccl.so.2"
+#endif
+
 namespace simulator {
 namespace {
 
