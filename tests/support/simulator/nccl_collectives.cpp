@@ -1,14 +1,16 @@
 // NCCL's entry points for collectives, sends and receives.
 #include "nccl_call.hpp"
 
-using namespace simulator;
-
+namespace simulator {
 namespace {
 
 ncclComm_t twin_of(ncclComm_t comm) { return Pair::of(comm)->twin; }
 ncclRedOp_t twin_of(ncclRedOp_t op, ncclComm_t comm) { return Pair::of(comm)->twin_operator(op); }
 
 }  // namespace
+}  // namespace simulator
+
+using namespace simulator;
 
 ncclResult_t pncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
                                        ncclScalarResidence_t residence, ncclComm_t comm) {

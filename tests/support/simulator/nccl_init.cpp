@@ -5,8 +5,7 @@
 #include "control.hpp"
 #include "nccl_call.hpp"
 
-using namespace simulator;
-
+namespace simulator {
 namespace {
 
 /// An id holds the twin's in these last bytes, which real NCCL leaves zero.
@@ -44,6 +43,9 @@ ncclResult_t init_pair(ncclComm_t* comm, int size, const ncclUniqueId& twin_id, 
 }
 
 }  // namespace
+}  // namespace simulator
+
+using namespace simulator;
 
 ncclResult_t pncclGetUniqueId(ncclUniqueId* id) {
   return then_twin(REAL(ncclGetUniqueId)(id), [&] {

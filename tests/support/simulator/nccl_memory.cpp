@@ -2,8 +2,7 @@
 #include "../double/process.hpp"
 #include "nccl_call.hpp"
 
-using namespace simulator;
-
+namespace simulator {
 namespace {
 
 /// ncclMemAlloc's memory. The program has the twin's, which holds the data.
@@ -24,7 +23,7 @@ struct WindowPair {
 
 }  // namespace
 
-void* simulator::real_address(const void* buffer) {
+void* real_address(const void* buffer) {
   auto& allocations = doubled::immortal<NcclAllocations>();
   const auto* const address = static_cast<const std::byte*>(buffer);
   const std::lock_guard lock{allocations.mutex};
@@ -35,6 +34,10 @@ void* simulator::real_address(const void* buffer) {
   }
   return const_cast<void*>(buffer);
 }
+
+}  // namespace simulator
+
+using namespace simulator;
 
 ncclResult_t pncclMemAlloc(void** pointer, size_t bytes) {
   void* real = nullptr;
