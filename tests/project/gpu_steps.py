@@ -112,6 +112,11 @@ class GpuSteps(unittest.TestCase):
         self.write("does/fault", "echo No test cases matched")
         self.gpu(1, "faults")
 
+    def test_a_step_with_no_tests_is_a_failure(self) -> None:
+        self.write("kit/nccl_tests", "")
+        self.gpu(1, "contact")
+        self.assertIn("No test was listed for [first-contact]", self.output("contact.log"))
+
     def test_a_hang_is_killed_with_its_processes_and_the_rest_report(self) -> None:
         self.write("does/core a", HANG)
         self.assertIn("timed out: core a", self.gpu(1, "--case-limit", "3"))

@@ -10,15 +10,15 @@ import time
 from pathlib import Path
 
 from log import Log, Outcome, Result
-from steps import Case, Kit
+from steps import SKIP_STATUS, Case, Kit
 
 SUPERVISE = [sys.executable, str(Path(__file__).with_name("supervise.py"))]
-SKIP_STATUS = 77
 
 
 class RunningCase:
     def __init__(self, case: Case, kit: Kit) -> None:
         self.case = case
+        self.simulated = kit.simulated
         self.start = time.monotonic()
         self.output = tempfile.TemporaryFile()  # noqa: SIM115 (finish closes it)
         self.process = subprocess.Popen(
@@ -34,7 +34,7 @@ class RunningCase:
         return time.monotonic() - self.start
 
     def judge(self, status: int, output: str) -> Result:
-        if status == SKIP_STATUS:
+        if self.simulated and status == SKIP_STATUS:
             return Result(Outcome.SKIPPED, " ".join(output.split())[:300])
         if status != 0 and self.case.skip_if_it_says and self.case.skip_if_it_says in output:
             return Result(Outcome.SKIPPED, self.case.skip_if_it_says)

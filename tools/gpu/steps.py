@@ -9,6 +9,9 @@ from pathlib import Path
 import machine
 
 LISTING = "listing the tests"
+SKIP_STATUS = 77  # the simulator's, with a library that it cannot use
+CONTACT = ["[#graphs_test]", "[first-contact]"]
+NOT_CONTACT = "".join(f"~{tag}" for tag in CONTACT)
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "symmetric"]
 
 
@@ -45,31 +48,32 @@ class Step:
     concurrent: bool = False  # whether its cases may run at the same time
 
 
-def suite_cases(kit: Kit, *filters: str) -> list[Case]:
-    """The suite's tests that match any of Catch2's filters. If there are none, a case that fails and shows why."""
-    program = kit.program("nccl_tests")
-    names: list[str] = []
-    for spec in filters:
-        # The first is Catch2 2's option, and the second Catch2 3's.
-        for option in (["--list-test-names-only"], ["--list-tests", "--verbosity", "quiet"]):
-            command = [program, "--filenames-as-tags", spec, *option]
-            try:
-                listed = subprocess.run(
-                    command, env=kit.environment, capture_output=True, text=True, timeout=20, check=False
-                )
-            except (OSError, subprocess.TimeoutExpired) as error:
-                return [failing_case(str(error))]
-            if listed.returncode == 77 and not listed.stdout:
+def list_tests(kit: Kit, spec: str) -> subprocess.CompletedProcess[str]:
+    def run(*options: str) -> subprocess.CompletedProcess[str]:
+        command = [kit.program("nccl_tests"), "--filenames-as-tags", spec, *options]
+        return subprocess.run(command, env=kit.environment, capture_output=True, text=True, timeout=20, check=False)
+
+    listed = run("--list-test-names-only")
+    is_catch2_3 = "Unrecognised token" in listed.stderr
+    return run("--list-tests", "--verbosity", "quiet") if is_catch2_3 else listed
+
+
+def suite_cases(kit: Kit, *specs: str) -> list[Case]:
+    """The suite's tests that match any of Catch2's specs. For a spec that lists none, a case that fails."""
+    cases: dict[str, Case] = {}
+    for spec in specs:
+        try:
+            listed = list_tests(kit, spec + "~[.]")
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return [failing_case(str(error))]
+        if not listed.stdout:
+            if kit.simulated and listed.returncode == SKIP_STATUS:
                 return [Case(LISTING, [], skip=" ".join(listed.stderr.split()))]
-            if listed.stdout.strip():
-                names += listed.stdout.splitlines()
-                break
-        else:
-            return [failing_case(f"No test was listed for {spec}.\n{listed.stderr}")]
-    return [
-        Case(name, [program, re.sub(r'([\\,\[\]~"*])', r"\\\1", name)], fails_if_it_says="No test cases matched")
-        for name in dict.fromkeys(names)
-    ]
+            cases[LISTING] = failing_case(f"No test was listed for {spec}.\n{listed.stderr}")
+        for name in listed.stdout.splitlines():
+            command = [kit.program("nccl_tests"), re.sub(r'([\\,\[\]~"*])', r"\\\1", name)]
+            cases[name] = Case(name, command, fails_if_it_says="No test cases matched")
+    return list(cases.values())
 
 
 def failing_case(message: str) -> Case:
@@ -123,14 +127,24 @@ STEPS = [
         "contact",
         180,
         "graph capture, and the first contact between ranks",
-        lambda kit: suite_cases(kit, "[#graphs_test]~[.]", "[first-contact]~[.]"),
+        lambda kit: suite_cases(kit, *CONTACT),
         concurrent=True,
     ),
     Step("fast", 120, "the fast path", fast_path),
     Step(
-        "core", 480, "the suite without faults", lambda kit: spread(suite_cases(kit, "~[faults]~[.]")), concurrent=True
+        "core",
+        480,
+        "the suite without faults",
+        lambda kit: spread(suite_cases(kit, "~[faults]" + NOT_CONTACT)),
+        concurrent=True,
     ),
     Step("sanitize", 150, "the demo and the tests of stream order, under compute-sanitizer", sanitize),
     Step("bench", 120, "the benchmark", bench),
-    Step("faults", 330, "the suite's faults", lambda kit: spread(suite_cases(kit, "[faults]~[.]")), concurrent=True),
+    Step(
+        "faults",
+        330,
+        "the suite's faults",
+        lambda kit: spread(suite_cases(kit, "[faults]" + NOT_CONTACT)),
+        concurrent=True,
+    ),
 ]
