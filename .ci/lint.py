@@ -50,6 +50,10 @@ def unit_of(path):
         return "cuda"
     if path.parent.name == "double" and not path.stem.endswith("_test"):
         return "double"
+    if path.parent.name == "simulator" and path.stem != "catch2_listener":
+        return "simulator"
+    if "simula" in str(path):
+        return "nccl"
     if "mpi" in re.split(r"[/_.]", str(path)):
         return "mpi"
     return "nccl" if "nccl" in str(path) or re.search(r'#include "(.*/)?(control|scenarios?)\.hpp"', path.read_text()) else "host"

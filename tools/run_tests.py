@@ -110,8 +110,8 @@ def report_skips(tests: list[Test]) -> set[Test]:
         if result["result"] == "SKIP":
             skipped |= {test for test in tests if test.name == name}
             print(f"Skipped {name}:", *output.strip().splitlines()[-3:], sep="\n  ")
-        for reason in dict.fromkeys(re.findall(r"SKIPPED: (.*)", output)):
-            print(f"Skipped part of {name}: {reason}")
+        for reason in dict.fromkeys(re.findall(r"SKIPPED: (.*(?:\n  .*)*)", output)):
+            print(f"Skipped part of {name}:", *reason.split())
     return skipped
 
 

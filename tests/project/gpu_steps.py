@@ -117,6 +117,11 @@ class GpuSteps(unittest.TestCase):
         self.gpu(1, "contact")
         self.assertIn("No test was listed for [first-contact]", self.output("contact.log"))
 
+    def test_a_skip_of_either_version_of_catch2_shows_its_reason(self) -> None:
+        self.write("does/core a", r"printf 'warning:\n  SKIPPED: it needs\n  two cards\n\n'")
+        self.write("does/core b", r"printf 'SKIPPED:\nexplicitly with message:\n  no FP8\n\n'; exit 4")
+        self.assertIn("core a (it needs two cards)\n    skipped: core b (no FP8)", self.gpu(0, "core"))
+
     def test_a_hang_is_killed_with_its_processes_and_the_rest_report(self) -> None:
         self.write("does/core a", HANG)
         self.assertIn("timed out: core a", self.gpu(1, "--case-limit", "3"))

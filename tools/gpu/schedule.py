@@ -13,6 +13,8 @@ from log import Log, Outcome, Result
 from steps import SKIP_STATUS, Case, Kit
 
 SUPERVISE = [sys.executable, str(Path(__file__).with_name("supervise.py"))]
+CATCH2_SKIP = re.compile(r"SKIPPED:\s+(?:explicitly with message:\s+)?(.*(?:\n  .*)*)")
+CATCH2_3_SKIP_STATUS = 4
 
 
 class RunningCase:
@@ -40,8 +42,8 @@ class RunningCase:
             return Result(Outcome.SKIPPED, self.case.skip_if_it_says)
         if self.case.fails_if_it_says and self.case.fails_if_it_says in output:
             return Result(Outcome.FAILED, self.case.fails_if_it_says)
-        if status == 0 and (skip := re.search(r"SKIPPED: (.*)", output)):
-            return Result(Outcome.SKIPPED, skip[1])
+        if status in (0, CATCH2_3_SKIP_STATUS) and "FAILED" not in output and (skip := CATCH2_SKIP.search(output)):
+            return Result(Outcome.SKIPPED, " ".join(skip[1].split()))
         return Result(Outcome.FAILED, f"status {status}") if status else Result(Outcome.PASSED)
 
     def finish(self, log: Log, stopped_as: Outcome | None = None) -> None:
