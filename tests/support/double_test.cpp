@@ -233,3 +233,23 @@ TEST_CASE("double: most calls create a context, and so does the end of NCCL's gr
     }}.join();
   });
 }
+
+TEST_CASE("double: a kernel's first launch waits for the device, unless loading is eager", "[double]") {
+  for (const bool eager : {false, true}) {
+    passes([&] {
+      setenv("CUDA_MODULE_LOADING", eager ? "EAGER" : "LAZY", 1);
+      const doubled::HostKernel kernel = [](dim3, dim3, void**) -> std::function<void()> { return [] {}; };
+      const auto launch = [&] {
+        ok(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), {}, {}, nullptr, 0, new_stream()));
+      };
+      if (!eager) {
+        cudaStream_t busy = new_stream();
+        ok(cudaLaunchHostFunc(busy, [](void*) { usleep(50'000); }, nullptr));
+        launch();
+        ok(cudaStreamQuery(busy));
+      }
+      const Hold hold{new_stream()};
+      launch();
+    });
+  }
+}

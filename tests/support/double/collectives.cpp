@@ -6,12 +6,12 @@
 namespace doubled {
 namespace {
 
-/// One collective, moved through the board a piece at a time.
+/// One collective, moved through the exchange a piece at a time.
 /// A piece is published before its place in `out` is written, which makes the in-place forms safe.
 class Collective {
  public:
   Collective(Fabric& fabric, const Call& call)
-      : board_{fabric.kernels},
+      : exchange_{fabric.kernels},
         call_{call},
         rank_{fabric.rank},
         size_{fabric.size},
@@ -22,14 +22,14 @@ class Collective {
         out_{call.out.data()} {}
 
   void run() {
-    const bool dealt =
-        call_.kind == Kind::reduce_scatter || call_.kind == Kind::scatter || call_.kind == Kind::all_to_all;
-    const std::size_t step = Board::capacity / (dealt ? size_ : 1) / element_ * element_;
+    const bool scatters = call_.kind == Kind::reduce_scatter;
+    const std::size_t step = Exchange::capacity / (scatters ? size_ : 1) / element_ * element_;
     for (std::size_t offset = 0; offset < part_; offset += step) {
       const std::size_t bytes = std::min(step, part_ - offset);
-      publish(offset, bytes, dealt ? size_ : 1);
-      if (out_ != nullptr) collect(out_ + offset, bytes, dealt ? rank_ * bytes : 0);
+      publish(offset, bytes, scatters ? size_ : 1);
+      if (out_ != nullptr) collect(out_ + offset, bytes, scatters ? rank_ * bytes : 0);
     }
+    if (!agreed_) std::fill_n(out_, call_.out.size, garbage);
   }
 
  private:
@@ -38,44 +38,44 @@ class Collective {
 
   void publish(std::size_t offset, std::size_t bytes, std::size_t parts) {
     for (std::size_t part = 0; in_ != nullptr && part < parts; ++part) {
-      std::memcpy(board_.draft() + part * bytes, in_ + part * part_ + offset, bytes);
+      std::memcpy(exchange_.next_slot() + part * bytes, in_ + part * part_ + offset, bytes);
     }
     if (call_.op == pre_mul_sum)
-      scale(call_.type, call_.factor.value, board_.draft(), parts * bytes / element_);
-    board_.publish(call_);
+      scale(call_.type, call_.factor.value, exchange_.next_slot(), parts * bytes / element_);
+    agreed_ &= exchange_.publish(call_);
   }
 
-  /// Makes this rank's result from the `bytes` at `position` of the published sheets.
+  /// Makes this rank's result from the `bytes` at `position` of the published slots.
   void collect(std::byte* out, std::size_t bytes, std::size_t position) {
     if (call_.kind == Kind::all_reduce && bytes > small) {
       reduce_in_shares(out, bytes);
     } else if (call_.reduces()) {
-      reduce_sheets(out, bytes, position);
-    } else if (call_.kind == Kind::broadcast || call_.kind == Kind::scatter) {
-      std::memcpy(out, board_.published_by(root_) + position, bytes);
+      reduce_slots(out, bytes, position);
+    } else if (call_.kind == Kind::broadcast) {
+      std::memcpy(out, exchange_.published_by(root_) + position, bytes);
     } else {
       for (std::size_t peer = 0; peer < size_; ++peer) {
-        std::memcpy(out + peer * part_, board_.published_by(peer) + position, bytes);
+        std::memcpy(out + peer * part_, exchange_.published_by(peer) + position, bytes);
       }
     }
   }
 
-  void reduce_sheets(std::byte* out, std::size_t bytes, std::size_t position) const {
+  void reduce_slots(std::byte* out, std::size_t bytes, std::size_t position) const {
     std::vector<const std::byte*> inputs(size_);
-    for (std::size_t peer = 0; peer < size_; ++peer) inputs[peer] = board_.published_by(peer) + position;
+    for (std::size_t peer = 0; peer < size_; ++peer) inputs[peer] = exchange_.published_by(peer) + position;
     reduce(call_.type, call_.op == pre_mul_sum ? ncclSum : call_.op, inputs, out, bytes / element_);
   }
 
   void reduce_in_shares(std::byte* out, std::size_t bytes) {
     const auto start = [&](std::size_t rank) { return bytes / element_ * rank / size_ * element_; };
-    reduce_sheets(board_.draft(), start(rank_ + 1) - start(rank_), start(rank_));
-    board_.publish(call_);
+    reduce_slots(exchange_.next_slot(), start(rank_ + 1) - start(rank_), start(rank_));
+    agreed_ &= exchange_.publish(call_);
     for (std::size_t peer = 0; peer < size_; ++peer) {
-      std::memcpy(out + start(peer), board_.published_by(peer), start(peer + 1) - start(peer));
+      std::memcpy(out + start(peer), exchange_.published_by(peer), start(peer + 1) - start(peer));
     }
   }
 
-  Board& board_;
+  Exchange& exchange_;
   const Call& call_;
   std::size_t rank_;
   std::size_t size_;
@@ -84,6 +84,7 @@ class Collective {
   std::size_t part_;  // The bytes of `count` elements.
   const std::byte* in_;
   std::byte* out_;
+  bool agreed_ = true;
 };
 
 /// How much of a buffer NCCL 2.28.9 writes when it scales or averages on one rank. It gives each block

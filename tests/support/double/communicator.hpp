@@ -1,26 +1,13 @@
 #pragma once
 
-#include "fabric.hpp"
+#include "connections.hpp"
 #include "graph.hpp"
 #include "handles.hpp"
+#include "registrations.hpp"
 
 namespace doubled {
 
 class Group;
-
-/// Memory that a communicator knows of, and that must not be freed meanwhile.
-class Registration {
- public:
-  explicit Registration(std::shared_ptr<Allocation> allocation) : allocation_{std::move(allocation)} {
-    ++allocation_->registrations;
-  }
-  Registration(const Registration&) = delete;
-  Registration& operator=(const Registration&) = delete;
-  ~Registration() { --allocation_->registrations; }
-
- private:
-  std::shared_ptr<Allocation> allocation_;
-};
 
 struct Communicator {
   using Handle = ncclComm_t;
@@ -34,18 +21,23 @@ struct Communicator {
     require_argument(!in_progress, "the communicator's previous call is still in progress");
   }
 
+  bool called_by_another_thread() const { return callers.size() > callers.count(std::this_thread::get_id()); }
+
   std::uint64_t name = 0;  ///< the same on all ranks
   int rank = 0;
   int size = 0;
   int device = 0;
   bool blocking = true;
+  bool checks_pointers = setting("NCCL_CHECK_POINTERS", 0) != 0;
 
   AbortFlag abort;
   std::optional<Fabric> fabric;  ///< empty until the ranks have met
   std::shared_ptr<Sequence> sequence = std::make_shared<Sequence>();
-  TaskPtr last_errand = Task::after({});
-  std::shared_ptr<Group> in_progress;  ///< the group that polling will complete
-  std::map<const void*, Registration> registrations;
+  TaskPtr last_job = Task::after({});
+  std::shared_ptr<Group> in_progress;              ///< the group that polling will complete
+  std::shared_ptr<Communicator> unfinished_child;  ///< of the last split, unless that succeeded
+  Connections connections;
+  Registrations registrations;
   std::map<ncclRedOp_t, Scalar> operators;  ///< from ncclRedOpCreatePreMulSum
 
   ncclResult_t error = ncclSuccess;
@@ -53,10 +45,27 @@ struct Communicator {
   bool finalized = false;
   bool revoked = false;
   bool aborting = false;
+  bool freed = false;
+  std::multiset<std::thread::id>
+      callers;  ///< the threads that are in a call on it, or have it in an open group
   std::uint64_t splits = 0;
   std::uint64_t collectives = 0;
 };
 using CommunicatorPtr = std::shared_ptr<Communicator>;
+
+/// Makes this thread one of a communicator's callers.
+class CallScope {
+ public:
+  explicit CallScope(CommunicatorPtr comm)
+      : comm_{std::move(comm)}, entry_{comm_->callers.insert(std::this_thread::get_id())} {}
+  CallScope(const CallScope&) = delete;
+  CallScope& operator=(const CallScope&) = delete;
+  ~CallScope() { comm_->callers.erase(entry_); }
+
+ private:
+  CommunicatorPtr comm_;
+  std::multiset<std::thread::id>::iterator entry_;
+};
 
 inline CommunicatorPtr find_communicator(ncclComm_t handle) {
   require_argument(handle != nullptr, "the communicator is null");

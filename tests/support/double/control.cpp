@@ -14,7 +14,7 @@ Counters counters() {
 
 Live live() {
   const std::lock_guard lock{process().mutex};
-  std::size_t registrations = 0;
+  std::size_t registrations = immortal<NcclState>().leaked_windows;
   for (const auto& [handle, comm] : handles<Communicator>()) registrations += comm->registrations.size();
   return {.allocations = live_allocations(),
           .streams = handles<Stream>().size(),

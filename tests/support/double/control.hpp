@@ -10,6 +10,9 @@
 //   TUTTI_DOUBLE_SM            the compute capability (90)
 //   TUTTI_DOUBLE_NCCL_VERSION  what ncclGetVersion reports, such as 21805; newer features then fail
 //   TUTTI_DOUBLE_PATIENCE_MS   how long ncclCommDestroy waits before it calls work stuck (20000)
+//
+// It also obeys CUDA_MODULE_LOADING, NCCL_CHECK_POINTERS, NCCL_COMM_BLOCKING, NCCL_CUMEM_ENABLE, NCCL_HOSTID
+// and NCCL_RUNTIME_CONNECT.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -34,7 +37,7 @@ struct Live {
   std::size_t streams = 0;
   std::size_t events = 0;
   std::size_t communicators = 0;
-  std::size_t registrations = 0;  ///< of buffers and windows
+  std::size_t registrations = 0;  ///< of buffers and windows, with the windows that outlived a communicator
 
   bool operator==(const Live&) const = default;
 };

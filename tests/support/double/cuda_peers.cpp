@@ -20,6 +20,10 @@ struct PeerAccess {
   std::set<std::pair<int, int>> enabled;  ///< from a device to another
 };
 
+struct LoadedKernels {
+  std::set<std::pair<int, const void*>> on_devices;
+};
+
 /// What a cudaIpcMemHandle_t holds.
 struct Export {
   pid_t process;
@@ -31,6 +35,14 @@ int first_bus() { return setting("TUTTI_DOUBLE_FIRST_DEVICE", 0); }
 
 void require_devices(std::initializer_list<int> devices) {
   for (const int device : devices) require(device >= 0 && device < device_count(), cudaErrorInvalidDevice);
+}
+
+/// Loads a kernel at its first use on a device, which waits for the device's work.
+void load_kernel(const void* kernel) {
+  auto& loaded = immortal<LoadedKernels>().on_devices;
+  if (!process().loads_eagerly && loaded.emplace(this_thread.device, kernel).second) {
+    Stream::pending_on(this_thread.device)->wait();
+  }
 }
 
 /// Puts `file` in the place of all of an allocation's bytes.
@@ -62,6 +74,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* ke
   return cuda_call(__func__, [&] {
     require(kernel != nullptr);
     output(attributes) = {};
+    load_kernel(kernel);
   });
 }
 
@@ -71,6 +84,7 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void
     require(blocks.x != 0 && threads.x != 0);
     const StreamPtr stream = find_stream(handle);
     require(stream->device == this_thread.device, cudaErrorInvalidResourceHandle);
+    load_kernel(kernel);
     const auto prepare = reinterpret_cast<HostKernel>(const_cast<void*>(kernel));
     stream->enqueue([run = prepare(blocks, threads, arguments), device = stream->device] {
       this_thread.device = device;

@@ -41,7 +41,7 @@ void record_event(cudaEvent_t handle, cudaStream_t stream, unsigned flags) {
   const auto launched = [handle](const TaskPtr& task) {
     handles<Event>().find(handle)->recorded = Mark{task};
   };
-  source->add_node({.strands = {}, .launched = launched});
+  source->add_node({.launched = launched});
 }
 
 }  // namespace

@@ -4,10 +4,7 @@ namespace doubled {
 
 TaskPtr Kernel::launch(std::vector<TaskPtr> before) const {
   if (sequence) before.push_back(sequence->last);
-  std::vector<TaskPtr> running;
-  running.reserve(strands.size());
-  for (const Work& strand : strands) running.push_back(Task::after(before, strand));
-  TaskPtr end = Task::after(strands.empty() ? before : running);
+  TaskPtr end = Task::after(before, work);
   if (sequence) sequence->last = end;
   if (launched) launched(end);
   return end;
@@ -28,7 +25,7 @@ bool Graph::joins_at(NodeId end) const {
   for (NodeId id = nodes_.size() - 1; id > root; --id) {
     if (precedes_end[id]) {
       for (const NodeId earlier : nodes_[id].before) precedes_end[earlier] = true;
-    } else if (!nodes_[id].kernel.strands.empty() || nodes_[id].kernel.launched) {
+    } else if (nodes_[id].kernel.work || nodes_[id].kernel.launched) {
       return false;
     }
   }

@@ -17,11 +17,11 @@ struct Sequence {
 
 /// Whatever takes one place on a stream.
 struct Kernel {
-  std::vector<Work> strands;  ///< run side by side
+  Work work = {};
   std::shared_ptr<Sequence> sequence = nullptr;
   std::function<void(const TaskPtr&)> launched = {};  ///< is given the result of each launch
 
-  /// Starts the strands after `before`. The result is done when they all are.
+  /// Starts the work after `before`.
   TaskPtr launch(std::vector<TaskPtr> before) const;
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <exception>
+#include <list>
 
 #include "communicator.hpp"
 #include "streams.hpp"
@@ -9,7 +10,7 @@
 namespace doubled {
 
 /// Work between hosts, such as an init or a split.
-struct Errand {
+struct AsyncJob {
   CommunicatorPtr comm;
   Work work = {};                        ///< starts when the group ends
   std::function<void()> succeeded = {};  ///< runs under the lock, when the caller learns the result
@@ -35,10 +36,13 @@ class Group : public std::enable_shared_from_this<Group> {
   void join(const CommunicatorPtr& comm);
 
   void add(const CommunicatorPtr& comm, const StreamPtr& stream, Call call);
-  void add(Errand errand) { errands_.push_back(std::make_shared<Attempt>(Attempt{std::move(errand)})); }
+  void add(AsyncJob job) { jobs_.push_back(std::make_shared<Attempt>(Attempt{std::move(job)})); }
 
   /// Runs `action` when the outermost level ends, before anything else and even after an error.
   void at_end(std::function<void()> action) { end_actions_.push_back(std::move(action)); }
+
+  /// Whether the current call is inside a group of the program's.
+  bool nested() const { return depth_ > 1; }
 
   /// Dooms the group: nothing in it will be launched.
   void fail(ncclResult_t error) {
@@ -55,8 +59,8 @@ class Group : public std::enable_shared_from_this<Group> {
   };
 
   struct Attempt {
-    Errand errand;
-    std::exception_ptr failure = nullptr;
+    AsyncJob job;
+    std::vector<CommunicatorPtr> aborts_on_failure = {};  ///< those of the jobs that run beside it
   };
 
   static Launch plan(Member& member);
@@ -64,7 +68,9 @@ class Group : public std::enable_shared_from_this<Group> {
   Member* find(const CommunicatorPtr& comm);
   ncclResult_t close();
   bool defers() const;
-  void start_errands();
+  void order_members();
+  void start_jobs();
+  TaskPtr start_job(const std::shared_ptr<Attempt>& attempt, std::vector<TaskPtr> before);
   void complete();
   ncclResult_t settle();
 
@@ -72,10 +78,14 @@ class Group : public std::enable_shared_from_this<Group> {
   ncclResult_t error_ = ncclSuccess;
   bool has_calls_ = false;
   std::vector<Member> members_;
-  std::vector<std::shared_ptr<Attempt>> errands_;
+  std::vector<std::shared_ptr<Attempt>> jobs_;
   std::vector<std::function<void()>> end_actions_;
-  TaskPtr errands_done_;
+  TaskPtr jobs_done_;
   std::uint64_t polls_left_ = 0;
+  std::optional<std::thread::id> poller_;
+  std::list<CallScope> scopes_;  // Until the outermost end returns.
+  std::atomic<bool> job_failed_ = false;
+  std::exception_ptr job_failure_;  // The first.
 };
 
 /// Runs the body of the entry point `name` inside a group. If the body throws, the group is doomed.

@@ -13,7 +13,6 @@ namespace {
 
 constexpr std::size_t page = 4096;
 constexpr std::size_t poison_block = std::size_t{64} << 10;
-constexpr int poison = 0x7b;  // Huge, or at least conspicuous, in every element type.
 
 struct Memory {
   Mapping device_addresses = Mapping::inaccessible(std::size_t{256} << 30);
@@ -49,7 +48,7 @@ void poison_unused(Allocation& allocation, std::size_t offset, std::size_t bytes
     if (allocation.poisoned[block]) continue;
     allocation.poisoned[block] = true;
     const std::size_t start = block * poison_block;
-    std::memset(allocation.storage.data() + start, poison,
+    std::memset(allocation.storage.data() + start, std::to_integer<int>(garbage),
                 std::min(poison_block, allocation.storage.size() - start));
   }
 }
@@ -79,6 +78,7 @@ void refuse_stray_device_pointer(const void* pointer) {
 }  // namespace
 
 void* allocate(Allocator allocator, std::size_t bytes) {
+  bind_context();
   refuse_if_unsafe_for_capture();
   if (bytes == 0) return nullptr;
   auto& memory = immortal<Memory>();

@@ -9,6 +9,9 @@ namespace doubled {
 
 inline constexpr std::size_t device_capacity = std::size_t{80} << 30;
 
+/// What unwritten and corrupted memory holds: huge, or at least conspicuous, in every element type.
+inline constexpr std::byte garbage{0x7b};
+
 enum class Allocator { cuda_malloc, cuda_malloc_host, nccl_mem_alloc, cuda_ipc };
 
 struct Allocation {
@@ -29,6 +32,11 @@ struct Region {
 
   bool pageable() const { return !allocation; }
   bool on_device() const { return allocation && allocation->allocator != Allocator::cuda_malloc_host; }
+
+  /// The part at `index` of `parts` equal ones.
+  Region part(std::size_t index, std::size_t parts) const {
+    return {allocation, storage + index * (size / parts), size / parts};
+  }
 
   /// Where the bytes really are. Work asks when it runs, which catches memory freed since the call.
   std::byte* data() const {

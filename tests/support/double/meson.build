@@ -6,6 +6,7 @@ double_lib = static_library(
   files(
     'arithmetic.cpp',
     'collectives.cpp',
+    'connections.cpp',
     'control.cpp',
     'cuda_devices.cpp',
     'cuda_driver.cpp',
@@ -24,6 +25,7 @@ double_lib = static_library(
     'nccl_init.cpp',
     'nccl_memory.cpp',
     'process.cpp',
+    'registrations.cpp',
     'rendezvous.cpp',
     'streams.cpp',
     'task.cpp',
@@ -36,4 +38,4 @@ double_lib = static_library(
 double_dep = declare_dependency(link_with: double_lib, dependencies: double_needs)
 
 # The double's own tests, for a Catch2 program that links double_dep.
-double_tests = files('../double_test.cpp', 'nccl_test.cpp')
+double_tests = files('../double_test.cpp', 'nccl_connections_test.cpp', 'nccl_lifetimes_test.cpp', 'nccl_mismatches_test.cpp', 'nccl_test.cpp')

@@ -29,6 +29,7 @@ struct NcclState {
   std::optional<PlannedFailure> planned_failure;
   std::optional<ncclConfig_t> last_config;
   std::set<std::string> config_strings;
+  std::size_t leaked_windows = 0;
 };
 
 /// Throws if a test has asked for this call to fail.
@@ -41,6 +42,11 @@ void require_version(int version, ncclResult_t otherwise = ncclInvalidUsage);
 
 /// Inside a catch block: the result for the exception, whose text is kept for ncclGetLastError.
 ncclResult_t report_failure();
+
+/// For the entry points that report success while their work on a non-blocking communicator goes on.
+inline ncclResult_t hide_progress(ncclResult_t result) {
+  return result == ncclInProgress ? ncclSuccess : result;
+}
 
 /// Runs the body of the NCCL entry point `name` under the lock. A body may return its result.
 template <std::invocable Body>

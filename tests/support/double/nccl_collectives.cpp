@@ -30,7 +30,7 @@ Parts parts_of(const Signature& call, const Communicator& comm) {
 }
 
 void check_signature(const Signature& call, const Communicator& comm) {
-  if (call.kind == Kind::all_to_all || call.kind == Kind::gather || call.kind == Kind::scatter) {
+  if (call.made_of_transfers()) {
     require_version(NCCL_VERSION(2, 28, 3));
   }
   require_argument(call.root >= 0 && call.root < comm.size, "invalid root or peer");
@@ -75,6 +75,36 @@ void check_overlap(const Call& call, const Communicator& comm) {
   }
 }
 
+/// What NCCL_CHECK_POINTERS asks for. It includes the buffers that a gather or a scatter does not use.
+void check_pointers(const Signature& call, const void* in, const void* out, const Communicator& comm) {
+  bind_context();
+  const auto check = [&](const void* pointer) {
+    const auto allocation = allocation_at(pointer);
+    require_argument(allocation != nullptr, "a buffer is not a valid pointer");
+    require_argument(
+        allocation->allocator == Allocator::cuda_malloc_host || allocation->device == comm.device,
+        "a buffer is on another device");
+  };
+  if (call.point_to_point()) {
+    if (call.count > 0) check(call.kind == Kind::send ? in : out);
+    return;
+  }
+  if (call.kind != Kind::broadcast || comm.rank == call.root) check(in);
+  if (call.kind != Kind::reduce || comm.rank == call.root) check(out);
+}
+
+/// Notes where the buffers are that all ranks have. In place, the smaller counts as being where the larger
+/// is.
+void place(Call& call, const Communicator& comm) {
+  const auto placement = [&](const Region& buffer, const Region& other) {
+    const bool within = buffer.allocation == other.allocation && buffer.storage >= other.storage &&
+                        buffer.storage + buffer.size <= other.storage + other.size;
+    return comm.registrations.placement_of(within ? other : buffer);
+  };
+  if (call.kind != Kind::broadcast) call.in_placement = placement(call.in, call.out);
+  if (call.kind != Kind::reduce) call.out_placement = placement(call.out, call.in);
+}
+
 ncclResult_t submit(const char* name, const Signature& signature, const void* in, void* out,
                     ncclComm_t handle, cudaStream_t stream_handle) {
   return grouped_call(name, [&](Group& group) {
@@ -85,6 +115,7 @@ ncclResult_t submit(const char* name, const Signature& signature, const void* in
     if (!comm->fabric) violation("the communicator's init has not finished");
     fail_if_planned();
     check_signature(signature, *comm);
+    if (comm->checks_pointers) check_pointers(signature, in, out, *comm);
     const StreamPtr stream = find_stream(stream_handle, comm->device);
     require(stream->device == comm->device, cudaErrorInvalidResourceHandle);
 
@@ -92,6 +123,8 @@ ncclResult_t submit(const char* name, const Signature& signature, const void* in
     Call call{signature, checked_buffer("send", in, parts.in, signature, comm->device),
               checked_buffer("receive", out, parts.out, signature, comm->device)};
     check_overlap(call, *comm);
+    place(call, *comm);
+    if (!call.reduces()) call.count *= size_of(std::exchange(call.type, ncclInt8));  // It only moves bytes.
     // As in NCCL, the call copies its operator, which may be destroyed before the group ends.
     if (call.op >= ncclNumOps) call.factor = comm->operators.at(std::exchange(call.op, pre_mul_sum));
     group.add(comm, stream, std::move(call));

@@ -19,7 +19,7 @@ ncclResult_t query(const char* name, ncclComm_t handle, int Communicator::* fiel
 
 /// What keeps `comm` from being freed, or null.
 const char* obstacle(Communicator& comm) {
-  for (const TaskPtr& task : {comm.sequence->last, comm.last_errand}) {
+  for (const TaskPtr& task : {comm.sequence->last, comm.last_job}) {
     task->watch();
     if (!task->done()) return "work that is stuck";
   }
@@ -34,10 +34,41 @@ const char* lasting_obstacle(Communicator& comm) {
   return obstacle(comm);
 }
 
-void discard(ncclComm_t handle) {
-  const CommunicatorPtr comm = handles<Communicator>().remove(handle);
-  comm->in_progress = nullptr;
-  comm->registrations.clear();
+/// Raises the abort flag, and that of a split's child, and waits for the group in progress.
+void interrupt(Communicator& comm) {
+  if (const CommunicatorPtr child = comm.unfinished_child) {
+    if (child->freed)
+      violation("the child of a failed split was freed before its parent, which writes to it");
+    child->abort.raise();
+  }
+  comm.abort.raise();
+  Group::finish(comm);
+}
+
+void require_no_other_caller(const Communicator& comm) {
+  if (comm.called_by_another_thread())
+    violation("this frees the communicator during another thread's call on it");
+}
+
+/// NCCL frees pinned memory here, in its caller's capture mode, and only warns if CUDA refuses.
+void free_pinned_memory(int device) {
+  try {
+    refuse_if_unsafe_for_capture();
+  } catch (const CudaError&) {
+    return;
+  }
+  Stream::pending_on(device)->wait();
+}
+
+void discard(Communicator& comm, ncclComm_t handle) {
+  if (comm.fabric) comm.fabric->state(comm.fabric->rank).closed = true;
+  free_pinned_memory(comm.device);
+  handles<Communicator>().remove(handle);
+  comm.freed = true;
+  comm.in_progress = nullptr;
+  comm.fabric.reset();
+  const std::size_t windows = comm.registrations.clear();
+  if (nccl_version() < NCCL_VERSION(2, 29, 7)) immortal<NcclState>().leaked_windows += windows;
 }
 
 }  // namespace
@@ -68,7 +99,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t handle) {
     group.join(comm);
     require_argument(!comm->finalized, "the communicator has already been finalized");
     comm->finalized = true;
-    comm->last_errand = Task::after({comm->last_errand, comm->sequence->last});
+    comm->last_job = Task::after({comm->last_job, comm->sequence->last});
     group.add({.comm = comm});
   });
 }
@@ -82,9 +113,12 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
     if (comm->aborting) violation("the communicator is being aborted");
     if (!comm->revoked) comm->require_ready();
     group.at_end([comm, handle] {
+      require_no_other_caller(*comm);
+      const CallScope scope{comm};
       if (const char* const what = lasting_obstacle(*comm))
         violation(std::string{"the communicator has "} + what);
-      discard(handle);
+      if (comm->fabric && !comm->revoked) Task::after({}, [comm] { disconnect(*comm->fabric); })->wait();
+      discard(*comm, handle);
     });
   });
 }
@@ -100,9 +134,12 @@ ncclResult_t ncclCommRevoke(ncclComm_t handle, int flags) {
     require_argument(!comm->revoked && !comm->aborting && !comm->finalized,
                      "the communicator is already ending");
     comm->revoked = true;
-    comm->abort.raise();
-    Group::finish(*comm);
-    Group::start().at_end([comm] { Task::after({comm->sequence->last})->wait(); });
+    interrupt(*comm);
+    Group::start().at_end([comm] {
+      const CallScope scope{comm};
+      Task::after({comm->sequence->last, comm->last_job})->wait();
+      if (comm->fabric) comm->fabric->state(comm->fabric->rank).closed = true;
+    });
     return Group::end();
   });
 }
@@ -114,13 +151,14 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
     if (handle == nullptr) return;
     const CommunicatorPtr comm = find_communicator(handle);
     if (std::exchange(comm->aborting, true)) violation("the communicator is already being aborted");
-    comm->abort.raise();
+    interrupt(*comm);
     group.at_end([comm, handle] {
+      require_no_other_caller(*comm);
       if (const char* const what = lasting_obstacle(*comm)) {
         std::fprintf(stderr, "ncclCommAbort is still waiting: the communicator has %s\n", what);
         wait_until([&] { return obstacle(*comm) == nullptr; });
       }
-      discard(handle);
+      discard(*comm, handle);
     });
   });
 }

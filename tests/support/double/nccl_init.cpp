@@ -48,32 +48,39 @@ bool configure(const ncclConfig_t* config, bool blocking_without_config) {
   return setting("NCCL_COMM_BLOCKING", blocking ? 1 : 0) != 0;
 }
 
-void connect(Communicator& comm, const AbortFlag& abort) {
-  const auto rank = static_cast<std::size_t>(comm.rank);
-  const auto size = static_cast<std::size_t>(comm.size);
-  comm.fabric.emplace(share_memory(comm.name, rank, size, Fabric::footprint(size), abort), rank, size,
-                      comm.abort);
-}
-
-struct Seat {
+/// Where a rank runs.
+struct Location {
   std::size_t host;
+  std::uint64_t process;
   int device;
-
-  auto operator<=>(const Seat&) const = default;
 };
 
-Seat seat_of_this_thread() {
+Location location_of(int device) {
+  static const std::uint64_t process_name =
+      mix({std::random_device{}(), static_cast<std::uint64_t>(getpid())});
   char name[256]{};
   gethostname(name, sizeof name - 1);
   const char* const claimed = std::getenv("NCCL_HOSTID");
-  return {std::hash<std::string_view>{}(claimed == nullptr ? name : claimed),
-          setting("TUTTI_DOUBLE_FIRST_DEVICE", 0) + this_thread.device};
+  return {std::hash<std::string_view>{}(claimed == nullptr ? name : claimed), process_name,
+          setting("TUTTI_DOUBLE_FIRST_DEVICE", 0) + device};
 }
 
-void meet(Communicator& comm, Seat seat) {
-  connect(comm, comm.abort);
-  const std::vector<Seat> seats = comm.fabric->hosts.exchange(Kind::init, seat);
-  if (std::set(seats.begin(), seats.end()).size() != seats.size()) {
+/// Maps the ranks' shared memory, and waits until all have said there where they are.
+void bootstrap(Communicator& comm, const Location& location) {
+  const auto rank = static_cast<std::size_t>(comm.rank);
+  const auto size = static_cast<std::size_t>(comm.size);
+  Fabric& fabric = comm.fabric.emplace(share_file(comm.name, rank, size, Fabric::footprint(size), comm.abort),
+                                       rank, size, comm.abort);
+  RankState& own = fabric.state(rank);
+  own.host = location.host;
+  own.process = location.process;
+  own.device = location.device;
+  fabric.hosts.barrier({Kind::init});
+
+  std::set<std::pair<std::size_t, int>> devices;
+  for (std::size_t peer = 0; peer < size; ++peer)
+    devices.emplace(fabric.state(peer).host, fabric.state(peer).device);
+  if (devices.size() != size) {
     throw NcclError{ncclInvalidUsage, "Duplicate GPU detected: two ranks of one host share a device"};
   }
 }
@@ -87,18 +94,19 @@ struct Choice {
 };
 
 /// Finds `child`'s place among the ranks that chose its color, and connects it to them.
-void divide(Communicator& parent, Communicator& child, Choice mine) {
-  std::vector<Choice> fellows = parent.fabric->hosts.exchange(Kind::split, mine);
+void divide(Communicator& parent, Communicator& child, Choice mine, const Location& location) {
+  std::vector<Choice> fellows = parent.fabric->hosts.all_gather(Kind::split, mine);
   if (mine.color == NCCL_SPLIT_NOCOLOR) return;
   std::erase_if(fellows, [&](const Choice& other) { return other.color != mine.color; });
   child.size = static_cast<int>(fellows.size());
   child.rank =
       static_cast<int>(std::ranges::count_if(fellows, [&](const Choice& other) { return other < mine; }));
-  connect(child, parent.abort);
+  bootstrap(child, location);
 }
 
+/// An init that fails within a group, be it the entry point's own, leaves a handle to abort.
 ncclResult_t init(const char* name, ncclComm_t* result, int size, const ncclUniqueId& id, int rank,
-                  const ncclConfig_t* config) {
+                  const ncclConfig_t* config, bool opens_group) {
   return grouped_call(name, [&](Group& group) {
     require_argument(result != nullptr, "there is nowhere to put the communicator");
     *result = nullptr;
@@ -119,14 +127,17 @@ ncclResult_t init(const char* name, ncclComm_t* result, int size, const ncclUniq
 
     // Written at once, so that an init whose peers never come can be aborted.
     ncclComm_t handle = *result = handles<Communicator>().add(comm);
-    const auto withdraw = [comm, handle, result] {
-      if (!comm->blocking || comm->abort.raised()) return;
+    const auto failed = [comm, handle, result,
+                         withdraws = comm->blocking && !opens_group && !group.nested()] {
+      if (comm->blocking) comm->error = ncclInternalError;
+      if (!withdraws || comm->abort.raised()) return;
       handles<Communicator>().remove(handle);
       *result = nullptr;
     };
+    bind_context();
     group.add({.comm = comm,
-               .work = [comm, seat = seat_of_this_thread()] { meet(*comm, seat); },
-               .failed = withdraw});
+               .work = [comm, location = location_of(comm->device)] { bootstrap(*comm, location); },
+               .failed = failed});
   });
 }
 
@@ -143,16 +154,17 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
-  return init(__func__, comm, size, id, rank, nullptr);
+  return init(__func__, comm, size, id, rank, nullptr, false);
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
-  return init(__func__, comm, size, id, rank, config);
+  return init(__func__, comm, size, id, rank, config, true);
 }
 
+// A split that fails leaves a child to abort.
 ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* result, ncclConfig_t* config) {
-  return grouped_call(__func__, [&](Group& group) {
+  return hide_progress(grouped_call(__func__, [&](Group& group) {
     require_argument(result != nullptr, "there is nowhere to put the communicator");
     *result = nullptr;
     require_version(NCCL_VERSION(2, 18, 0));
@@ -165,11 +177,24 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* re
     child->blocking = configure(config, parent->blocking);
     child->name = mix({parent->name, ++parent->splits, static_cast<std::uint64_t>(color)});
     child->device = parent->device;
-    const auto deliver = [child, result] {
-      if (child->fabric) *result = handles<Communicator>().add(child);
+    const bool has_child = color != NCCL_SPLIT_NOCOLOR;
+    if (has_child) parent->unfinished_child = child;
+    const auto succeeded = [=] {
+      if (!has_child) return;
+      parent->unfinished_child = nullptr;
+      *result = handles<Communicator>().add(child);
     };
+    const auto failed = [=] {
+      child->error = ncclInternalError;
+      if (has_child) *result = handles<Communicator>().add(child);
+    };
+    bind_context();
     group.add({.comm = parent,
-               .work = [=] { divide(*parent, *child, {color, key, parent->rank}); },
-               .succeeded = deliver});
-  });
+               .work =
+                   [=, location = location_of(child->device)] {
+                     divide(*parent, *child, {color, key, parent->rank}, location);
+                   },
+               .succeeded = succeeded,
+               .failed = failed});
+  }));
 }

@@ -5,25 +5,19 @@ using namespace doubled;
 
 namespace {
 
-std::shared_ptr<Allocation> registrable(const Communicator& comm, const void* buffer, std::size_t bytes) {
+Region registrable(const Communicator& comm, const void* buffer, std::size_t bytes) {
   require_argument(buffer != nullptr && bytes > 0, "the buffer is empty");
   const std::optional<Region> region = locate(buffer, bytes);
   if (!region || !region->on_device() || region->allocation->device != comm.device) {
     violation("the buffer is not within one allocation on the communicator's device");
   }
-  return region->allocation;
-}
-
-void* add_registration(Communicator& comm, const std::shared_ptr<Allocation>& allocation) {
-  static std::uintptr_t last_handle = 0;
-  auto* const handle = reinterpret_cast<void*>(last_handle += alignof(std::max_align_t));
-  comm.registrations.try_emplace(handle, allocation);
-  return handle;
+  return *region;
 }
 
 void remove_registration(ncclComm_t comm, const void* handle) {
-  auto& registrations = find_communicator(comm)->registrations;
-  if (handle != nullptr && registrations.erase(handle) == 0) {
+  Registrations& registrations = find_communicator(comm)->registrations;
+  bind_context();
+  if (handle != nullptr && !registrations.remove(handle)) {
     throw NcclError{ncclInvalidUsage, "the communicator has no such registration"};
   }
 }
@@ -53,7 +47,7 @@ ncclResult_t ncclCommRegister(ncclComm_t handle, void* buffer, size_t bytes, voi
     comm->require_ready();
     fail_if_planned();
     require_argument(registration != nullptr, "there is nowhere to put the registration");
-    *registration = add_registration(*comm, registrable(*comm, buffer, bytes));
+    *registration = comm->registrations.add(registrable(*comm, buffer, bytes), Placement::In::buffer);
   });
 }
 
@@ -64,26 +58,30 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void* registration) {
   });
 }
 
-// Collective. On a non-blocking communicator, `window` is written later.
+// Collective. On a non-blocking communicator, it reports success, and `window` is written later.
 ncclResult_t ncclCommWindowRegister(ncclComm_t handle, void* buffer, size_t bytes, ncclWindow_t* window,
                                     int /*flags*/) {
-  return grouped_call(__func__, [&](Group& group) {
+  return hide_progress(grouped_call(__func__, [&](Group& group) {
+    bind_context();
     require_version(NCCL_VERSION(2, 27, 0));
     const CommunicatorPtr comm = find_communicator(handle);
     group.join(comm);
     fail_if_planned();
     require_argument(window != nullptr, "there is nowhere to put the window");
     *window = nullptr;
-    const auto allocation = registrable(*comm, buffer, bytes);
-    require_argument(allocation->allocator == Allocator::nccl_mem_alloc,
+    const Region region = registrable(*comm, buffer, bytes);
+    require_argument(region.allocation->allocator == Allocator::nccl_mem_alloc,
                      "a window needs ncclMemAlloc's memory");
     require_argument(reinterpret_cast<std::uintptr_t>(buffer) % NCCL_WIN_REQUIRED_ALIGNMENT == 0,
                      "the window is misaligned");
-    group.add(
-        {.comm = comm,
-         .work = [comm] { comm->fabric->hosts.publish({Kind::register_window}); },
-         .succeeded = [=] { *window = static_cast<ncclWindow_t>(add_registration(*comm, allocation)); }});
-  });
+    group.add({.comm = comm,
+               .work = [comm] { comm->fabric->hosts.barrier({Kind::register_window}); },
+               .succeeded =
+                   [=] {
+                     *window =
+                         static_cast<ncclWindow_t>(comm->registrations.add(region, Placement::In::window));
+                   }});
+  }));
 }
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {

@@ -21,8 +21,11 @@ void violation(const std::string& what) {
 }
 
 std::unique_lock<std::mutex> enter_runtime(const char* call) {
-  [[maybe_unused]] static const int watching_forks =
-      pthread_atfork(nullptr, nullptr, [] { forked_after_init = true; });
+  [[maybe_unused]] static const bool initialized = [] {
+    const char* const loading = std::getenv("CUDA_MODULE_LOADING");
+    process().loads_eagerly = loading != nullptr && std::string_view{loading} == "EAGER";
+    return pthread_atfork(nullptr, nullptr, [] { forked_after_init = true; }) == 0;
+  }();
   this_thread.call = call;
   if (this_thread.in_host_function) violation("a host function must not call CUDA or NCCL");
   // Checked before locking: a fork copies the lock, but not the thread that holds it.

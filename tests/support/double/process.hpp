@@ -32,7 +32,8 @@ struct Process {
   std::condition_variable changed;
   Counters counters;
   std::vector<int> stream_priorities;
-  std::set<int> contexts;  ///< the devices that have one
+  std::set<int> contexts;      ///< the devices that have one
+  bool loads_eagerly = false;  ///< from CUDA_MODULE_LOADING, as it was at the first call
   std::atomic<bool> unloaded = false;
 };
 inline Process& process() { return immortal<Process>(); }

@@ -1,37 +1,18 @@
 #include "rendezvous.hpp"
 
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstdlib>
 #include <cstring>
-#include <system_error>
 
 namespace doubled {
 namespace {
-
-int checked(int result) {
-  if (result < 0) throw NcclError{ncclSystemError, std::generic_category().message(errno)};
-  return result;
-}
-
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_{checked(number)} {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() { close(number_); }
-
-  int get() const { return number_; }
-
- private:
-  int number_;
-};
 
 class Address {
  public:
@@ -52,15 +33,15 @@ class Address {
 };
 
 /// A message of one byte, with room for one descriptor.
-struct Envelope {
-  Envelope() {
+struct FileMessage {
+  FileMessage() {
     message.msg_iov = &payload;
     message.msg_iovlen = 1;
     message.msg_control = control;
     message.msg_controllen = sizeof control;
   }
-  Envelope(const Envelope&) = delete;
-  Envelope& operator=(const Envelope&) = delete;
+  FileMessage(const FileMessage&) = delete;
+  FileMessage& operator=(const FileMessage&) = delete;
 
   char byte = 0;
   iovec payload{&byte, 1};
@@ -76,41 +57,41 @@ void await_input(const Descriptor& socket, const AbortFlag& abort) {
 }
 
 void send_file(const Descriptor& socket, const Descriptor& file) {
-  Envelope envelope;
-  cmsghdr* const header = CMSG_FIRSTHDR(&envelope.message);
+  FileMessage carrier;
+  cmsghdr* const header = CMSG_FIRSTHDR(&carrier.message);
   header->cmsg_level = SOL_SOCKET;
   header->cmsg_type = SCM_RIGHTS;
   header->cmsg_len = CMSG_LEN(sizeof(int));
   const int number = file.get();
   std::memcpy(CMSG_DATA(header), &number, sizeof number);
-  sendmsg(socket.get(), &envelope.message, MSG_NOSIGNAL);  // A dead peer shows later, as a hang.
+  sendmsg(socket.get(), &carrier.message, MSG_NOSIGNAL);  // A dead peer shows later, as a hang.
 }
 
 Descriptor receive_file(const Descriptor& socket, const AbortFlag& abort) {
   await_input(socket, abort);
-  Envelope envelope;
-  if (recvmsg(socket.get(), &envelope.message, MSG_CMSG_CLOEXEC) <= 0) abort.hang();
-  const cmsghdr* const header = CMSG_FIRSTHDR(&envelope.message);
+  FileMessage carrier;
+  if (recvmsg(socket.get(), &carrier.message, MSG_CMSG_CLOEXEC) <= 0) abort.hang();
+  const cmsghdr* const header = CMSG_FIRSTHDR(&carrier.message);
   if (header == nullptr) throw NcclError{ncclSystemError, "too many open files"};
   int number = -1;
   std::memcpy(&number, CMSG_DATA(header), sizeof number);
   return Descriptor{number};
 }
 
-Mapping host(const Address& address, std::size_t guests, std::size_t bytes, const AbortFlag& abort) {
-  const Descriptor file{memfd_create("tutti-double", MFD_CLOEXEC)};
+Descriptor serve_file(const Address& address, std::size_t peers, std::size_t bytes, const AbortFlag& abort) {
+  Descriptor file{memfd_create("tutti-double", MFD_CLOEXEC)};
   checked(ftruncate(file.get(), static_cast<off_t>(bytes)));
   const Descriptor listener = open_socket();
   checked(bind(listener.get(), address.get(), sizeof(sockaddr_un)));
   checked(listen(listener.get(), SOMAXCONN));
-  for (std::size_t served = 0; served < guests; ++served) {
+  for (std::size_t served = 0; served < peers; ++served) {
     await_input(listener, abort);
     send_file(Descriptor{accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC)}, file);
   }
-  return Mapping::shared(file.get(), bytes);
+  return file;
 }
 
-Mapping visit(const Address& address, std::size_t bytes, const AbortFlag& abort) {
+Descriptor fetch_file(const Address& address, std::size_t bytes, const AbortFlag& abort) {
   const Descriptor socket = open_socket();
   std::chrono::microseconds pause{100};
   while (connect(socket.get(), address.get(), sizeof(sockaddr_un)) != 0) {
@@ -118,21 +99,21 @@ Mapping visit(const Address& address, std::size_t bytes, const AbortFlag& abort)
     std::this_thread::sleep_for(pause);
     pause = std::min<std::chrono::microseconds>(pause * 3 / 2, AbortFlag::interval);
   }
-  const Descriptor file = receive_file(socket, abort);
+  Descriptor file = receive_file(socket, abort);
   struct stat status{};
   checked(fstat(file.get(), &status));
   if (static_cast<std::size_t>(status.st_size) != bytes) {
     throw NcclError{ncclInvalidUsage, "the ranks disagree about how many they are"};
   }
-  return Mapping::shared(file.get(), bytes);
+  return file;
 }
 
 }  // namespace
 
-Mapping share_memory(std::uint64_t name, std::size_t rank, std::size_t size, std::size_t bytes,
-                     const AbortFlag& abort) {
+Descriptor share_file(std::uint64_t name, std::size_t rank, std::size_t size, std::size_t bytes,
+                      const AbortFlag& abort) {
   const Address address{name};
-  return rank == 0 ? host(address, size - 1, bytes, abort) : visit(address, bytes, abort);
+  return rank == 0 ? serve_file(address, size - 1, bytes, abort) : fetch_file(address, bytes, abort);
 }
 
 }  // namespace doubled

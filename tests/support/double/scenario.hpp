@@ -1,6 +1,7 @@
 // Runs the double's own tests in forked ranks, so that the test process never touches CUDA.
 #pragma once
 
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -8,6 +9,7 @@
 #include <tutti/catch2.hpp>
 
 #include <algorithm>
+#include <atomic>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -87,6 +89,13 @@ struct Rank {
   int rank;
   int size;
   ncclUniqueId id;
+  std::atomic<int>* arrivals = nullptr;  ///< shared by the ranks
+
+  /// Waits, without NCCL, until all ranks have called it as often as this one now has.
+  void meet() const {
+    const int everyone = (arrivals->fetch_add(1) / size + 1) * size;
+    while (*arrivals < everyone) usleep(500);
+  }
 
   /// This rank's blocking communicator, on the device of its number.
   ncclComm_t connect() const {
@@ -97,14 +106,60 @@ struct Rank {
   }
 };
 
+inline ncclComm_t start_non_blocking(const Rank& self, int size) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ncclComm_t comm = nullptr;
+  ok(cudaSetDevice(self.rank));
+  expect(ncclCommInitRankConfig(&comm, size, self.id, self.rank, &config) == ncclInProgress);
+  return comm;
+}
+
+inline ncclResult_t sum(int* values, ncclComm_t comm, cudaStream_t stream = nullptr, std::size_t count = 1) {
+  return ncclAllReduce(values, values, count, ncclInt, ncclSum, comm, stream);
+}
+
+/// Makes first contact for small collectives, so that later ones do not block the host.
+inline ncclComm_t warmed_up(ncclComm_t comm) {
+  int* const value = upload({0});
+  ok(sum(value, comm));
+  ok(cudaFree(value));
+  return comm;
+}
+
+/// Sends one value to `peer` and receives one in a group, which connects both directions.
+inline ncclResult_t send_recv(int* pair, int peer, ncclComm_t comm, cudaStream_t stream = nullptr) {
+  ok(ncclGroupStart());
+  ok(ncclSend(pair, 1, ncclInt, peer, comm, stream));
+  ok(ncclRecv(pair + 1, 1, ncclInt, peer, comm, stream));
+  return ncclGroupEnd();
+}
+
+/// Whether `call` blocks its thread until `comm` is revoked.
+inline bool blocks(ncclComm_t comm, const std::function<ncclResult_t()>& call) {
+  std::atomic<ncclResult_t> result = ncclInProgress;
+  std::thread caller{[&] { result = call(); }};
+  std::this_thread::sleep_for(std::chrono::milliseconds{100});
+  const bool blocked = result == ncclInProgress;
+  ok(ncclGroupStart());
+  ok(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+  caller.join();
+  ok(ncclGroupEnd());
+  return blocked && result != ncclSuccess;
+}
+
+/// What an int holds that nothing has written, or that NCCL has corrupted.
+inline constexpr int garbage_int = 0x7b7b7b7b;
+
 /// Runs `body` in `size` processes. Returns what they wrote to stderr, and the signals that ended any.
 inline std::string run(int size, const std::function<void(const Rank&)>& body) {
   ncclUniqueId id;
   int log[2];
   if (ncclGetUniqueId(&id) != ncclSuccess || pipe(log) != 0) return "could not start";
+  void* const shared = mmap(nullptr, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   std::vector<pid_t> ranks(static_cast<std::size_t>(size));
   for (int rank = 0; pid_t & pid : ranks) {
-    const Rank self{rank++, size, id};
+    const Rank self{rank++, size, id, static_cast<std::atomic<int>*>(shared)};
     pid = fork();
     if (pid != 0) continue;
     for (const int fatal : {SIGABRT, SIGSEGV}) std::signal(fatal, SIG_DFL);
@@ -119,6 +174,7 @@ inline std::string run(int size, const std::function<void(const Rank&)>& body) {
   std::string report;
   for (char byte = 0; ::read(log[0], &byte, 1) == 1;) report += byte;
   close(log[0]);
+  munmap(shared, sizeof(int));
   for (const pid_t pid : ranks) {
     int status = 0;
     if (pid < 0 || waitpid(pid, &status, 0) != pid) report += "lost a rank\n";

@@ -79,7 +79,7 @@ void Stream::wait_in_capture(const Mark& point) {
 }
 
 void Stream::enqueue(Work work) {
-  if (capture) return add_node(Kernel{{std::move(work)}});
+  if (capture) return add_node(Kernel{std::move(work)});
   last_ = Task::after({mark().task}, std::move(work));
 }
 
@@ -119,12 +119,9 @@ StreamPtr find_stream(cudaStream_t handle, int device) {
   return stream;
 }
 
-void enqueue_together(std::span<const Launch> launches) {
-  std::vector<Mark> ends;
-  for (const Launch& launch : launches) ends.push_back(start(launch));
-  for (std::size_t i = 0; i < launches.size(); ++i) {
-    for (const StreamPtr& stream : launches[i].streams) stream->wait(ends[i]);
-  }
+void enqueue(const Launch& launch) {
+  const Mark end = start(launch);
+  for (const StreamPtr& stream : launch.streams) stream->wait(end);
 }
 
 void synchronize(const TaskPtr& task) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <span>
 #include <thread>
 
 #include "graph.hpp"
@@ -105,8 +104,7 @@ struct Launch {
   Kernel kernel;
 };
 
-/// Enqueues kernels that do not wait for one another, even where they share a stream.
-void enqueue_together(std::span<const Launch> launches);
+void enqueue(const Launch& launch);
 
 /// Blocks the host until `task` is done, and counts that.
 void synchronize(const TaskPtr& task);

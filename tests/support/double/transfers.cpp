@@ -8,79 +8,83 @@ namespace doubled {
 namespace {
 
 /// The sends to one peer, or the receives from it.
-class Lane {
+class TransferQueue {
  public:
   void add(const Call& call) { calls_.push_back(&call); }
   bool finished() const { return calls_.empty(); }
 
   /// Does what can be done without waiting. Returns whether that was anything.
   bool advance(Fabric& fabric) {
-    if (finished()) return false;
-    const Call& call = *calls_.front();
-    const auto peer = static_cast<std::size_t>(call.root);
-    const bool advanced = call.kind == Kind::send ? post(call, fabric.mailbox(fabric.rank, peer))
-                                                  : take(call, fabric.mailbox(peer, fabric.rank));
+    const auto peer = static_cast<std::size_t>(calls_.front()->root);
+    const auto step = calls_.front()->kind == Kind::send ? &TransferQueue::post : &TransferQueue::take;
+    bool advanced = false;
+    while (!finished() && (this->*step)(fabric, peer)) advanced = true;
     if (advanced) {
-      fabric.doorbell(peer).increment();
-      fabric.doorbell(peer).wake_sleepers();
+      fabric.state(peer).doorbell.increment();
+      fabric.state(peer).doorbell.wake_sleepers();
     }
     return advanced;
   }
 
  private:
-  // Even an empty message is one piece, so it needs its receive.
-  bool all_moved(const Region& buffer) const { return pieces_ > 0 && offset() >= buffer.size; }
-  std::size_t offset() const { return pieces_ * Mailbox::capacity; }
-  std::size_t piece_size(const Region& buffer) const {
-    return std::min(Mailbox::capacity, buffer.size - offset());
+  std::size_t chunk_size(const Region& buffer) const {
+    return std::min(Fifo::chunk_bytes, buffer.size - moved_);
   }
 
-  void finish_call() {
+  // Even an empty message is one chunk, so it needs its receive.
+  void finish_chunk(const Region& buffer) {
+    moved_ += chunk_size(buffer);
+    if (moved_ < buffer.size) return;
     calls_.pop_front();
-    pieces_ = 0;
+    moved_ = 0;
   }
 
-  bool post(const Call& call, Mailbox& mailbox) {
-    if (mailbox.full()) return false;
-    if (all_moved(call.in)) {
-      finish_call();
-      return true;
-    }
-    mailbox.count = call.count;
-    mailbox.type = call.type;
-    std::copy_n(call.in.data() + offset(), piece_size(call.in), mailbox.piece);
-    mailbox.posted.increment();
-    ++pieces_;
+  bool post(Fabric& fabric, std::size_t peer) {
+    Fifo& fifo = fabric.channel(fabric.rank, peer).fifo;
+    if (fifo.size() == Fifo::steps) return false;
+    const Region& in = calls_.front()->in;
+    const std::size_t step = fifo.posted.load() % Fifo::steps;
+    fifo.message_bytes[step] = in.size;
+    std::copy_n(in.data() + moved_, chunk_size(in), fifo.chunks[step]);
+    fifo.posted.increment();
+    finish_chunk(in);
     return true;
   }
 
-  // A message that differs from what is expected is never taken, so both ranks hang.
-  bool take(const Call& call, Mailbox& mailbox) {
-    if (!mailbox.full() || mailbox.count != call.count || mailbox.type != call.type) return false;
-    std::copy_n(mailbox.piece, piece_size(call.out), call.out.data() + offset());
-    mailbox.taken.increment();
-    ++pieces_;
-    if (all_moved(call.out)) finish_call();
+  bool take(Fabric& fabric, std::size_t peer) {
+    Fifo& fifo = fabric.channel(peer, fabric.rank).fifo;
+    if (fifo.size() == 0) return false;
+    // Between hosts the buffer is the sender's, and a thread of its communicator moves the data.
+    if (!fabric.shares_host(peer) && !fabric.exists(peer)) return false;
+    const Region& out = calls_.front()->out;
+    const std::size_t step = fifo.taken.load() % Fifo::steps;
+    if (fifo.message_bytes[step] == out.size) {
+      std::copy_n(fifo.chunks[step], chunk_size(out), out.data() + moved_);
+    } else {
+      std::fill_n(out.data() + moved_, chunk_size(out), garbage);
+    }
+    fifo.taken.increment();
+    finish_chunk(out);
     return true;
   }
 
   std::deque<const Call*> calls_;
-  std::size_t pieces_ = 0;  // Of the first call, moved so far.
+  std::size_t moved_ = 0;  // The bytes of the first call, so far.
 };
 
 }  // namespace
 
 void run_transfers(Fabric& fabric, std::span<const Call> calls) {
-  std::map<std::pair<Kind, int>, Lane> lanes;
-  for (const Call& call : calls) lanes[{call.kind, call.root}].add(call);
+  std::map<std::pair<Kind, int>, TransferQueue> queues;
+  for (const Call& call : calls) queues[{call.kind, call.root}].add(call);
 
-  Counter& doorbell = fabric.doorbell(fabric.rank);
-  while (!lanes.empty()) {
+  Counter& doorbell = fabric.state(fabric.rank).doorbell;
+  while (!queues.empty()) {
     fabric.abort.check();
     const std::uint32_t rings = doorbell.load();  // Read first, so that a later ring cuts the sleep short.
     bool advanced = false;
-    for (auto& [direction, lane] : lanes) advanced |= lane.advance(fabric);
-    std::erase_if(lanes, [](const auto& entry) { return entry.second.finished(); });
+    for (auto& [direction, queue] : queues) advanced |= queue.advance(fabric);
+    std::erase_if(queues, [](const auto& entry) { return entry.second.finished(); });
     if (!advanced) doorbell.sleep(rings, fabric.abort);
   }
 }
