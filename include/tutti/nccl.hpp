@@ -10,8 +10,12 @@
 #error "<tutti/nccl.hpp> needs NCCL: install libnccl-dev, conda's nccl or NVIDIA's wheel; add its -I"
 #endif
 
+#include <tutti/backend/nccl/borrow.hpp>
 #include <tutti/backend/nccl/launch.hpp>
 #include <tutti/backend/nccl/lifetime.hpp>
+#include <tutti/backend/nccl/registered_memory.hpp>
+#include <tutti/backend/nccl/task.hpp>
+#include <tutti/backend/nccl/waits.hpp>
 #include <tutti/library.hpp>
 
 namespace tutti {
@@ -31,11 +35,21 @@ struct [[gnu::visibility("default")]] Nccl {  // so that shared libraries agree 
 
 static_assert(Backend<Nccl>);
 
-/// A communicator over an existing NCCL one, which must outlive it and which tutti never aborts or destroys.
+/// Collective. A communicator over an existing NCCL one, which must outlive it and which tutti never aborts
+/// or destroys.
 [[nodiscard]] inline Communicator<Nccl> borrow(ncclComm_t comm, const Options& options = {},
                                                Site site = Site::current()) {
   detail::expect_valid(options, "borrow", site);
-  return Communicator<Nccl>{Nccl::Engine::borrow(comm, options, site)};
+  return Communicator<Nccl>{Nccl::Engine::borrow(comm, true, options, site)};
+}
+
+/// `borrow` for one rank alone, whose peers may make raw calls or be driven by the same thread. It has no way
+/// to reach them, so it compares no calls and names no missing rank: a mismatch gives what it gives in raw
+/// NCCL.
+[[nodiscard]] inline Communicator<Nccl> borrow_unchecked(ncclComm_t comm, const Options& options = {},
+                                                         Site site = Site::current()) {
+  detail::expect_valid(options, "borrow_unchecked", site);
+  return Communicator<Nccl>{Nccl::Engine::borrow(comm, false, options, site)};
 }
 
 }  // namespace tutti

@@ -58,9 +58,7 @@ TEST_CASE("the store keeps, counts and tells", "[launch]") {
   CHECK(waiter.increment("count") == 2);
 
   for (int number = 0; number < 3000; ++number) client.set(text({"many/", number}), text({number}));
-  for (int number = 0; number < 3000; number += 100)
-    CHECK(client.get(text({"many/", number})) == text({number}));
-  CHECK(store.server.keys("many/").size() == 3000);
+  for (int number = 0; number < 3000; ++number) CHECK(client.get(text({"many/", number})) == text({number}));
 }
 
 TEST_CASE("a will is carried out when its client goes, unless the key is set", "[launch]") {

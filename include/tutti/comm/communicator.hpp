@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <climits>
 #include <concepts>
 #include <cstdint>
 #include <initializer_list>
@@ -166,6 +167,8 @@ class Communicator {
     int color = -1;
     int key = 0;
     std::uint64_t list = 0;  // a digest of new_group's ranks
+    int check = -1;          // Options::check, if it was given
+    int max_ctas = INT_MAX;
   };
 
   [[nodiscard]] detail::State<B>& state(const Site& site = Site::current()) const {
@@ -176,8 +179,10 @@ class Communicator {
   [[nodiscard]] const detail::Team& team() const { return state().team(); }
   [[nodiscard]] OnStream<B> route(const Site& site) const { return {state(site), B::default_stream()}; }
 
-  std::optional<Communicator> join(const Choice& own, const Options& options, const Site& site) const {
+  std::optional<Communicator> join(Choice own, Options options, const Site& site) const {
     detail::expect_valid(options, "split", site);
+    if (options.check) own.check = *options.check ? 1 : 0;
+    own.max_ctas = options.max_ctas.value_or(INT_MAX);
     const std::vector<Choice> choices = detail::gather_values(state(site), own, detail::Origin::split, site);
     const typename detail::State<B>::Turn turn{*state_, "split", site};
     std::vector<int> members;
@@ -187,7 +192,12 @@ class Communicator {
             "new_group", site,
             {"ranks 0 and ", member, " of ", team().label(), " gave new_group different lists of ranks"});
       }
-      if (choice.color == own.color) members.push_back(member);
+      if (choice.color == own.color) {
+        members.push_back(member);
+        // The members must not differ in these, so any one's check and the least limit hold for all.
+        if (choice.check >= 0) options.check = choice.check != 0 || options.check.value_or(false);
+        if (choice.max_ctas < options.max_ctas.value_or(INT_MAX)) options.max_ctas = choice.max_ctas;
+      }
       ++member;
     }
     std::ranges::sort(members, {},

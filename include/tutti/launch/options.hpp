@@ -27,9 +27,10 @@ struct Options {
   std::optional<int> device{};
   /// The priority of the stream that asynchronous calls run on, as CUDA counts it. The highest by default.
   std::optional<int> stream_priority{};
-  /// The most thread blocks that NCCL may use for one call.
+  /// The most thread blocks that NCCL may use for one call. The least that any rank gives holds for all.
   std::optional<int> max_ctas{};
-  /// Whether `Nccl` compares calls across ranks and inspects pointers, in place of `TUTTI_CHECK`.
+  /// The stricter checks, in place of `TUTTI_CHECK`; one rank turns them on for all. `Nccl` compares each
+  /// call before its launch and inspects pointers; `Host` and `Mpi` refuse the orders that `Nccl` refuses.
   std::optional<bool> check{};
   /// A secret that all ranks must show to join, in place of `TUTTI_TOKEN`.
   std::string token{};

@@ -13,11 +13,14 @@ namespace tutti::detail {
 /// What a rank tells the others about itself.
 struct Card {
   std::uint64_t machine = 0;
-  std::uint64_t secret = 0;  ///< the token of the rank's own store, if it has one
-  std::int32_t port = 0;     ///< and that store's port
+  std::uint64_t secret = 0;      ///< the token of the rank's own store, if it has one
+  std::uint64_t nccl_host = 0;   ///< equal for ranks that NCCL joins without its network
+  std::uint64_t shm_domain = 0;  ///< equal for ranks that can map each other's memory; 0 if it maps none
+  std::int32_t max_ctas = 0;     ///< 0 if it gave none
+  std::int32_t port = 0;         ///< and that store's port
   std::int32_t process = 0;
-  std::uint8_t checks = 0;  ///< whether it asks for calls to be compared across ranks
-  char host[63]{};          ///< numeric; rank 0's machine leaves it empty, and each reader fills it in
+  std::uint8_t checks = 0;  ///< whether it asks for `Options::check`
+  char host[59]{};          ///< numeric; rank 0's machine leaves it empty, and each reader fills it in
 };
 
 /// What every rank knows once all have met.

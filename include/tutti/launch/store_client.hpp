@@ -103,6 +103,10 @@ class StoreClient {
   }
   std::string finish_proposal() { return receive_string(); }
 
+  /// Requests for the Service of one of tutti's stores. `finish_get` takes the answer to a call.
+  void begin_call(std::string_view key, std::string_view value) { request(Opcode::call, {key, value}); }
+  void post(std::string_view key, std::string_view value) { request(Opcode::post, {key, value}); }
+
   /// Adds to a counter, and returns it.
   [[gnu::cold]] std::int64_t increment(std::string_view key, std::int64_t step = 1) {
     request(Opcode::add, {key}, bytes_of(step));

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <concepts>
 #include <cstddef>
 #include <mutex>
 #include <string>
@@ -24,7 +23,7 @@ class StoreServer {
   static constexpr std::size_t max_connections = 131'072;
 
   /// Serves nobody until it is started.
-  explicit StoreServer(std::string token) : table_{std::move(token)} {}
+  explicit StoreServer(std::string token, Service* service = nullptr) : table_{std::move(token), service} {}
   StoreServer(Descriptor listener, std::string token) : StoreServer{std::move(token)} {
     start(std::move(listener));
   }
@@ -82,17 +81,6 @@ class StoreServer {
   void erase(const std::string& key) {
     const std::lock_guard lock{mutex_};
     table_.erase(key);
-  }
-
-  /// The keys that start with `prefix`, in no order. A template, so that only its callers compile it.
-  template <std::same_as<std::string> Key = std::string>
-  std::vector<Key> keys(const std::string& prefix) {
-    const std::lock_guard lock{mutex_};
-    std::vector<Key> found;
-    table_.for_each_key([&](const Key& key) {
-      if (key.starts_with(prefix)) found.push_back(key);
-    });
-    return found;
   }
 
  private:

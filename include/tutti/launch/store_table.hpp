@@ -14,6 +14,15 @@
 
 namespace tutti::detail {
 
+/// Handles a store's `call` and `post` requests, on the store's thread. It must not block.
+class Service {
+ public:
+  virtual std::string handle(std::string_view key, std::string_view value) = 0;
+
+ protected:
+  ~Service() = default;
+};
+
 /// A store's contents, and its side of the protocol. It knows nothing of sockets.
 class StoreTable {
  public:
@@ -29,7 +38,8 @@ class StoreTable {
     bool broken = false;  ///< it sent what no rank would; it gets its output, and is dropped
   };
 
-  explicit StoreTable(std::string token) : token_{std::move(token)} {}
+  explicit StoreTable(std::string token, Service* service = nullptr)
+      : token_{std::move(token)}, service_{service} {}
 
   /// Answers the complete requests in the session's input. A wait for an absent key stays there.
   [[gnu::cold]] void serve(Session& session) {
@@ -117,7 +127,7 @@ class StoreTable {
     if (counted && request.take<std::uint64_t>() != 1 && request.fine()) return refuse(session);
     const std::string_view key = request.take_string(max_key_bytes);
     const auto expected = opcode == Opcode::compare_set ? request.take_string(max_value_bytes) : "";
-    const bool writes = opcode == Opcode::set || opcode == Opcode::compare_set || opcode == Opcode::will;
+    const bool writes = opcode == Opcode::set || opcode == Opcode::compare_set || opcode >= Opcode::will;
     const auto value = writes ? request.take_string(max_value_bytes) : "";
     const auto addend = opcode == Opcode::add ? request.take<std::uint64_t>() : 0;
     if (!request.fine()) return false;
@@ -137,6 +147,12 @@ class StoreTable {
       case Opcode::will:
         session.will_key = key;
         session.will = value;
+        break;
+      case Opcode::call:
+      case Opcode::post:
+        if (service_ == nullptr) return refuse(session);
+        if (const std::string reply = service_->handle(key, value); opcode == Opcode::call)
+          put_string(session.output, reply);
         break;
       default: return refuse(session);
     }
@@ -170,6 +186,7 @@ class StoreTable {
   }
 
   std::string token_;
+  Service* service_;
   Chain<Entry> buckets_[bucket_count];
   std::size_t stored_bytes_ = 0;
 };

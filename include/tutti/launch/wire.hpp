@@ -22,6 +22,8 @@ enum class Opcode : std::uint8_t {
   erase = 8,
   hello = 116,  ///< tutti's own: shows the job's token, and is answered by a Greeting
   will = 117,   ///< tutti's own: a key and the value that it gets, if it has none, when this client hangs up
+  call = 118,   ///< tutti's own: a key and a value for the store's Service, whose reply is the answer
+  post = 119,   ///< tutti's own: the same with no answer
 };
 
 inline constexpr std::uint32_t validation_word = 0x3C85'F7CE;

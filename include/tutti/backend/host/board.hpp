@@ -7,9 +7,9 @@
 #include <cstdint>
 
 #include <tutti/backend/host/process.hpp>
-#include <tutti/backend/host/shared_memory.hpp>
 #include <tutti/core/recorder.hpp>
 #include <tutti/core/team.hpp>
+#include <tutti/launch/shared_memory.hpp>
 
 namespace tutti::detail::host {
 

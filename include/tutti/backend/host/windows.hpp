@@ -6,10 +6,10 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/backend/host/shared_memory.hpp>
 #include <tutti/core/lazy.hpp>
 #include <tutti/core/region.hpp>
 #include <tutti/core/team.hpp>
+#include <tutti/launch/shared_memory.hpp>
 
 namespace tutti::detail::host {
 

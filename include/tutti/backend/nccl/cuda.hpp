@@ -1,13 +1,13 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdlib>
 #include <memory>
 #include <optional>
 #include <type_traits>
 
 #include <cuda_runtime_api.h>
 
-#include <tutti/comm/backend.hpp>
 #include <tutti/core/copy.hpp>
 #include <tutti/core/error.hpp>
 
@@ -26,10 +26,32 @@ inline void expect(cudaError_t result, const char* attempt) {
     raise_cuda(result, {attempt});
 }
 
+/// Lazy loading makes a kernel's first launch wait for all running kernels, and a pending receive may be one
+/// of them. CUDA reads the variable when it starts, which can be before `init`.
+inline const int eager_module_loading = ::setenv("CUDA_MODULE_LOADING", "EAGER", 0);
+
+/// Whether this thread has chosen or used a device. The runtime says "device 0" either way.
+inline bool has_context() {
+  using GetCurrent = int (*)(void**);
+  static const auto get_current = [] {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuCtxGetCurrent", &function, cudaEnableDefault);
+#endif
+    return reinterpret_cast<GetCurrent>(function);
+  }();
+  void* context = nullptr;
+  return get_current == nullptr || get_current(&context) != 0 || context != nullptr;
+}
+
 /// Makes a device the current one for a scope. If that fails, so does the next CUDA call, which reports it.
+/// A thread that had no device keeps this one, since going back to device 0 would create a context there.
 class DeviceScope {
  public:
   explicit DeviceScope(int device) {
+    if (!has_context()) cudaSetDevice(device);
     switched_ =
         cudaGetDevice(&before_) == cudaSuccess && before_ != device && cudaSetDevice(device) == cudaSuccess;
   }
@@ -44,7 +66,13 @@ class DeviceScope {
   bool switched_ = false;
 };
 
-/// Lets this thread allocate while a stream is being captured.
+inline int current_device() {
+  int device = 0;
+  expect(cudaGetDevice(&device), "find the current CUDA device");
+  return device;
+}
+
+/// Lets this thread allocate, free and poll without spoiling a stream capture, its own or another thread's.
 class RelaxedCapture {
  public:
   RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
@@ -57,8 +85,16 @@ class RelaxedCapture {
 };
 
 struct Destroy {
-  void operator()(cudaEvent_t event) const { cudaEventDestroy(event); }
-  void operator()(cudaStream_t stream) const { cudaStreamDestroy(stream); }
+  void operator()(cudaEvent_t event) const {
+    const DeviceScope scope{device};
+    cudaEventDestroy(event);
+  }
+  void operator()(cudaStream_t stream) const {
+    const DeviceScope scope{device};
+    cudaStreamDestroy(stream);
+  }
+
+  int device;
 };
 
 using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Destroy>;
@@ -67,7 +103,7 @@ using OwnedStream = std::unique_ptr<std::remove_pointer_t<cudaStream_t>, Destroy
 inline Event make_event() {
   cudaEvent_t event = nullptr;
   expect(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-  return Event{event};
+  return Event{event, Destroy{current_device()}};
 }
 
 /// A stream that does not wait for the legacy one. Without a priority, it has the highest.
@@ -78,21 +114,13 @@ inline OwnedStream make_stream(std::optional<int> priority) {
   cudaStream_t stream = nullptr;
   expect(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority.value_or(highest)),
          "create a stream");
-  return OwnedStream{stream};
+  return OwnedStream{stream, Destroy{current_device()}};
 }
 
 /// Orders `later` after the work that is now on `earlier`.
 inline void order_streams(cudaStream_t earlier, const Event& event, cudaStream_t later) {
   expect(cudaEventRecord(event.get(), earlier), "record an event");
   expect(cudaStreamWaitEvent(later, event.get(), 0), "make a stream wait");
-}
-
-/// A call for a Sideline, which returns once all work on the device has finished.
-inline auto device_synchronization(int device) {
-  return [device] {
-    cudaSetDevice(device);
-    return cudaDeviceSynchronize();
-  };
 }
 
 inline bool is_capturing(cudaStream_t stream) {
@@ -117,22 +145,6 @@ inline void enqueue_copy(const Copy& copy, cudaStream_t stream) {
                                                   cudaMemcpyDefault, stream),
            "copy");
   }
-}
-
-inline Allocation allocate_on_device(std::size_t bytes, int device) {
-  if (bytes == 0) return nullptr;
-  const DeviceScope scope{device};
-  const RelaxedCapture relaxed;
-  void* data = nullptr;
-  if (const cudaError_t result = cudaMalloc(&data, bytes); result != cudaSuccess) {
-    raise_cuda(result, {"allocate ", bytes, " bytes on device ", device});
-  }
-  // cudaFree waits until the device has finished with the memory.
-  return {static_cast<std::byte*>(data), [device](std::byte* owned) {
-            const DeviceScope owner{device};
-            const RelaxedCapture relaxed_again;
-            cudaFree(owned);
-          }};
 }
 
 }  // namespace tutti::detail::nccl

@@ -1,25 +1,24 @@
 #pragma once
 
-#include <algorithm>
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <exception>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include <tutti/backend/nccl/cross_check.hpp>
 #include <tutti/backend/nccl/enqueue.hpp>
 #include <tutti/backend/nccl/inspect.hpp>
-#include <tutti/backend/nccl/link.hpp>
 #include <tutti/backend/nccl/ranges.hpp>
+#include <tutti/backend/nccl/raw_group.hpp>
 #include <tutti/backend/nccl/settings.hpp>
 #include <tutti/backend/nccl/staging.hpp>
+#include <tutti/backend/nccl/stream_events.hpp>
 #include <tutti/backend/nccl/survivors.hpp>
-#include <tutti/backend/nccl/symmetric.hpp>
 #include <tutti/launch/trace.hpp>
 
 namespace tutti::detail::nccl {
@@ -31,32 +30,35 @@ class Engine {
   class Task;
 
   /// The handle's device is the current one.
-  Engine(Team team, const std::shared_ptr<Switchboard>& switchboard, std::shared_ptr<Handle> handle,
+  Engine(Team team, std::shared_ptr<ControlPlane> plane, const std::shared_ptr<Handle>& handle,
          const Settings& settings)
       : settings_{settings},
-        staging_{handle->device(), team.size},
-        link_{std::move(team), switchboard, std::move(handle)} {
-    if (settings.checks && link_.mailbox) cross_check_.emplace(link_);
+        scratch_{allocate(2, handle->device())},
+        transport_{std::make_shared<Transport>(std::move(team), std::move(plane), handle, scratch_.get())} {
+    Transport::start(transport_);
   }
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
-  ~Engine() { leave(); }
+  ~Engine();
 
   static std::unique_ptr<Engine> connect(const Options& options, const Site& site);
   static std::unique_ptr<Engine> connect(const Job& job, const Options& options, const Site& site);
-  static std::unique_ptr<Engine> borrow(ncclComm_t comm, const Options& options, const Site& site);
+  static std::unique_ptr<Engine> borrow(ncclComm_t comm, bool checked, const Options& options,
+                                        const Site& site);
   std::unique_ptr<Engine> split(const Team* child, int color, const Options& options, const Site& site);
   std::unique_ptr<Engine> shrink(const Site& site);
   void leave() noexcept;
 
-  [[nodiscard]] const Team& team() const { return link_.team; }
-  [[nodiscard]] int device() const { return link_.handle->device(); }
-  [[nodiscard]] ncclComm_t native_handle() const { return link_.handle->get(); }
+  [[nodiscard]] const Team& team() const { return transport_->team; }
+  [[nodiscard]] int device() const { return transport_->device(); }
+  [[nodiscard]] ncclComm_t native_handle() const { return transport_->handle->expose(); }
+  [[nodiscard]] const ControlChannel& channel() const { return transport_->channel; }
 
+  /// On a thread that has chosen none, the one that all of the process's communicators use.
   static int current_device() {
-    int device = 0;
-    expect(cudaGetDevice(&device), "find the current CUDA device");
-    return device;
+    const Transport::List all = has_context() ? Transport::List{} : Transport::all();
+    const bool on_one = !all.empty() && Transport::all(all[0]->device()).size() == all.size();
+    return on_one ? all[0]->device() : nccl::current_device();
   }
 
   template <DType>
@@ -70,6 +72,12 @@ class Engine {
   }
 
   void inspect(const Op& op) const {
+    // NCCL returns to its caller's device after each call, which on a new thread would be device 0.
+    static constinit thread_local bool has_device = false;
+    if (!has_device) [[unlikely]] {
+      const DeviceScope scope{device()};
+      has_device = true;
+    }
     if (reduces(op.kind) && is_float8(op.dtype)) expect_float8_reductions(team(), op, device());
     if (settings_.checks) [[unlikely]] {
       expect_on_device(team(), op, op.in, "input", device());
@@ -78,150 +86,153 @@ class Engine {
   }
 
   void run(const Op& op, cudaStream_t stream) {
-    if (Staging::is_needed_for(op) || team().size == 1) [[unlikely]] {
+    Transport& transport = *transport_;
+    if (Staging::is_needed_for(op) || op.kind == Kind::all_to_all || team().size == 1 ||
+        raw_group.depth != 0 || (is_transfer(op.kind) && transport.connector.lacks(op))) [[unlikely]] {
       const Call<Engine, cudaStream_t> call{this, stream, op};
       return run_all({&call, 1});
     }
     const Trace::Span span{trace_.get(), op, team().size};
     const Range range{names_.of(op.kind)};
-    record(op, stream);
-    verify_launch();
+    log_alone(op, stream);
     // The call's name is made only if it fails.
-    const Link::Use use{link_, op};
-    if (const ncclResult_t result = enqueue(op, team(), use.comm, stream); result != ncclSuccess) [[unlikely]]
-      link_.settle(result, name_of(op), op.site);
+    const Handle::Lock lock = transport.lock(op);
+    if (const ncclResult_t result = enqueue(op, team(), lock->get(), stream); result != ncclSuccess)
+        [[unlikely]]
+      transport.complete(result, name_of(op), op.site);
+    note_enqueued(op, stream);
   }
 
-  /// Counts, compares and traces `op` as `run` does, but leaves it to `launch` to enqueue it.
+  /// Logs and traces `op` as `run` does, but leaves it to `launch` to enqueue it.
   template <std::invocable Launcher>
   void run_by(const Op& op, cudaStream_t stream, Launcher launch) {
     const Trace::Span span{trace_.get(), op, team().size};
     const Range range{names_.of(op.kind)};
-    record(op, stream);
-    verify_launch();
+    log_alone(op, stream);
     launch();
+    const DeviceScope scope{device()};
+    note_own_work(stream);
   }
 
   static void run_all(Calls calls);
   void run_on_host(const Op& op);
 
-  void copy(const Copy& copy, cudaStream_t stream, std::string_view /*what*/, const Site& /*site*/) {
+  void copy(const Copy& copy, cudaStream_t stream, std::string_view what, const Site& site) {
+    expect_no_raw_group(what, site);
     const DeviceScope scope{device()};
-    note_use_of(stream);
+    const Transport::TimedCall timed{*transport_};  // a copy of pageable memory waits for the stream
     enqueue_copy(copy, stream);
+    note_own_work(stream);
   }
 
-  void finish(cudaStream_t stream, std::string_view what, const Site& site) {
-    const DeviceScope scope{device()};
-    link_.await(what, site, [&] { return link_.has_finished(cudaStreamQuery(stream), what, site); });
-  }
+  void finish(cudaStream_t stream, std::string_view what, const Site& site);
+  void synchronize(const Site& site);
 
-  void synchronize(const Site& site) {
-    check("synchronize", site);
-    const DeviceScope scope{device()};
-    link_.await("synchronize", site, idleness(site));
-  }
-
-  void check(std::string_view what, const Site& site) const { link_.health.check(what, site); }
-  void look_for_failure() { link_.health.read_mail(); }
-  void fail(const Failure& failure) { link_.health.fail(failure); }
-
-  void resign() {
-    if (link_.mailbox) link_.mailbox->own().set(link_.mailbox->key({"resigned"}), "yes");
-  }
+  void check(std::string_view what, const Site& site) const { transport_->health.check(what, site); }
+  void look_for_failure();
+  void fail(const Failure& failure) { transport_->health.fail(failure); }
+  void resign() { election_.resign(); }
 
   static Allocation allocate(std::size_t bytes, int device) { return allocate_on_device(bytes, device); }
-
-  Allocation allocate_symmetric(std::size_t bytes, [[maybe_unused]] const Site& site) {
-#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 19, 0)
-    constexpr std::size_t window_alignment = 4096;
-    const std::size_t padded = (bytes + window_alignment - 1) / window_alignment * window_alignment;
-    const DeviceScope scope{device()};
-    const auto memory = std::make_shared<SymmetricMemory>(link_.handle);
-    link_.settle(ncclMemAlloc(&memory->data, padded), "allocate_symmetric", site);
-    const Link::Use use{link_, "allocate_symmetric", site};
-    link_.settle(memory->registration.begin(memory->data, padded, Registration::Sort::window),
-                 "allocate_symmetric", site);
-    return {memory, static_cast<std::byte*>(memory->data)};
-#else
-    return allocate(bytes, device());
-#endif
-  }
-
+  Allocation allocate_symmetric(std::size_t bytes, const Site& site);
   /// Registers the input of `op` for as long as the result lives.
-  std::shared_ptr<void> register_buffer(const Op& op) {
-    expect_on_device(team(), op, op.in, "buffer", device());
-#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 19, 0)
-    const DeviceScope scope{device()};
-    auto registration = std::make_shared<Registration>(link_.handle);
-    const Link::Use use{link_, name_of(op), op.site};
-    link_.settle(registration->begin(op.in.data, op.in.bytes, Registration::Sort::buffer), name_of(op),
-                 op.site);
-    return registration;
-#else
-    return nullptr;
-#endif
-  }
+  std::shared_ptr<void> register_buffer(const Op& op);
 
  private:
   class Launch;
 
-  static std::unique_ptr<Engine> create(Team team, const std::shared_ptr<Switchboard>& switchboard,
-                                        int device, const Settings& settings, const ncclUniqueId& id,
-                                        const Site& site);
+  static std::unique_ptr<Engine> create(Team team, const std::shared_ptr<ControlPlane>& plane, int device,
+                                        const Settings& settings, const ncclUniqueId& id, const Site& site);
+  void map_logs(Transport& waiter, std::string_view what, const Site& site);
+  void end_handle();
+  [[nodiscard]] bool uses_network() const;
+  void align_windows(const Site& site);
+  void await_stream(cudaStream_t stream, std::string_view what, const Site& site);
+  void verify_all_launches(std::string_view what, const Site& site);
+  std::function<bool()> begin_drain(std::string_view what, const Site& site);
+  void make_room(std::size_t collectives, std::size_t transfers, const Op& op);
 
-  [[gnu::always_inline]] void record(const Op& op, cudaStream_t stream) {
+  /// Returns the launch's number.
+  [[gnu::always_inline]] std::uint64_t begin_launch() {
+    const std::uint64_t launch = transport_->launches.made.load(std::memory_order_relaxed) + 1;
+    transport_->launches.made.store(launch, std::memory_order_release);
+    return launch;
+  }
+
+  [[gnu::always_inline]] void note_use_of(cudaStream_t stream) {
+    if (stream != cudaStreamLegacy && stream != side_stream_.get())
+      transport_->launches.any_on_users_stream.store(true, std::memory_order_relaxed);
+  }
+
+  [[gnu::always_inline]] void note_enqueued(const Op& op, cudaStream_t stream) {
+    Launches& launches = transport_->launches;
+    // NCCL drops a collective with no elements.
+    if (stream == cudaStreamLegacy && (op.in.bytes != 0 || op.out.bytes != 0 || op.kind >= Kind::barrier))
+      launches.last_on_default_stream.store(launches.made.load(std::memory_order_relaxed),
+                                            std::memory_order_release);
+  }
+
+  /// Logs a launch of one call.
+  [[gnu::always_inline]] void log_alone(const Op& op, cudaStream_t stream) {
+    Transport& transport = *transport_;
     const Signature signature{op, team().size};
-    const std::uint64_t number = link_.progress.record(signature, op.site);
+    const bool transfers = is_transfer(op.kind);
+    const std::uint64_t launch = begin_launch();
     note_use_of(stream);
-    if (cross_check_) [[unlikely]]
-      cross_check_->note(op, signature, number);
+    transport.last_calls.recorder.record(signature, op.site);
+    if (!transport.agreement) return;
+    CallLog& log = transport.agreement->log;
+    if (!log.has_room(transfers ? 0 : 1, transfers ? 1 : 0, 2)) [[unlikely]]
+      make_room(transfers ? 0 : 1, transfers ? 1 : 0, op);
+    transfers
+        ? log.add_transfer(signature, launch, op.site)
+        : log.add_collective(signature, transport.handle->registrations.placement_of(op), launch, op.site);
+    log.publish();
+    if (settings_.checks) [[unlikely]]
+      compare_before_launch(op);
   }
 
-  void verify_launch() {
-    if (cross_check_) [[unlikely]]
-      cross_check_->verify();
+  /// Of two ranks that log and then compare, at least one sees the other's call.
+  void compare_before_launch(const Op& op) {
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    transport_->compare_now(*transport_, name_of(op), op.site);
   }
 
-  void note_use_of(cudaStream_t stream) {
-    used_users_stream_ |= stream != cudaStreamLegacy && stream != side_stream_.get();
+  /// Lets `synchronize` wait for what tutti itself has put on `stream`. The device is the current one.
+  void note_own_work(cudaStream_t stream) {
+    if (stream != cudaStreamLegacy && (stream != side_stream_.get() || is_capturing(stream)))
+      own_work_.record(stream);
   }
 
-  /// A predicate for whether all calls so far have finished. A user's stream may have been destroyed since,
-  /// and an event for each call would cost more than the call, so after one it waits for the whole device.
-  /// That mark is never cleared, because a graph captured there can be replayed.
-  std::function<bool()> idleness(const Site& site) {
-    if (used_users_stream_) {
-      const auto waiter = std::make_shared<Sideline>(device_synchronization(device()));
-      return [=, this] {
-        return waiter->done() &&
-               link_.has_finished(static_cast<cudaError_t>(waiter->result()), "synchronize", site);
-      };
-    }
-    return [=, this] {
-      return link_.has_finished(cudaStreamQuery(side_stream_.get()), "synchronize", site) &&
-             link_.has_finished(cudaStreamQuery(cudaStreamLegacy), "synchronize", site);
-    };
+  void expect_no_raw_group(std::string_view what, const Site& site) const {
+    if (raw_group.depth != 0) [[unlikely]]
+      team().refuse(what, site,
+                    {"this call copies, waits or is asynchronous, so it cannot be between ncclGroupStart and "
+                     "ncclGroupEnd; use a tutti::Group, or end NCCL's group first"});
   }
 
   Settings settings_;
-  // Before the link, so that they go after it: freeing memory waits for kernels that only an abort may end.
-  Staging staging_;
+  Allocation scratch_;  // two bytes, for transfers whose data does not matter
+  // Before the staging memory, so that it goes later: it times the wait for the device when memory is freed.
+  std::shared_ptr<Transport> transport_;
+  SurvivorElection election_{transport_->team, transport_->channel};
+  Staging staging_{device(), team().size};
   OwnedStream side_stream_ = make_stream(settings_.stream_priority);
   Event fork_ = make_event();
-  Link link_;
-  std::optional<CrossCheck> cross_check_;
-  std::unique_ptr<Trace> trace_ = Trace::open(link_.team);
-  RangeNames names_{link_.team.name};
-  bool used_users_stream_ = false;
-  bool has_left_ = false;
-  std::size_t shrinks_ = 0;
+  Event default_stream_reached_ = make_event();
+  StreamEvents own_work_;
+  std::unique_ptr<Trace> trace_ = Trace::open(team());
+  RangeNames names_{team().name};
+  std::vector<std::uint32_t> windows_;  // those that all ranks had after the last allocate_symmetric
+  std::uint32_t windows_made_ = 0;
+  std::atomic<bool> has_left_{false};
   int exceptions_ = std::uncaught_exceptions();
   pid_t process_ = ::getpid();
 
   // The launch under way. They are members so that their storage serves the next.
   std::vector<Engine*> engines_;
   std::vector<Op> staged_;
+  std::vector<Handle::Lock> locks_;
 };
 
 }  // namespace tutti::detail::nccl

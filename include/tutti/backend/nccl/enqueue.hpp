@@ -16,7 +16,7 @@ namespace tutti::detail::nccl {
 inline ncclResult_t exchange_parts(const Op& op, const Team& team, ncclComm_t comm, cudaStream_t stream) {
   const std::size_t part = part_bytes(op, team.size);
   const bool everyone = op.kind == Kind::all_to_all;
-  ncclResult_t result = ncclGroupStart();
+  ncclResult_t result = pncclGroupStart();
   for (int peer = 0; peer < team.size && result == ncclSuccess; ++peer) {
     const std::byte* from = op.in.data;
     std::byte* to = op.out.data;
@@ -28,10 +28,18 @@ inline ncclResult_t exchange_parts(const Op& op, const Team& team, ncclComm_t co
     if (sends) result = ncclSend(from, part, ncclUint8, peer, comm, stream);
     if (receives && result == ncclSuccess) result = ncclRecv(to, part, ncclUint8, peer, comm, stream);
   }
-  const ncclResult_t ended = ncclGroupEnd();
+  const ncclResult_t ended = pncclGroupEnd();
   return result == ncclSuccess ? ended : result;
 }
 #endif
+
+/// Sends the first byte of `scratch` to `peer`, and receives the second from it.
+inline ncclResult_t exchange_a_byte(ncclComm_t comm, int peer, std::byte* scratch, cudaStream_t stream) {
+  pncclGroupStart();
+  ncclSend(scratch, 1, ncclUint8, peer, comm, stream);
+  ncclRecv(scratch + 1, 1, ncclUint8, peer, comm, stream);
+  return pncclGroupEnd();  // which reports their errors
+}
 
 /// `op` is contiguous. A barrier brings a byte of its own to reduce.
 [[gnu::always_inline]] inline ncclResult_t enqueue(const Op& op, [[maybe_unused]] const Team& team,
@@ -57,8 +65,11 @@ inline ncclResult_t exchange_parts(const Op& op, const Team& team, ncclComm_t co
     case Kind::send: return ncclSend(in, bytes, ncclUint8, op.root, comm, stream);
     case Kind::recv: return ncclRecv(out, bytes, ncclUint8, op.root, comm, stream);
 #if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 3)
-    case Kind::gather: return ncclGather(in, out, bytes, ncclUint8, op.root, comm, stream);
-    case Kind::scatter: return ncclScatter(in, out, bytes, ncclUint8, op.root, comm, stream);
+    // NCCL_CHECK_POINTERS=1 wants device memory even in the argument that only the root uses.
+    case Kind::gather:
+      return ncclGather(in, out != nullptr ? out : op.in.data, bytes, ncclUint8, op.root, comm, stream);
+    case Kind::scatter:
+      return ncclScatter(in != nullptr ? in : out, out, bytes, ncclUint8, op.root, comm, stream);
     default: return ncclAlltoAll(in, out, bytes, ncclUint8, comm, stream);
 #else
     default: return exchange_parts(op, team, comm, stream);

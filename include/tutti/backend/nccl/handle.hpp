@@ -1,136 +1,232 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
-#include <cstddef>
-#include <cstdlib>
+#include <concepts>
 #include <memory>
-#include <mutex>
-#include <string>
+#include <utility>
 
 #include <tutti/backend/nccl/cuda.hpp>
-#include <tutti/backend/nccl/dtype.hpp>
-#include <tutti/backend/nccl/sideline.hpp>
+#include <tutti/backend/nccl/detached_call.hpp>
+#include <tutti/backend/nccl/library.hpp>
+#include <tutti/backend/nccl/registrations.hpp>
+#include <tutti/backend/nccl/teardown.hpp>
 
 namespace tutti::detail::nccl {
 
-[[gnu::cold]] inline std::string explain(ncclResult_t result) {
-  const char* detail = ncclGetLastError(nullptr);
-  return text(
-      {ncclGetErrorString(result), detail != nullptr && *detail != '\0' ? text({" (", detail, ")"}) : ""});
-}
-
-[[gnu::cold]] inline std::string version_text(int code) {
-  return text({code / 10'000, ".", code / 100 % 100, ".", code % 100});
-}
-
-/// Features are chosen by the header's version, so the library must have them all.
-[[gnu::cold]] inline void expect_matching_library() {
-  int version = 0;
-  ncclGetVersion(&version);
-  if (version / 100 < NCCL_VERSION_CODE / 100) {
-    raise(Fault::backend,
-          {"this program was compiled with NCCL ", version_text(NCCL_VERSION_CODE), ", but has loaded ",
-           version_text(version),
-           "; put the newer libnccl.so first on LD_LIBRARY_PATH, or compile with the older nccl.h"});
-  }
-}
-
-inline ncclUniqueId make_unique_id() {
-  ncclUniqueId id{};
-  if (const ncclResult_t result = ncclGetUniqueId(&id); result != ncclSuccess)
-    raise(Fault::backend, {"cannot start NCCL: ", explain(result)});
-  return id;
-}
-
-/// Counts the communicators that are still ending in the background. At exit they get a moment to finish,
-/// before CUDA unloads beneath them.
-class Ending {
- public:
-  static std::shared_ptr<void> begin() {
-    [[maybe_unused]] static const int registered = std::atexit(await_all);
-    process = ::getpid();
-    ++under_way;
-    return {nullptr, [](void*) { --under_way; }};
-  }
-
- private:
-  static void await_all() {
-    const Deadline deadline{std::chrono::seconds{5}};
-    for (Naps naps; under_way != 0 && process == ::getpid() && !deadline.passed();) naps.take();
-  }
-
-  static inline std::atomic<int> under_way{0};
-  static inline std::atomic<pid_t> process{0};
-};
-
 /// An `ncclComm_t`, owned or borrowed. It is shared with what may outlive the communicator: registered
-/// memory, and calls that were given up on.
+/// memory, and detached calls.
 class Handle : public std::enable_shared_from_this<Handle> {
+  struct Unlock {
+    void operator()(Handle* handle) const { handle->locked_.store(false, std::memory_order_release); }
+  };
+
  public:
+  /// The right to call NCCL with the handle, which no one frees meanwhile. It may move to another thread.
+  using Lock = std::unique_ptr<Handle, Unlock>;
+
   /// To be created. tutti's communicators block: a non-blocking one starts a thread for every launch.
-  explicit Handle(int device) : device_{device} {}
-  Handle(int device, ncclComm_t borrowed) : device_{device}, comm_{borrowed}, owned_{false} {}
+  explicit Handle(int device) : device_{device} { Teardowns::instance(); }
+  Handle(int device, ncclComm_t borrowed) : device_{device}, comm_{borrowed}, owned_{false} {
+    Teardowns::instance();
+  }
 
   [[nodiscard]] int device() const { return device_; }
   [[nodiscard]] bool owned() const { return owned_; }
   /// Null before it is created and once it has ended.
   [[nodiscard]] ncclComm_t get() const { return comm_.load(std::memory_order_acquire); }
 
-  /// Makes the communicator with `make`, which is ncclCommInitRankConfig or ncclCommSplit of `parent`.
-  /// It may block, so it belongs on a Sideline.
-  template <std::invocable<ncclComm_t*> Make>
-  ncclResult_t create(Make make, ncclComm_t parent = nullptr) {
-    cudaSetDevice(device_);
-    ncclResult_t result = make(&made_);
-    // NCCL_COMM_BLOCKING=0 overrides tutti's choice. A split then reports success while it is under way.
-    if (parent != nullptr) result = settle(parent, result == ncclSuccess ? ncclInProgress : result);
-    if (made_ != nullptr && (result == ncclSuccess || result == ncclInProgress))
-      result = settle(made_, ncclInProgress);
-    const std::lock_guard lock{mutex_};
-    if (made_ != nullptr && (result != ncclSuccess || ended_)) ncclCommAbort(std::exchange(made_, nullptr));
-    comm_.store(made_, std::memory_order_release);
+  /// The same for the user, who may then call NCCL without the lock.
+  [[nodiscard]] ncclComm_t expose() {
+    is_exposed_ = true;
+    return get();
+  }
+
+  /// On a non-blocking communicator, ncclCommGetAsyncError corrupts the heap if another thread is in a call.
+  [[nodiscard]] bool can_poll_in_background() const { return owned_ && !(is_non_blocking_ && is_exposed_); }
+
+  /// Null if another thread has it.
+  [[nodiscard]] Lock try_lock() {
+    return Lock{locked_.exchange(true, std::memory_order_acquire) ? nullptr : this};
+  }
+
+  [[nodiscard]] Lock try_lock_until(const Deadline& deadline) {
+    Lock lock = try_lock();
+    for (Naps naps{Milliseconds{1}}; !lock && !deadline.passed(); lock = try_lock()) naps.take();
+    return lock;
+  }
+
+  /// Makes a call that waits for other ranks on a thread of its own. It returns when the handle is aborted.
+  template <std::invocable<ncclComm_t> Call>
+  std::unique_ptr<DetachedCall> detach(Lock lock, Call call) {
+    in_detached_call_ = true;
+    return std::make_unique<DetachedCall>(
+        [self = shared_from_this(), lock = std::move(lock), call = std::move(call)]() mutable {
+          cudaSetDevice(self->device_);
+          const RelaxedCapture relaxed;
+          const ncclResult_t result = call(self->get());
+          self->in_detached_call_ = false;
+          lock.reset();
+          return result;
+        });
+  }
+
+  /// For a detached call. On a non-blocking communicator, waits until the last call has taken effect, which
+  /// some report too early.
+  ncclResult_t complete(ncclComm_t comm, ncclResult_t result) {
+    if (result == ncclInProgress) is_non_blocking_ = true;
+    for (Naps naps; result == ncclSuccess || result == ncclInProgress; naps.take()) {
+      if (const ncclResult_t asked = ncclCommGetAsyncError(comm, &result); asked != ncclSuccess) return asked;
+      if (result != ncclInProgress || is_ending_) break;
+    }
     return result;
   }
 
-  /// Aborts or destroys it, on a Sideline: both wait for CUDA graphs that have captured its work.
-  void end(bool healthy, const Deadline& deadline) {
-    if (!owned_ || ended_.exchange(true)) return;
-    Sideline{[self = shared_from_this(), healthy, ending = Ending::begin()] {
-      const std::lock_guard lock{self->mutex_};
-      ncclComm_t comm = self->comm_.exchange(nullptr);
-      if (comm == nullptr) return ncclSuccess;
+  std::unique_ptr<DetachedCall> create(int size, const ncclUniqueId& id, int rank, ncclConfig_t config) {
+    return detach(try_lock_until(Deadline{Milliseconds::max()}), [=, this](ncclComm_t) mutable {
+      const ncclResult_t result = ncclCommInitRankConfig(&made_, size, id, rank, &config);
+      return publish(made_ != nullptr ? complete(made_, result) : result);
+    });
+  }
+
+  /// Makes `child`'s communicator; it stays null on a rank that joins none.
+  std::unique_ptr<DetachedCall> split(Lock lock, const std::shared_ptr<Handle>& child, int color, int key,
+                                      ncclConfig_t config) {
+    child->is_non_blocking_ = is_non_blocking_.load();
+    return detach(std::move(lock), [=, this](ncclComm_t parent) mutable {
+      unfinished_child_ = child;
+      ncclResult_t result = complete(parent, ncclCommSplit(parent, color, key, &child->split_off_, &config));
+      if (result == ncclSuccess && child->split_off_ != nullptr) result = complete(child->split_off_, result);
+      if (result != ncclSuccess) return result;
+      unfinished_child_.reset();
+      const Lock of_child = child->try_lock_until(Deadline{Milliseconds::max()});
+      child->made_ = child->split_off_;
+      if (child->is_ending_) child->abort_now();
+      return child->publish(result);
+    });
+  }
+
+  /// These two go on in the background after `deadline`: they wait for peers and for CUDA graphs. A borrowed
+  /// handle only loses its registrations. `delivery` is as in Teardowns.
+  void destroy(const Deadline& deadline, Milliseconds delivery) {
+    end(deadline, delivery, [this] {
+      const Lock lock = try_lock_until(Deadline{Milliseconds::max()});
+      comm_ = nullptr;
+      if (made_ == nullptr) return;
+      registrations.deregister_all(made_);
+      ncclCommDestroy(std::exchange(made_, nullptr));
+    });
+  }
+
+  void abort(const Deadline& deadline) {
+    end(deadline, Milliseconds{0}, [this] {
+      // A call that stays in NCCL is waiting for a peer.
+      Lock lock = try_lock_until(Deadline{Milliseconds{200}});
+      if (!lock) lock = interrupt();
+      if (lock) abort_now();
+    });
+  }
+
+  /// Deregisters what has been released, unless a call keeps the lock; then the next chance will.
+  void deregister_released() {
+    const Lock lock = try_lock_until(Deadline{std::chrono::seconds{2}});
+    if (lock && get() != nullptr && !keeps_registrations) registrations.deregister_released(get());
+  }
+
+  Registrations registrations;
+  /// Set while the ranks agree on their windows and add one.
+  std::atomic<bool> keeps_registrations{false};
+
+ private:
+  ncclResult_t publish(ncclResult_t result) {
+    if (result == ncclSuccess) comm_.store(made_, std::memory_order_release);
+    return result;
+  }
+
+  template <std::invocable Ending>
+  void end(const Deadline& deadline, Milliseconds delivery, Ending ending) {
+    if (is_ending_.exchange(true)) return;
+    DetachedCall{[self = shared_from_this(), ending, teardown = Teardowns::instance().begin(delivery)] {
       cudaSetDevice(self->device_);
-      return healthy ? ncclCommDestroy(comm) : ncclCommAbort(comm);
+      const RelaxedCapture relaxed;  // NCCL frees pinned memory in its caller's mode
+      self->owned_ ? ending() : self->give_back();
+      return 0;
     }}.await(deadline);
   }
 
-  /// Runs `undo` on the communicator if it still exists. False if it is in the middle of ending.
-  template <std::invocable<ncclComm_t> Undo>
-  bool unless_ended(Undo undo) {
-    const Deadline deadline{std::chrono::seconds{2}};
-    std::unique_lock lock{mutex_, std::defer_lock};
-    for (Naps naps; !lock.try_lock(); naps.take()) {
-      if (deadline.passed()) return false;
-    }
-    if (get() != nullptr) undo(get());
-    return true;
+  void give_back() {
+    if (const Lock lock = try_lock_until(Deadline{std::chrono::seconds{1}}))
+      registrations.deregister_all(comm_.exchange(nullptr));
   }
 
- private:
-  [[nodiscard]] ncclResult_t settle(ncclComm_t comm, ncclResult_t result) const {
-    for (Naps naps; result == ncclInProgress && !ended_; naps.take()) {
-      if (const ncclResult_t asked = ncclCommGetAsyncError(comm, &result); asked != ncclSuccess) return asked;
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7)
+  /// Makes the call in progress return, and takes the lock. ncclCommAbort would free what the call uses.
+  Lock interrupt() {
+    for (Lock lock;; lock = try_lock_until(Deadline{Milliseconds{10}})) {
+      if (lock) return lock;
+      // A blocking init has written the handle by the time that it waits. A non-blocking call is only polled.
+      ncclComm_t comm = std::atomic_ref{made_}.load();
+      if (comm == nullptr || is_non_blocking_) continue;
+      // In a group, revoke only raises the flag that stops the call, and does the rest at the group's end.
+      pncclGroupStart();
+      ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT);
+      lock = try_lock_until(Deadline{Milliseconds::max()});
+      pncclGroupEnd();
+      is_revoked_ = true;
+      return lock;
     }
-    return result;
+  }
+
+  /// Stops the kernels, after which memory can be deregistered. Not while a non-blocking call is unfinished:
+  /// revoke frees that call's state, and abort would free it again.
+  bool revoke() {
+    if (is_revoked_) return true;
+    ncclResult_t state = ncclSuccess;
+    if (is_non_blocking_) ncclCommGetAsyncError(made_, &state);
+    if (state != ncclSuccess) return false;
+    state = ncclCommRevoke(made_, NCCL_REVOKE_DEFAULT);
+    for (Naps naps; state == ncclInProgress && ncclCommGetAsyncError(made_, &state) == ncclSuccess;)
+      naps.take();
+    return true;
+  }
+#else
+  /// With no revoke, a detached call is abandoned with its handle. Only an abort beneath it frees the user's
+  /// thread.
+  Lock interrupt() {
+    if (is_non_blocking_) return try_lock_until(Deadline{Milliseconds::max()});
+    Lock lock = try_lock_until(Deadline{std::chrono::seconds{1}});
+    if (!lock && !in_detached_call_) abort_now();
+    return lock;
+  }
+
+  static bool revoke() { return false; }
+#endif
+
+  void abort_now() {
+    const bool was_created = comm_.exchange(nullptr) != nullptr;
+    if (made_ == nullptr) return;
+    // NCCL leaks the windows that are registered when it frees a communicator.
+    if (was_created && !registrations.empty() && revoke()) registrations.deregister_all(made_);
+    ncclCommAbort(std::exchange(made_, nullptr));
+    registrations.clear();
+    // Only now: until a split has succeeded, its parent writes to the child's flags.
+    if (const auto child = std::move(unfinished_child_); child && child->split_off_ != nullptr)
+      ncclCommAbort(child->split_off_);
   }
 
   int device_;
   std::atomic<ncclComm_t> comm_{nullptr};
-  ncclComm_t made_ = nullptr;  // NCCL may write here after its call has returned
   bool owned_ = true;
-  std::atomic<bool> ended_{false};
-  std::mutex mutex_;
+  std::atomic<bool> locked_{false};
+  std::atomic<bool> in_detached_call_{false};
+  std::atomic<bool> is_ending_{false};
+  std::atomic<bool> is_exposed_{false};
+  std::atomic<bool> is_non_blocking_{false};  // NCCL_COMM_BLOCKING=0 overrides tutti's choice
+
+  // Guarded by the lock. NCCL may write the first two after its call has returned.
+  ncclComm_t made_ = nullptr;  // also when its init has failed
+  ncclComm_t split_off_ = nullptr;
+  std::shared_ptr<Handle> unfinished_child_;
+  bool is_revoked_ = false;
 };
 
 }  // namespace tutti::detail::nccl

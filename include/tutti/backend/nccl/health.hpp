@@ -1,66 +1,75 @@
 #pragma once
 
 #include <atomic>
-#include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 
-#include <tutti/backend/nccl/switchboard.hpp>
+#include <tutti/backend/nccl/control_channel.hpp>
 
 namespace tutti::detail::nccl {
 
 /// Whether a communicator has failed, and why. Any thread may call it.
 class Health {
  public:
-  /// A borrowed communicator has no mailbox, and keeps its failure to itself.
-  Health(const Team& team, const Mailbox* mailbox)
-      : team_{team}, mailbox_{mailbox}, letter_key_{mailbox != nullptr ? mailbox->key({"failure"}) : ""} {}
+  Health(const Team& team, ControlChannel& channel) : team_{team}, channel_{channel} {
+    channel.serve(Topic::failure, [this](int /*sender*/, Reader body) {
+      const auto fault = body.take<Fault>();
+      fail_locally({fault, std::string{body.rest()}});
+      return std::string{};
+    });
+  }
 
   [[nodiscard]] bool has_failed() const { return failed_.load(std::memory_order_acquire); }
+
+  /// The first failure, and when it came. They may be read once `has_failed`.
+  [[nodiscard]] const Failure& failure() const { return failure_; }
+  [[nodiscard]] Clock::time_point failed_at() const { return failed_at_; }
 
   void check(std::string_view what, const Site& site) const {
     if (has_failed()) [[unlikely]]
       team_.raise(failure_.fault, what, site, {failure_.message});
   }
 
-  /// Takes up a failure that another rank has told of.
-  void read_mail() {
-    if (mailbox_ == nullptr || has_failed()) return;
-    const std::string letter = mailbox_->own().get(letter_key_);
-    if (letter.empty()) return;
-    const std::lock_guard lock{mutex_};
-    if (!has_failed()) set({static_cast<Fault>(letter[0]), letter.substr(1)});
-  }
-
-  /// Fails, unless it already has. The others are told first, since this rank may exit as soon as it knows.
+  /// Fails on all ranks, unless it already has. The others are told first, since this rank may abort its
+  /// kernels or exit as soon as it knows.
   [[gnu::cold]] void fail(const Failure& failure) {
-    read_mail();
-    const std::lock_guard lock{mutex_};
-    if (has_failed()) return;
-    // CUDA or NCCL refusing this rank is, to the others, a peer that cannot go on.
-    const bool local = failure.fault == Fault::backend;
-    const std::string letter =
-        static_cast<char>(local ? Fault::peer : failure.fault) +
-        (local ? text({team_.who(team_.rank), " of ", team_.label(), " cannot go on: ", failure.message})
-               : failure.message);
-    if (mailbox_ != nullptr) mailbox_->deliver_to_all({"failure"}, letter);
-    set(failure);
-  }
-
- private:
-  void set(Failure failure) {
-    failure_ = std::move(failure);
+    const std::lock_guard lock{telling_};
+    if (claim(failure) && channel_) {
+      // CUDA or NCCL refusing this rank is, to the others, a peer that cannot go on.
+      const bool local = failure.fault == Fault::backend || failure.fault == Fault::argument;
+      channel_.call_others(
+          Topic::failure,
+          text({bytes_of(local ? Fault::peer : failure.fault),
+                local ? team_.who(team_.rank) + " of " + team_.label() + " cannot go on: " : "",
+                failure.message}));
+    }
     failed_.store(true, std::memory_order_release);
   }
 
+  /// The same without telling the others.
+  void fail_locally(const Failure& failure) {
+    claim(failure);
+    failed_.store(true, std::memory_order_release);
+  }
+
+ private:
+  /// True if `failure` is the first.
+  bool claim(const Failure& failure) {
+    const std::lock_guard lock{mutex_};
+    if (failed_at_ != Clock::time_point{}) return false;
+    failure_ = failure;
+    failed_at_ = Clock::now();
+    return true;
+  }
+
   const Team& team_;
-  const Mailbox* mailbox_;
-  std::string letter_key_;
+  const ControlChannel& channel_;
+  std::mutex telling_;
   std::mutex mutex_;
   Failure failure_;  // written once, before the flag
+  Clock::time_point failed_at_{};
   std::atomic<bool> failed_{false};
 };
 

@@ -2,23 +2,29 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <exception>
+#include <memory>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include <tutti/backend/nccl/engine.hpp>
 
-// The launches that take more than one call of NCCL's: groups, staged calls and asynchronous ones.
+// The launches that take more than one call of NCCL's: groups, staged calls and first transfers.
 namespace tutti::detail::nccl {
 
-/// Packs, makes all of NCCL's calls in one group, and unpacks.
+/// Packs, logs, makes NCCL's calls in one group for each communicator, and unpacks.
 class Engine::Launch {
  public:
   explicit Launch(Calls calls)
       : calls_{calls}, first_{*calls.front().engine}, engines_{first_.engines_}, staged_{first_.staged_} {
     engines_.clear();
     staged_.clear();
+    // NCCL launches a group's communicators in series, so all ranks must take them in one order.
     for (const auto& call : calls) {
-      if (std::ranges::find(engines_, call.engine) == engines_.end()) engines_.push_back(call.engine);
+      if (std::ranges::find(engines_, call.engine) == engines_.end())
+        engines_.insert(std::ranges::upper_bound(engines_, id_of(call.engine), {}, id_of), call.engine);
     }
   }
 
@@ -26,22 +32,71 @@ class Engine::Launch {
     const Op& lead = calls_.front().op;
     const Trace::Span span{first_.trace_.get(), lead, first_.team().size, calls_.size()};
     const Range range{first_.names_.of(lead.kind, calls_.size())};
-    // Packing can fail for want of memory, and then the calls must take no place in the order.
+    // These can fail for this rank alone, and then the calls must take no place in the order.
+    for (Engine* engine : engines_) expect_within_limits(*engine);
     for (Engine* engine : engines_) engine->staging_.begin_launch();
     for (const auto& call : calls_) staged_.push_back(pack(call));
     try {
-      for (const auto& call : calls_) call.engine->record(call.op, call.stream);
-      for (Engine* engine : engines_) engine->verify_launch();
-      launch_holding(engines_, calls_.size() == 1 ? name_of(lead) : "a group");
+      for (Engine* engine : engines_) log(*engine);
+      for (std::span<Engine* const> rest = engines_; !rest.empty();) {
+        // A thread that drives several ranks of one communicator must launch them together.
+        const auto count = static_cast<std::size_t>(std::ranges::count(rest, id_of(rest.front()), id_of));
+        connect_and_launch(rest.first(count));
+        rest = rest.subspan(count);
+      }
       for (std::size_t index = 0; index < calls_.size(); ++index) unpack(calls_[index], staged_[index]);
     } catch (const std::exception& error) {
-      for (Engine* engine : engines_)
-        engine->fail({Fault::backend, error.what()});  // its peers would wait for the rest
+      first_.locks_.clear();
+      for (Engine* engine : engines_) fail_too(*engine, error);
       throw;
     }
   }
 
+  /// The calls that this thread has made since it opened a group of NCCL's.
+  [[gnu::visibility("default")]] static std::vector<Call<Engine, cudaStream_t>>*& deferred() {
+    static constinit thread_local std::vector<Call<Engine, cudaStream_t>>* calls = nullptr;
+    return calls;
+  }
+
+  static void defer(Calls calls) {
+    if (deferred() == nullptr) deferred() = new std::vector<Call<Engine, cudaStream_t>>;
+    deferred()->insert(deferred()->end(), calls.begin(), calls.end());
+    raw_group.at_end = run_deferred;
+  }
+
  private:
+  enum class Part { collectives, transfers, all };
+
+  static std::uint64_t id_of(const Engine* engine) { return engine->team().id; }
+  static bool is_in_exchange(const Op& op) {
+    return is_transfer(op.kind) && op.origin == Origin::all_to_all_v;
+  }
+  static bool ends_exchange(const Op& op, const Team& team) {
+    return is_in_exchange(op) && op.kind == Kind::recv && op.root == team.size - 1;
+  }
+
+  /// ncclGroupEnd cannot throw, so an error stays with the communicators.
+  static ncclResult_t run_deferred(ncclResult_t result) {
+    const std::unique_ptr<std::vector<Call<Engine, cudaStream_t>>> calls{std::exchange(deferred(), nullptr)};
+    try {
+      for (const auto& [engine, stream, op] : *calls) {
+        const Handle::Lock lock = engine->transport_->lock(op);
+        engine->transport_->complete(result, "ncclGroupEnd", op.site);
+      }
+      if (!calls->empty()) Launch{*calls}.run();
+      return result;
+    } catch (const std::exception& error) {
+      for (const auto& call : *calls) fail_too(*call.engine, error);
+      return ncclInvalidUsage;
+    }
+  }
+
+  /// Its peers would wait for the rest of the launch.
+  static void fail_too(Engine& engine, const std::exception& error) {
+    engine.transport_->inherit_failures();
+    engine.fail({Fault::backend, error.what()});
+  }
+
   /// One rank's collectives are copies: NCCL's average on one rank loses the end of the buffer.
   static bool is_copy(const Call<Engine, cudaStream_t>& call) {
     return call.engine->team().size == 1 && !is_transfer(call.op.kind) && call.op.kernel.scaling == nullptr;
@@ -54,31 +109,130 @@ class Engine::Launch {
   }
 
   static void unpack(const Call<Engine, cudaStream_t>& call, const Op& staged) {
-    if (!is_copy(call) && !Staging::is_needed_for(call.op)) return;
-    const DeviceScope scope{call.engine->device()};
-    is_copy(call) ? enqueue_copy({call.op.out.data, call.op.in.data, call.op.in.bytes}, call.stream)
-                  : call.engine->staging_.unpack(call.op, staged, call.stream);
+    Engine& engine = *call.engine;
+    engine.note_enqueued(call.op, call.stream);
+    if (engine.team().size != 1 && !Staging::is_needed_for(call.op)) return;
+    const DeviceScope scope{engine.device()};
+    if (is_copy(call)) {
+      enqueue_copy({call.op.out.data, call.op.in.data, call.op.in.bytes}, call.stream);
+    } else if (Staging::is_needed_for(call.op)) {
+      engine.staging_.unpack(call.op, staged, call.stream);
+    }
+    if (engine.team().size == 1 || call.op.out.rows != 1) engine.note_own_work(call.stream);
   }
 
-  /// Takes each of `engines` into use, and launches.
-  void launch_holding(std::span<Engine* const> engines, const char* what) {
-    const Site& site = calls_.front().op.site;
-    if (!engines.empty()) {
-      const Link::Use use{engines.front()->link_, what, site};
-      return launch_holding(engines.subspan(1), what);
+  template <std::predicate<const Op&> Chosen>
+  [[nodiscard]] std::size_t count(const Engine& engine, Chosen chosen) const {
+    return static_cast<std::size_t>(std::ranges::count_if(
+        calls_, [&](const auto& call) { return call.engine == &engine && chosen(call.op); }));
+  }
+
+  [[nodiscard]] std::size_t count_transfers(const Engine& engine) const {
+    return count(engine, [](const Op& op) { return is_transfer(op.kind); });
+  }
+
+  [[nodiscard]] std::size_t count_exchanges(const Engine& engine) const {
+    return count(engine, [&](const Op& op) { return ends_exchange(op, engine.team()); });
+  }
+
+  /// A launch's transfers are logged as a whole.
+  void expect_within_limits(const Engine& engine) const {
+    const auto& agreement = engine.transport_->agreement;
+    if (!agreement || calls_.size() <= SharedLog::max_unconfirmed_collectives) return;
+    if (count_transfers(engine) > agreement->log.transfer_capacity() ||
+        count_exchanges(engine) > SharedLog::max_unconfirmed_collectives) {
+      engine.team().refuse(
+          "a group", calls_.front().op.site,
+          {"a group takes at most ", agreement->log.transfer_capacity(), " sends and receives and ",
+           SharedLog::max_unconfirmed_collectives, " calls of all_to_all_v on one communicator"});
     }
+  }
+
+  /// Logs the collectives and then the transfers, which is the order in which NCCL runs them.
+  void log(Engine& engine) const {
+    Transport& transport = *engine.transport_;
+    CallLog* const log = transport.agreement ? &transport.agreement->log : nullptr;
+    const std::uint64_t launch = engine.begin_launch();
+    std::size_t collectives = count(engine, [](const Op& op) { return !is_transfer(op.kind); });
+    for (const auto& [owner, stream, op] : calls_) {
+      if (owner != &engine) continue;
+      const Signature signature{op, engine.team().size};
+      engine.note_use_of(stream);
+      transport.last_calls.recorder.record(signature, op.site);
+      if (log == nullptr || is_transfer(op.kind)) continue;
+      if (!log->has_room(1, 0, 2)) engine.make_room(1, 0, op);
+      log->add_collective(signature.followed(--collectives != 0),
+                          transport.handle->registrations.placement_of(op), launch, op.site);
+      log->publish();
+    }
+    if (log == nullptr) return;
+    if (const std::size_t transfers = count_transfers(engine); transfers != 0) {
+      if (const std::size_t exchanges = count_exchanges(engine); !log->has_room(exchanges, transfers, 2))
+        engine.make_room(exchanges, transfers, calls_.front().op);
+      for (const auto& [owner, stream, op] : calls_) {
+        if (owner != &engine || !is_transfer(op.kind)) continue;
+        const Signature signature{op, engine.team().size};
+        if (op.root != engine.team().rank) log->add_transfer(signature, launch, op.site);
+        if (ends_exchange(op, engine.team())) log->add_exchange(signature, launch, op.site);
+      }
+      log->publish();
+    }
+    if (engine.settings_.checks) engine.compare_before_launch(calls_.front().op);
+  }
+
+  [[nodiscard]] const char* name() const {
+    return calls_.size() == 1 ? name_of(calls_.front().op) : "a group";
+  }
+
+  /// `engines` are ranks of one communicator.
+  void connect_and_launch(std::span<Engine* const> engines) {
+    const auto lacks_connection = [&](const Engine* engine) {
+      return count(*engine, [&](const Op& op) {
+               return is_transfer(op.kind) && engine->transport_->connector.lacks(op);
+             }) != 0;
+    };
+    if (std::ranges::none_of(engines, lacks_connection)) return launch(engines, Part::all);
+
+    // NCCL would connect the transfers first, while a peer that does not group waits in the collectives.
+    launch(engines, Part::collectives);
+    for (Engine* engine : engines) {
+      Connector& connector = engine->transport_->connector;
+      // All ranks make an exchange with all, so NCCL's own handshake suits it.
+      for (const auto& call : calls_) {
+        if (call.engine == engine && is_transfer(call.op.kind) && !is_in_exchange(call.op))
+          connector.want(call.op);
+      }
+      connector.begin(engines.size() == 1 && count_exchanges(*engine) == 0);
+    }
+    for (Engine* engine : engines) {
+      engine->transport_->await(name(), calls_.front().op.site,
+                                [&] { return engine->transport_->connector.is_ready(); });
+    }
+    launch(engines, Part::transfers);
+  }
+
+  void launch(std::span<Engine* const> engines, Part part) {
+    const Site& site = calls_.front().op.site;
+    for (Engine* engine : engines) first_.locks_.push_back(engine->transport_->lock(calls_.front().op));
     // Transfers go last. NCCL makes some collectives of sends and receives, which must not match the user's.
-    ncclResult_t result = ncclGroupStart();
-    for (const bool transfers : {false, true}) {
-      for (std::size_t index = 0; index < calls_.size() && result == ncclSuccess; ++index) {
-        const auto& call = calls_[index];
-        if (is_transfer(call.op.kind) != transfers || is_copy(call)) continue;
-        result = enqueue(staged_[index], call.engine->team(), call.engine->native_handle(), call.stream);
+    ncclResult_t result = pncclGroupStart();
+    for (const Part next : {Part::collectives, Part::transfers}) {
+      for (std::size_t index = 0;
+           index < calls_.size() && result == ncclSuccess && (part == next || part == Part::all); ++index) {
+        const auto& [engine, stream, op] = calls_[index];
+        if (is_transfer(op.kind) != (next == Part::transfers) || id_of(engine) != id_of(engines.front()) ||
+            is_copy(calls_[index]))
+          continue;
+        result = enqueue(staged_[index], engine->team(), engine->transport_->handle->get(), stream);
         if (result == ncclInProgress) result = ncclSuccess;
+        if (is_in_exchange(op) || (op.kind == Kind::all_to_all && op.in.bytes != 0))
+          engine->transport_->connector.assume_all_connected();
       }
     }
-    const ncclResult_t ended = ncclGroupEnd();
-    for (Engine* engine : engines_) engine->link_.settle(result == ncclSuccess ? ended : result, what, site);
+    const ncclResult_t ended = pncclGroupEnd();
+    for (Engine* engine : engines)
+      engine->transport_->complete(result == ncclSuccess ? ended : result, name(), site);
+    first_.locks_.clear();
   }
 
   Calls calls_;
@@ -87,104 +241,21 @@ class Engine::Launch {
   std::vector<Op>& staged_;
 };
 
-[[gnu::noinline]] inline void Engine::run_all(Calls calls) { Launch{calls}.run(); }
-
-inline void Engine::run_on_host(const Op& op) {
-  const char* what = name_of(op);
-  if (reduces(op.kind) && is_float8(op.dtype)) expect_float8_reductions(team(), op, device());
-  const DeviceScope scope{device()};
-  if (op.kind == Kind::barrier) {
-    run(op, cudaStreamLegacy);
-    return finish(cudaStreamLegacy, what, op.site);
-  }
-
-  // Copies of pageable memory wait for the stream with no deadline, so each comes after a wait that has one.
-  finish(cudaStreamLegacy, what, op.site);
-  staging_.begin_launch();
-  Op staged = op;
-  staged.in = staging_.lease(op.in.bytes, cudaStreamLegacy);
-  staged.out = staging_.lease(op.out.bytes, cudaStreamLegacy);
-  finish(cudaStreamLegacy, what, op.site);
-  enqueue_copy({staged.in.data, op.in.data, op.in.bytes}, cudaStreamLegacy);
-  if (op.in.bytes == 0) staged.in = {};
-  run(staged, cudaStreamLegacy);
-  finish(cudaStreamLegacy, what, op.site);
-  enqueue_copy({op.out.data, staged.out.data, op.out.bytes}, cudaStreamLegacy);
-  finish(cudaStreamLegacy, what, op.site);
+[[gnu::noinline]] inline void Engine::run_all(Calls calls) {
+  raw_group.depth != 0 ? Launch::defer(calls) : Launch{calls}.run();
 }
 
-/// An asynchronous launch: it runs on each communicator's side stream, between a fork and a join.
-class Engine::Task {
- public:
-  void start(Calls calls) {
-    calls_.clear();
-    used_ = 0;
-    for (const auto& call : calls) {
-      Engine& engine = *call.engine;
-      const bool forked = !calls_.empty() && calls_.back().engine == &engine &&
-                          calls[calls_.size() - 1].stream == call.stream;
-      if (!forked) {
-        const DeviceScope scope{engine.device()};
-        engine.note_use_of(call.stream);
-        order_streams(call.stream, engine.fork_, engine.side_stream_.get());
-        enlist(engine);
-      }
-      calls_.push_back({&engine, engine.side_stream_.get(), call.op});
-    }
-    calls_.size() == 1 ? calls_[0].engine->run(calls_[0].op, calls_[0].stream) : run_all(calls_);
-    for (const Join& join : joins()) {
-      const DeviceScope scope{join.device};
-      expect(cudaEventRecord(join.event.get(), join.engine->side_stream_.get()), "record an event");
-    }
-  }
-
-  /// It cannot throw, since a destructor calls it; an error fails the communicators.
-  void order(cudaStream_t stream) {
-    const DeviceScope scope{joins().front().device};
-    for (const Join& join : joins()) {
-      const cudaError_t result = cudaStreamWaitEvent(stream, join.event.get(), 0);
-      if (result != cudaSuccess && result != cudaErrorCudartUnloading)  // after `main`, nothing follows
-        join.engine->fail(
-            {Fault::backend, text({"cannot make a stream wait: ", cudaGetErrorString(cudaGetLastError())})});
-    }
-  }
-
-  void synchronize() {
-    for (const Join& join : joins())
-      join.engine->link_.await("Work::synchronize", site(), [&] { return has_finished(join); });
-  }
-
-  [[nodiscard]] bool done() const {
-    return std::ranges::all_of(joins(), [this](const Join& join) {
-      return join.engine->link_.health.has_failed() || has_finished(join);
-    });
-  }
-
- private:
-  struct Join {
-    Engine* engine;
-    int device;
-    Event event;
-  };
-
-  [[nodiscard]] std::span<const Join> joins() const { return {joins_.data(), used_}; }
-  [[nodiscard]] const Site& site() const { return calls_.front().op.site; }
-  [[nodiscard]] bool has_finished(const Join& join) const {
-    return join.engine->link_.has_finished(cudaEventQuery(join.event.get()), "Work", site());
-  }
-
-  void enlist(Engine& engine) {
-    if (std::ranges::find(joins(), &engine, &Join::engine) != joins().end()) return;
-    if (used_ == joins_.size()) joins_.push_back({&engine, engine.device(), make_event()});
-    Join& join = joins_[used_++];
-    if (join.device != engine.device()) join.event = make_event();
-    join.engine = &engine;
-    join.device = engine.device();
-  }
-
-  std::vector<Call<Engine, cudaStream_t>> calls_;
-  std::vector<Join> joins_;  // those past `used_` are kept for their events
-  std::size_t used_ = 0;
-};
+/// From half full, the log is compared now and then, so that it seldom fills up and blocks the host.
+[[gnu::noinline]] inline void Engine::make_room(std::size_t collectives, std::size_t transfers,
+                                                const Op& op) {
+  constexpr std::uint64_t launches_between_comparisons = 256;
+  const CallLog& log = transport_->agreement->log;
+  if (transport_->launches.made % launches_between_comparisons == 0) transport_->try_confirm(UINT64_MAX);
+  if (log.has_room(collectives, transfers)) return;
+  transport_->await(name_of(op), op.site, [&] {
+    transport_->try_confirm(UINT64_MAX);
+    return log.has_room(collectives, transfers);
+  });
+}
 
 }  // namespace tutti::detail::nccl

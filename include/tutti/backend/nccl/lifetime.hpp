@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <exception>
+#include <functional>
 #include <memory>
-#include <numeric>
+#include <optional>
+#include <string_view>
 #include <utility>
 
-#include <tutti/backend/nccl/engine.hpp>
+#include <tutti/backend/nccl/launch.hpp>
+#include <tutti/backend/nccl/peer_info.hpp>
 
 // How communicators come to be, and how they end.
 namespace tutti::detail::nccl {
@@ -19,57 +22,49 @@ inline std::unique_ptr<Engine> Engine::connect(const Job& job, const Options& op
   Settings settings = Settings{}.with(options);
   count_devices();
   expect_matching_library();
-  const auto switchboard = std::make_shared<Switchboard>(job);
-  switchboard->own_card.checks = settings.checks ? 1 : 0;
+  Card own = describe_this_rank(settings);
+  const auto plane = std::make_shared<ControlPlane>(job.one_machine == true, own);
   const ncclUniqueId own_id = job.rank == 0 ? make_unique_id() : ncclUniqueId{};
-  Meeting meeting = Rendezvous{job, site}.meet(switchboard->own_card, bytes_of(own_id));
-  switchboard->cards = std::move(meeting.cards);
-  for (const Card& card : switchboard->cards) settings.checks |= card.checks != 0;
+  Meeting meeting = Rendezvous{job, site}.meet(own, bytes_of(own_id));
+  plane->peers = std::move(meeting.cards);
+  for (const Card& peer : plane->peers) settings.merge(peer);
 
-  const int device = choose_device(options, job, switchboard->cards, site);
+  const int device = choose_device(options, job, plane->peers, site);
   expect(cudaSetDevice(device), "select the CUDA device");
-  return create(std::move(meeting.team), switchboard, device, settings,
-                Reader{meeting.gift}.take<ncclUniqueId>(), site);
+  return create(std::move(meeting.team), plane, device, settings, Reader{meeting.gift}.take<ncclUniqueId>(),
+                site);
 }
 
-inline std::unique_ptr<Engine> Engine::create(Team team, const std::shared_ptr<Switchboard>& switchboard,
+/// It comes before NCCL's communicator is made, which no rank finishes before all have begun.
+inline void Engine::map_logs(Transport& waiter, std::string_view what, const Site& site) {
+  if (!transport_->agreement) return;
+  const Deadline deadline{waiter.team.timeout};
+  waiter.await(what, site, [&] {
+    check(what, site);
+    const std::optional<int> missing = transport_->agreement->map_logs();
+    if (missing && deadline.passed())
+      waiter.health.fail(transport_->agreement->diagnosis.of_late_rank(*missing, what, waiter.team.timeout));
+    return !missing;
+  });
+}
+
+inline std::unique_ptr<Engine> Engine::create(Team team, const std::shared_ptr<ControlPlane>& plane,
                                               int device, const Settings& settings, const ncclUniqueId& id,
                                               const Site& site) {
   const auto handle = std::make_shared<Handle>(device);
-  auto engine = std::make_unique<Engine>(std::move(team), switchboard, handle, settings);
-  const Sideline creation{[handle, id, config = settings.config(), size = engine->team().size,
-                           rank = engine->team().rank]() mutable {
-    return handle->create(
-        [&](ncclComm_t* comm) { return ncclCommInitRankConfig(comm, size, id, rank, &config); });
-  }};
+  auto engine = std::make_unique<Engine>(std::move(team), plane, handle, settings);
+  Transport& transport = *engine->transport_;
+  engine->map_logs(transport, "init", site);
+  const auto creation = handle->create(transport.team.size, id, transport.team.rank, settings.config());
   try {
-    engine->link_.await("init", site, [&] { return creation.done(); });
+    transport.complete(*creation, "init", site);
   } catch (const PeerError&) {
     // The peer may have failed after it was made. Others hold it then, and this rank must shrink it with
     // them.
-    creation.await(Deadline{Milliseconds{500}});
-    if (creation.result() != ncclSuccess) throw;
+    creation->await(Deadline{Milliseconds{500}});
+    if (creation->result() != ncclSuccess) throw;
   }
-  engine->link_.settle(static_cast<ncclResult_t>(creation.result()), "init", site);
   return engine;
-}
-
-inline std::unique_ptr<Engine> Engine::borrow(ncclComm_t comm, const Options& options, const Site& site) {
-  if (comm == nullptr) refuse("borrow", site, {"the ncclComm_t is null"});
-  expect_matching_library();
-  Team team{.id = std::hash<std::string>{}(launch_id()),
-            .name = options.name.empty() ? "borrowed" : options.name,
-            .timeout = options.timeout};
-  int device = 0;
-  for (const ncclResult_t result : {ncclCommUserRank(comm, &team.rank), ncclCommCount(comm, &team.size),
-                                    ncclCommCuDevice(comm, &device)}) {
-    if (result != ncclSuccess) raise(Fault::backend, {"cannot borrow the ncclComm_t: ", explain(result)});
-  }
-  team.world_ranks.resize(to_size(team.size));
-  std::iota(team.world_ranks.begin(), team.world_ranks.end(), 0);
-  const DeviceScope scope{device};
-  return std::make_unique<Engine>(std::move(team), nullptr, std::make_shared<Handle>(device, comm),
-                                  Settings{}.with(options));
 }
 
 inline std::unique_ptr<Engine> Engine::split(const Team* child, int color, const Options& options,
@@ -78,81 +73,100 @@ inline std::unique_ptr<Engine> Engine::split(const Team* child, int color, const
   const Settings settings = settings_.with(options);
   const auto handle = std::make_shared<Handle>(device());
   std::unique_ptr<Engine> engine;
-  if (child != nullptr)
-    engine = std::make_unique<Engine>(*child, link_.mailbox ? link_.mailbox->switchboard() : nullptr, handle,
-                                      settings);
-
-  const Link::Use use{link_, "split", site};
-  const Sideline creation{[handle, parent = use.comm, config = settings.config(),
-                           color = child != nullptr ? color : NCCL_SPLIT_NOCOLOR,
-                           key = child != nullptr ? child->rank : 0]() mutable {
-    return handle->create([&](ncclComm_t* comm) { return ncclCommSplit(parent, color, key, comm, &config); },
-                          parent);
-  }};
   try {
-    link_.await("split", site, [&] { return creation.done(); });
-    link_.settle(static_cast<ncclResult_t>(creation.result()), "split", site);
+    if (child != nullptr) {
+      engine = std::make_unique<Engine>(*child, channel().plane(), handle, settings);
+      engine->map_logs(*transport_, "split", site);
+    }
+    const auto creation = transport_->handle->split(transport_->lock("split", site), handle,
+                                                    child != nullptr ? color : NCCL_SPLIT_NOCOLOR,
+                                                    child != nullptr ? child->rank : 0, settings.config());
+    transport_->complete(*creation, "split", site);
   } catch (const Error& error) {
-    if (engine) engine->fail({Fault::peer, error.what()});
-    handle->end(false, Deadline{Milliseconds{0}});
+    // The other ranks would wait in NCCL's split.
+    const Failure failure = transport_->health.has_failed() ? transport_->health.failure()
+                            : engine && engine->transport_->health.has_failed()
+                                ? engine->transport_->health.failure()
+                                : Failure{Fault::backend, reason_of(error)};
+    fail(failure);
+    if (engine) engine->fail(failure);
+    handle->abort(Deadline{Milliseconds{0}});
     throw;
   }
   return engine;
 }
 
 inline std::unique_ptr<Engine> Engine::shrink(const Site& site) {
-  if (!link_.mailbox)
-    team().refuse("shrink", site,
-                  {"the ranks of a borrowed communicator have no way to find each other; use tutti::init"});
-  if (!link_.mailbox->own().get(link_.mailbox->key({"resigned"})).empty())
-    team().raise(Fault::peer, "shrink", site, {left_behind});
+  if (!channel())
+    team().refuse(
+        "shrink", site,
+        {"ranks that come from borrow_unchecked have no way to find each other; use tutti::borrow"});
+  if (election_.has_resigned()) team().raise(Fault::peer, "shrink", site, {left_behind});
   const DeviceScope scope{device()};
+  // Now, or they would fail later and take the new communicator with them.
+  transport_->fail_device();
   for (constexpr std::size_t attempts = 8;;) {
-    const std::size_t attempt = shrinks_++;
-    const Survivors survivors{team(), *link_.mailbox, attempt};
+    const Survivors survivors = election_.run();
     if (std::ranges::find(survivors.ranks, team().rank) == survivors.ranks.end())
       team().raise(Fault::peer, "shrink", site, {left_behind});
     try {
-      return create(team().subset(survivors.ranks, ~attempt), link_.mailbox->switchboard(), device(),
+      return create(team().subset(survivors.ranks, ~survivors.attempt), channel().plane(), device(),
                     settings_, survivors.id, site);
     } catch (const PeerError&) {  // one of them has died since
-      if (shrinks_ >= attempts) throw;
+      if (survivors.attempt >= attempts) throw;
     }
   }
 }
 
-/// Lets this rank's calls finish, since its peers need that, and then tells them that it has gone.
+/// Lets this rank's calls finish and be confirmed, since its peers need that, and then tells them that it has
+/// gone.
 inline void Engine::leave() noexcept {
-  if (process_ != ::getpid() || std::exchange(has_left_, true)) return;
+  if (process_ != ::getpid() || has_left_.exchange(true)) return;
+  constexpr const char* what = "the destructor";
   if (trace_) trace_->flush();
+  if (auto* const calls = Launch::deferred())
+    std::erase_if(*calls, [this](const auto& call) { return call.engine == this; });
   try {
     const DeviceScope scope{device()};
+    const RelaxedCapture relaxed;
     // An exception may be why this rank's calls will never be matched.
     const Deadline patience{std::uncaught_exceptions() > exceptions_ ? Milliseconds{500}
                                                                      : Milliseconds::max()};
-    check("the destructor", {});
-    const auto is_idle = idleness({});
+    check(what, {});
+    const std::function<bool()> is_drained =
+        transport_->launches.may_be_unfinished() ? begin_drain(what, {}) : [] { return true; };
     bool finished = false;
-    link_.await("the destructor", {}, [&] {
-      return (finished = is_idle() && !(cross_check_ && cross_check_->is_awaited())) || patience.passed();
+    transport_->await(what, {}, [&] {
+      return (finished = is_drained() && transport_->try_confirm(UINT64_MAX)) || patience.passed();
     });
     if (!finished)
       fail({Fault::peer, text({team().who(team().rank), " of ", team().label(),
                                " left with an exception, before its calls had finished"})});
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it has failed, or CUDA has unloaded
+  } catch (const std::exception& error) {  // it has failed, or CUDA has unloaded
+    if (!transport_->has_confirmed(UINT64_MAX)) fail({Fault::backend, error.what()});
   }
-  if (!link_.health.has_failed()) link_.watchdog.say_farewell();
-  link_.watchdog.stop();
-  if (!link_.health.has_failed()) return;
-  // Freeing device memory waits for stuck kernels. After `exit`, no destructor would abort them first.
-  const Deadline brief{std::chrono::seconds{1}};
-  link_.handle->end(false, brief);
-  if (link_.handle->owned()) return;
-  Sideline{[staging = std::move(staging_)]() mutable {  // only its owner may abort a borrowed one
-    const Staging freed = std::move(staging);
-    return 0;
-  }}
-      .await(brief);
+  transport_->leave();
+  // After `exit` no destructor may follow, while stuck kernels hold up freeing and the network may hold data.
+  if (!transport_->has_left_healthy() || uses_network()) end_handle();
+}
+
+inline Engine::~Engine() {
+  leave();
+  if (process_ == ::getpid()) end_handle();
+  scratch_.reset();  // while the transport can time the wait for the device
+}
+
+inline bool Engine::uses_network() const {
+  for (int rank = 0; channel() && rank < team().size; ++rank) {
+    if (channel().peer(rank).nccl_host != channel().peer(0).nccl_host) return true;
+  }
+  return false;
+}
+
+/// ncclCommDestroy can wait for peers, who may be waiting to hear that this rank left another communicator.
+inline void Engine::end_handle() {
+  if (!transport_->has_left_healthy()) return transport_->handle->abort(Deadline{std::chrono::seconds{1}});
+  transport_->handle->destroy(Deadline{Milliseconds{250}}, uses_network() ? team().timeout : Milliseconds{0});
 }
 
 }  // namespace tutti::detail::nccl

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <span>
 
@@ -18,6 +19,12 @@ struct Settings {
   [[nodiscard]] Settings with(const Options& options) const {
     return {options.stream_priority ? options.stream_priority : stream_priority,
             options.max_ctas ? options.max_ctas : max_ctas, options.check.value_or(checks)};
+  }
+
+  /// Ranks must not differ in these, so any rank's check and the least limit hold for all.
+  void merge(const Card& peer) {
+    checks |= peer.checks != 0;
+    if (peer.max_ctas != 0) max_ctas = std::min(peer.max_ctas, max_ctas.value_or(peer.max_ctas));
   }
 
   [[nodiscard]] ncclConfig_t config() const {

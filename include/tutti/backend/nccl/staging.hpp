@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <map>
+#include <utility>
 #include <vector>
 
-#include <tutti/backend/nccl/cuda.hpp>
+#include <tutti/backend/nccl/device_memory.hpp>
+#include <tutti/backend/nccl/per_capture.hpp>
 #include <tutti/core/op.hpp>
 
 namespace tutti::detail::nccl {
@@ -25,15 +26,15 @@ class Staging {
   /// The last launch's leases end.
   void begin_launch() {
     eager_.used = 0;
-    for (auto& [stream, arena] : captured_) arena.used = 0;
+    captured_.for_each([](Arena& arena) { arena.used = 0; });
   }
 
   /// Memory that `stream` may use from now until `release`.
   Region lease(std::size_t bytes, cudaStream_t stream) {
-    // A graph keeps the addresses that it captured, so it cannot share them with calls outside it.
-    const bool capturing = is_capturing(stream);
-    Arena& arena = capturing ? captured_[stream] : eager_;
-    if (!capturing) await_release(stream);
+    // A graph keeps the addresses that it captured, so it shares them with no other graph or call.
+    Arena* const of_capture = captured_.find(stream);
+    Arena& arena = of_capture != nullptr ? *of_capture : eager_;
+    if (of_capture == nullptr) await_release(stream);
     const std::size_t padded = (bytes + 255) / 256 * 256;
     if (padded > arena.bytes - arena.used) grow(arena, arena.used + padded);
     return {arena.data + std::exchange(arena.used, arena.used + padded), bytes};
@@ -100,7 +101,7 @@ class Staging {
   std::size_t ranks_;
   std::vector<Allocation> blocks_;
   Arena eager_;
-  std::map<cudaStream_t, Arena> captured_;
+  PerCapture<Arena> captured_;
   Event released_ = make_event();
 };
 

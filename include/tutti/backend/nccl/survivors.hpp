@@ -1,79 +1,108 @@
 #pragma once
 
-#include <cstddef>
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include <tutti/backend/nccl/handle.hpp>
-#include <tutti/backend/nccl/switchboard.hpp>
+#include <tutti/backend/nccl/control_channel.hpp>
+#include <tutti/backend/nccl/library.hpp>
 
 namespace tutti::detail::nccl {
 
-/// The ranks that go on after a failure, and where they meet. The lowest rank that is still there decides,
-/// and tells all, the dropped ranks too.
-class Survivors {
- public:
-  Survivors(const Team& team, const Mailbox& mailbox, std::size_t attempt)
-      : team_{team}, mailbox_{mailbox}, attempt_{attempt}, deadline_{team.timeout} {
-    mailbox.own().set(mailbox.key({"shrinking/", attempt}), "yes");
-    for (int leader = 0; verdict().empty() && leader != team.rank; ++leader) follow(leader);
-    if (verdict().empty()) lead();
-    const std::string told = verdict();
-    Reader in{told};
-    id = in.take<ncclUniqueId>();
-    while (in.fine() && !in.rest().empty()) ranks.push_back(in.take<int>());
-  }
-
+/// The ranks that go on after a failure, and where they meet.
+struct Survivors {
   ncclUniqueId id{};
   std::vector<int> ranks;
+  std::uint64_t attempt = 0;  ///< from 1
+};
+
+/// Agrees on the Survivors. The lowest rank that is still there leads: it decides, and tells all, the dropped
+/// ranks too.
+class SurvivorElection {
+ public:
+  SurvivorElection(const Team& team, ControlChannel& channel) : team_{team}, channel_{channel} {
+    channel.serve(Topic::shrink_state, [this](int /*sender*/, Reader /*body*/) {
+      return std::string{bytes_of(has_resigned_ ? resigned : attempt_.load())};
+    });
+    channel.serve(Topic::survivors, [this](int /*sender*/, Reader body) {
+      const auto attempt = body.take<std::uint64_t>();
+      const std::lock_guard lock{mutex_};
+      decisions_.emplace(attempt, body.rest());
+      return std::string{};
+    });
+  }
+
+  /// This rank will not take part.
+  void resign() { has_resigned_ = true; }
+  [[nodiscard]] bool has_resigned() const { return has_resigned_; }
+
+  Survivors run() {
+    Survivors survivors{.ranks = {}, .attempt = ++attempt_};
+    deadline_ = Deadline{team_.timeout};
+    for (int leader = 0; decision().empty() && leader != team_.rank; ++leader) follow(leader);
+    if (decision().empty()) lead();
+    const std::string decided = decision();
+    Reader in{decided};
+    survivors.id = in.take<ncclUniqueId>();
+    while (in.fine() && !in.rest().empty()) survivors.ranks.push_back(in.take<int>());
+    return survivors;
+  }
 
  private:
   /// One slow answer must not cost a rank its place, or have two ranks lead.
   static constexpr Milliseconds longest_silence{1000};
+  static constexpr std::uint64_t resigned = UINT64_MAX;
 
   enum class Standing { undecided, shrinking, out };
 
-  [[nodiscard]] std::string verdict() const {
-    return mailbox_.own().get(mailbox_.key({"survivors/", attempt_}));
+  [[nodiscard]] std::string decision() {
+    const std::lock_guard lock{mutex_};
+    return decisions_.contains(attempt_) ? decisions_.at(attempt_) : "";
   }
 
   Standing standing_of(int rank) {
-    StoreClient& line = lines_.to(mailbox_, rank);
-    const bool shrinking = line.has(mailbox_.key({"shrinking/", attempt_}));
-    const bool out = line.has(mailbox_.key({"resigned"})) || !line.has(mailbox_.key({"report"}));
-    if (std::exchange(asked_, rank) != rank || line.is_open()) silence_ = Deadline{longest_silence};
-    if (line.is_open() ? out : is_gone(line)) return Standing::out;
-    if (shrinking && line.is_open()) return Standing::shrinking;
-    return deadline_.passed() && (line.is_open() || silence_.passed()) ? Standing::out : Standing::undecided;
+    const Reply reply = channel_.call(rank, Topic::shrink_state);
+    const auto attempt = Reader{reply.bytes}.take<std::uint64_t>();
+    if (std::exchange(asked_, rank) != rank || reply.answered()) silence_ = Deadline{longest_silence};
+    if (reply.is_absent() || attempt == resigned) return Standing::out;
+    if (attempt >= attempt_) return Standing::shrinking;
+    return deadline_.passed() && (reply.answered() || silence_.passed()) ? Standing::out
+                                                                         : Standing::undecided;
   }
 
   /// A leader that is shrinking has a deadline of its own, and one that stops answering is out.
   void follow(int leader) {
-    for (Naps naps; verdict().empty() && standing_of(leader) != Standing::out;) naps.take();
+    for (Naps naps; decision().empty() && standing_of(leader) != Standing::out;) naps.take();
   }
 
   void lead() {
-    std::string decided;
-    put(decided, make_unique_id());
+    std::string message{bytes_of(attempt_.load())};
+    put(message, make_unique_id());
     for (int rank = team_.rank; rank < team_.size; ++rank) {
       Standing standing = standing_of(rank);
-      for (Naps naps; standing == Standing::undecided && verdict().empty(); standing = standing_of(rank))
+      for (Naps naps; standing == Standing::undecided && decision().empty(); standing = standing_of(rank))
         naps.take();
-      if (standing == Standing::shrinking) put(decided, rank);
-      lines_ = {};
+      if (standing == Standing::shrinking) put(message, rank);
     }
-    if (!verdict().empty()) return;  // this rank came late, and another has led
-    for (int rank = 0; rank < team_.size; ++rank) mailbox_.deliver(rank, {"survivors/", attempt_}, decided);
+    if (!decision().empty()) return;  // this rank came late, and another has led
+    channel_.call_others(Topic::survivors, message);
+    const std::lock_guard lock{mutex_};
+    decisions_.emplace(attempt_, message.substr(sizeof(std::uint64_t)));
   }
 
   const Team& team_;
-  const Mailbox& mailbox_;
-  std::size_t attempt_;
-  Deadline deadline_;
+  const ControlChannel& channel_;
+  std::atomic<std::uint64_t> attempt_{0};
+  std::atomic<bool> has_resigned_{false};
+  std::mutex mutex_;
+  std::map<std::uint64_t, std::string> decisions_;  // by attempt
+  Deadline deadline_{Milliseconds{0}};
   int asked_ = -1;
   Deadline silence_{longest_silence};
-  Lines lines_;
 };
 
 }  // namespace tutti::detail::nccl

@@ -2,17 +2,15 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <functional>
 #include <span>
 #include <string_view>
 #include <vector>
 
 #include <unistd.h>
 
-#include <tutti/backend/nccl/cuda.hpp>
+#include <tutti/backend/nccl/peer_info.hpp>
 #include <tutti/backend/peer/choice.hpp>
 
 namespace tutti::detail::peer {
@@ -21,16 +19,6 @@ namespace tutti::detail::peer {
 inline bool worked(cudaError_t result) {
   if (result != cudaSuccess) cudaGetLastError();
   return result == cudaSuccess;
-}
-
-inline std::uint64_t machine_id() {
-  char names[512]{};
-  ::gethostname(names, 255);
-  if (std::FILE* file = std::fopen("/proc/sys/kernel/random/boot_id", "re")) {
-    if (std::fgets(names + 256, 256, file) == nullptr) names[256] = '\0';
-    std::fclose(file);
-  }
-  return std::hash<std::string_view>{}({names, sizeof names});
 }
 
 /// Processes in different containers can have one id, hence the time.
@@ -46,7 +34,7 @@ struct Place {
   char bus_id[32]{};
 
   static Place of(int device) {
-    Place place{machine_id(), process_id()};
+    Place place{nccl::machine_id(), process_id()};
     worked(cudaDeviceGetPCIBusId(place.bus_id, sizeof place.bus_id, device));
     return place;
   }

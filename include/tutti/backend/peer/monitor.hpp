@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include <tutti/backend/nccl/lookout.hpp>
+#include <tutti/backend/nccl/polling_thread.hpp>
 #include <tutti/backend/peer/job.hpp>
 #include <tutti/core/team.hpp>
 
@@ -44,9 +44,9 @@ class Monitor {
   /// `engine` must outlive it.
   template <Object Engine>
   Monitor(Notices& notices, Engine& engine) {
-    lookout_.start([this, &notices, &engine] {
+    thread_.start([this, &notices, &engine] {
       try {
-        while (lookout_.rest(Milliseconds{20})) {
+        while (thread_.sleep(Milliseconds{20})) {
           if (const auto failure = failure_in(notices, engine.team())) engine.fail(*failure);
           engine.check("FastPath", Site{});
         }
@@ -57,7 +57,7 @@ class Monitor {
   }
 
  private:
-  nccl::Lookout lookout_;
+  nccl::PollingThread thread_;
 };
 
 }  // namespace tutti::detail::peer

@@ -9,11 +9,11 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/backend/nccl/sideline.hpp>
 #include <tutti/backend/peer/choice.hpp>
 #include <tutti/backend/peer/memory.hpp>
 #include <tutti/backend/peer/monitor.hpp>
 #include <tutti/backend/peer/queue.hpp>
+#include <tutti/backend/peer/release.hpp>
 #include <tutti/comm/submit.hpp>
 
 namespace tutti::detail::peer {
@@ -48,6 +48,8 @@ class Session {
 
     const Limits limits{static_cast<std::uint32_t>(team().size), lanes_for(surveys), threads, terms.max_bytes,
                         terms.two_pass_bytes};
+    key_ = text({"fast_path/", team().id, "/", comm.next_salt()});
+    if (const auto& plane = comm.engine().channel().plane()) plane->store().set(key_, "mapped");
     connect(places, limits, own);
     objection_ = objection_to(gather(own), terms.any_topology != 0);
     if (!objection_.empty()) {
@@ -55,7 +57,7 @@ class Session {
       return;
     }
     limits_ = limits;
-    monitor_.emplace(memory_.notices(), comm.engine());
+    monitor_.emplace(memory_->notices(), comm.engine());
   }
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
@@ -64,9 +66,16 @@ class Session {
     if (!monitor_) return;
     const nccl::DeviceScope scope{comm_->engine().device()};
     try {
-      std::uncaught_exceptions() > exceptions_ ? walk_out() : part();
+      if (std::uncaught_exceptions() == exceptions_) {
+        part();
+        return;
+      }
+      walk_out();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it has failed, or CUDA has unloaded
     }
+    monitor_.reset();
+    release_alone(memory_, comm_->engine().device(), comm_->engine().channel().plane(), team().world_ranks,
+                  key_);
   }
 
   [[nodiscard]] State<B>& comm() const { return *comm_; }
@@ -131,7 +140,7 @@ class Session {
 
   /// Notes in `own` what did not work.
   void connect(std::span<const Place> places, const Limits& limits, Survey& own) {
-    const std::vector<Offer> offers = gather(memory_.allocate(limits.memory_bytes()));
+    const std::vector<Offer> offers = gather(memory_->allocate(limits.memory_bytes()));
     wiring_.rank = static_cast<std::uint32_t>(team().rank);
     wiring_.ranks = limits.ranks;
     wiring_.slab_packs = limits.slab_packs();
@@ -141,9 +150,9 @@ class Session {
       own.multiprocessors = 0;
       return;
     }
-    wiring_.notices = &memory_.notices();
+    wiring_.notices = &memory_->notices();
     for (std::size_t rank = 0; rank < places.size(); ++rank) {
-      wiring_.memory[rank] = memory_.map(offers[rank], places[wiring_.rank], places[rank]);
+      wiring_.memory[rank] = memory_->map(offers[rank], places[wiring_.rank], places[rank]);
       if (wiring_.memory[rank] == nullptr) own.paths[rank] = Path::none;
     }
   }
@@ -165,14 +174,18 @@ class Session {
   void part() {
     comm_->engine().synchronize(site_);
     monitor_.reset();
-    memory_.unmap();
+    memory_->unmap();
+    if (const auto& plane = comm_->engine().channel().plane()) plane->store().erase(key_);
     run_on_host(*comm_, {.kind = Kind::barrier, .origin = Origin::fast_path, .site = site_});
-    memory_.free();
+    memory_->free();
   }
 
-  /// An exception may be this rank's alone, so it does not wait for the others, and its memory stays.
+  /// An exception may be this rank's alone, so it does not wait for the others.
   void walk_out() {
-    const nccl::Sideline idle{nccl::device_synchronization(comm_->engine().device())};
+    const nccl::DetachedCall idle{[device = comm_->engine().device()] {
+      cudaSetDevice(device);
+      return cudaDeviceSynchronize();
+    }};
     idle.await(Deadline{Milliseconds{500}});
     if (idle.done()) return;
     comm_->engine().fail({Fault::peer, text({team().who(team().rank), " left a FastPath on ", team().label(),
@@ -185,7 +198,8 @@ class Session {
   std::string objection_;
   Limits limits_;
   Wiring wiring_{};
-  SharedMemory memory_;
+  std::shared_ptr<SharedMemory> memory_ = std::make_shared<SharedMemory>();
+  std::string key_;  // in the control plane's store while this rank may use the others' memory
   std::optional<Queue> queue_;
   std::optional<Monitor> monitor_;  // there if the kernel is used
 };

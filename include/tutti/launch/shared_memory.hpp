@@ -12,7 +12,7 @@
 
 #include <tutti/launch/system.hpp>
 
-namespace tutti::detail::host {
+namespace tutti::detail {
 
 /// How another process of this user finds shared memory while its creator offers it.
 struct Locator {
@@ -78,4 +78,4 @@ class SharedMemory {
   Locator locator_;
 };
 
-}  // namespace tutti::detail::host
+}  // namespace tutti::detail

@@ -11,17 +11,19 @@
 namespace tutti::detail::nccl {
 
 /// Makes a call that CUDA or NCCL may never return from on a thread of its own, so that the caller can
-/// give up on it. The call must own all that it uses.
-class Sideline {
+/// stop waiting for it. The call must own all that it uses, and has released that by the time it is done.
+class DetachedCall {
  public:
   template <std::invocable Call>
-  explicit Sideline(Call call) {
-    thread_ = std::thread{
-        [call = std::move(call), result = result_]() mutable { result->store(static_cast<int>(call())); }};
+  explicit DetachedCall(Call call) {
+    thread_ = std::thread{[call = std::move(call), result = result_]() mutable {
+      const auto code = static_cast<int>(Call{std::move(call)}());
+      result->store(code);
+    }};
   }
-  Sideline(const Sideline&) = delete;
-  Sideline& operator=(const Sideline&) = delete;
-  ~Sideline() { done() ? thread_.join() : thread_.detach(); }
+  DetachedCall(const DetachedCall&) = delete;
+  DetachedCall& operator=(const DetachedCall&) = delete;
+  ~DetachedCall() { done() ? thread_.join() : thread_.detach(); }
 
   [[nodiscard]] bool done() const { return result() != running; }
 

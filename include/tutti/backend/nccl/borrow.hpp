@@ -1,0 +1,126 @@
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <numeric>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <ifaddrs.h>
+#include <net/if.h>
+
+#include <tutti/backend/nccl/engine.hpp>
+#include <tutti/backend/nccl/peer_info.hpp>
+
+// The ranks of a borrowed communicator have had no rendezvous, so they tell each other where they listen
+// through NCCL itself.
+namespace tutti::detail::nccl {
+
+/// Whether a value of NCCL_SOCKET_IFNAME, such as "eth,ib", "=eth0" or "^docker", admits an interface.
+inline bool admits_interface(std::string_view list, std::string_view name) {
+  const bool excludes = list.starts_with('^');
+  list.remove_prefix(excludes ? 1 : 0);
+  const bool is_exact = list.starts_with('=');
+  list.remove_prefix(is_exact ? 1 : 0);
+  while (!list.empty()) {
+    const std::string_view item = list.substr(0, list.find(','));
+    if (!item.empty() && (is_exact ? name == item : name.starts_with(item))) return !excludes;
+    list.remove_prefix(std::min(item.size() + 1, list.size()));
+  }
+  return excludes;
+}
+
+/// This machine's address on an interface that NCCL may use for its sockets, IPv4 first.
+inline std::string address_for_peers() {
+  const std::string_view given = variable("NCCL_SOCKET_IFNAME").value_or("");
+  ifaddrs* first = nullptr;
+  if (::getifaddrs(&first) != 0) raise_errno({"list this machine's addresses"});
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner{first, ::freeifaddrs};
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+      if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family ||
+          (entry->ifa_flags & IFF_UP) == 0 ||
+          !admits_interface(given.empty() ? "^docker,lo,virbr" : given, entry->ifa_name))
+        continue;
+      Address address{.length = family == AF_INET ? socklen_t{sizeof(sockaddr_in)}
+                                                  : socklen_t{sizeof(sockaddr_in6)}};
+      std::memcpy(&address.storage, entry->ifa_addr, address.length);
+      if (std::string host = address.numeric().host; host.find('%') == std::string::npos) return host;
+    }
+  }
+  raise(Fault::backend,
+        {"no network interface has an address for the other ranks; name one in NCCL_SOCKET_IFNAME"});
+}
+
+/// Every rank's card. The call is detached, since NCCL may block in it and the handle is not tutti's to
+/// abort.
+inline std::vector<Card> gather_cards(Handle& handle, const Team& team, const Card& own, const Site& site) {
+  const auto cards = std::make_shared<std::vector<Card>>(to_size(team.size), own);
+  const std::size_t bytes = cards->size() * sizeof(Card);
+  const std::shared_ptr stream = make_stream({});
+  const Allocation memory = allocate_on_device(bytes, handle.device());
+  const auto gathering = handle.detach(
+      handle.try_lock_until(Deadline{Milliseconds::max()}),
+      [=, &handle, offset = to_size(team.rank) * sizeof(Card)](ncclComm_t comm) {
+        const auto copy = [&](void* to, const void* from) {
+          return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.get()) == cudaSuccess &&
+                 cudaStreamSynchronize(stream.get()) == cudaSuccess;
+        };
+        if (!copy(memory.get(), cards->data())) return ncclUnhandledCudaError;
+        const ncclResult_t result = handle.complete(
+            comm,
+            ncclAllGather(memory.get() + offset, memory.get(), sizeof(Card), ncclUint8, comm, stream.get()));
+        return result != ncclSuccess || copy(cards->data(), memory.get()) ? result : ncclUnhandledCudaError;
+      });
+  gathering->await(Deadline{team.timeout});
+  if (!gathering->done()) {
+    team.raise(Fault::timeout, "borrow", site,
+               {"not all ranks called borrow within ", to_text(team.timeout),
+                "; where one thread has several of them, or some make only raw calls, use borrow_unchecked"});
+  }
+  if (const auto result = static_cast<ncclResult_t>(gathering->result()); result != ncclSuccess)
+    team.raise(Fault::backend, "borrow", site, {"NCCL failed in borrow: ", explain(result)});
+  return *cards;
+}
+
+inline std::unique_ptr<Engine> Engine::borrow(ncclComm_t comm, bool checked, const Options& options,
+                                              const Site& site) {
+  if (comm == nullptr) refuse("borrow", site, {"the ncclComm_t is null"});
+  expect_matching_library();
+  Team team{.id = hash_of(launch_id()),
+            .name = options.name.empty() ? "borrowed" : options.name,
+            .timeout = options.timeout};
+  int device = 0;
+  for (const ncclResult_t result : {ncclCommUserRank(comm, &team.rank), ncclCommCount(comm, &team.size),
+                                    ncclCommCuDevice(comm, &device)}) {
+    if (result != ncclSuccess) raise(Fault::backend, {"cannot borrow the ncclComm_t: ", explain(result)});
+  }
+  team.world_ranks.resize(to_size(team.size));
+  std::iota(team.world_ranks.begin(), team.world_ranks.end(), 0);
+  const DeviceScope scope{device};
+  const auto handle = std::make_shared<Handle>(device, comm);
+  Settings settings = Settings{}.with(options);
+  if (!checked) return std::make_unique<Engine>(std::move(team), nullptr, handle, settings);
+
+  Card own = describe_this_rank(settings);
+  const bool one_machine =
+      std::ranges::count(gather_cards(*handle, team, own, site), own.machine, &Card::machine) == team.size;
+  (one_machine ? "127.0.0.1" : address_for_peers()).copy(own.host, sizeof own.host - 1);
+  const auto plane = std::make_shared<ControlPlane>(one_machine, own);
+  plane->peers = gather_cards(*handle, team, own, site);
+  for (Card& peer : plane->peers) {
+    peer.host[sizeof peer.host - 1] = '\0';
+    settings.merge(peer);
+  }
+  team.id = hash_of(bytes_of(plane->peers[0]));
+  auto engine = std::make_unique<Engine>(std::move(team), plane, handle, settings);
+  engine->map_logs(*engine->transport_, "borrow", site);
+  // No rank goes on, and perhaps leaves, before all can answer requests and have mapped the logs.
+  gather_cards(*handle, engine->team(), own, site);
+  return engine;
+}
+
+}  // namespace tutti::detail::nccl

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <concepts>
+#include <cstddef>
+#include <exception>
+#include <utility>
+
+#include <tutti/backend/nccl/transport.hpp>
+
+namespace tutti::detail::nccl {
+
+/// Makes a CUDA call that waits for all work on a device, as freeing does. A communicator whose calls hold it
+/// up beyond their timeout fails, and is aborted. False if the call has failed, or goes on in the background.
+template <std::invocable Call>
+bool call_when_idle(int device, Call call) noexcept try {
+  const auto on_device = [device, call = std::move(call)] {
+    const DeviceScope scope{device};
+    const RelaxedCapture relaxed;
+    return call();
+  };
+  const Transport::List transports = Transport::all(device);
+  const auto is_busy = [](const auto& transport) {
+    return !transport->has_left_healthy() && transport->launches.may_be_unfinished();
+  };
+  if (std::ranges::none_of(transports, is_busy)) return on_device() == cudaSuccess;
+
+  const DetachedCall detached{on_device};
+  const Clock::time_point start = Clock::now();
+  Clock::time_point all_healthy_at = start;
+  bool connecting = false;
+  for (Naps naps{Milliseconds{1}}; !detached.done() || connecting; naps.take()) {
+    bool can_end = false;
+    for (const auto& transport : transports) {
+      if (!is_busy(transport)) continue;
+      if (transport->has_outlasted_timeout(Clock::now() - start)) transport->fail_for_stall();
+      can_end = can_end || !transport->health.has_failed();
+    }
+    if (can_end) all_healthy_at = Clock::now();
+    // An abort takes a moment. Only its owner may abort a borrowed communicator.
+    if (Clock::now() - all_healthy_at > std::chrono::seconds{2}) break;
+    connecting = Transport::advance_connectors();
+  }
+  return detached.result() == cudaSuccess;
+} catch (const std::exception&) {  // there is no thread or memory for it
+  return false;
+}
+
+inline Allocation allocate_on_device(std::size_t bytes, int device) {
+  if (bytes == 0) return nullptr;
+  const DeviceScope scope{device};
+  const RelaxedCapture relaxed;
+  void* data = nullptr;
+  if (const cudaError_t result = cudaMalloc(&data, bytes); result != cudaSuccess) {
+    raise_cuda(result, {"allocate ", bytes, " bytes on device ", device});
+  }
+  return {static_cast<std::byte*>(data),
+          [device](std::byte* owned) { call_when_idle(device, [owned] { return cudaFree(owned); }); }};
+}
+
+}  // namespace tutti::detail::nccl

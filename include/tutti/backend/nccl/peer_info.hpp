@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <fstream>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <tutti/backend/nccl/settings.hpp>
+#include <tutti/launch/shared_memory.hpp>
+
+namespace tutti::detail::nccl {
+
+inline std::uint64_t hash_of(std::string_view bytes) { return std::hash<std::string_view>{}(bytes); }
+
+/// Equal for the processes of one host name under one kernel.
+inline std::uint64_t machine_id() {
+  char name[256]{};
+  ::gethostname(name, sizeof name - 1);
+  std::string boot;
+  std::getline(std::ifstream{"/proc/sys/kernel/random/boot_id"}, boot);
+  return mix(hash_of(name), hash_of(boot));
+}
+
+/// What this rank tells the others of its settings and of what it shares with them.
+inline Card describe_this_rank(const Settings& settings) {
+  Card card{.machine = machine_id(), .max_ctas = settings.max_ctas.value_or(0), .checks = settings.checks};
+  const std::uint64_t host = mix(card.machine, hash_of(variable("NCCL_HOSTID").value_or("")));
+  card.nccl_host = variable("NCCL_SHM_DISABLE") == "1" ? random_word() : host;
+
+  // Memory is mapped through /proc, which takes the same user and process namespace, and may be forbidden.
+  struct stat processes{};
+  const SharedMemory trial = SharedMemory::create(1);
+  const bool can_map = !flag_variable("TUTTI_SHM_DISABLE") && ::prctl(PR_GET_DUMPABLE) == 1 &&
+                       ::stat("/proc/self/ns/pid", &processes) == 0 &&
+                       SharedMemory::attach(trial.locator(), 1);
+  card.shm_domain = can_map ? mix(mix(host, processes.st_ino), ::geteuid()) : 0;
+  return card;
+}
+
+}  // namespace tutti::detail::nccl

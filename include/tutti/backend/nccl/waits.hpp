@@ -1,0 +1,136 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include <tutti/backend/nccl/engine.hpp>
+
+// The calls that block the host. Each waits for the device, then for the other ranks' confirmation.
+namespace tutti::detail::nccl {
+
+inline void Engine::await_stream(cudaStream_t stream, std::string_view what, const Site& site) {
+  transport_->await(what, site,
+                    [&] { return transport_->has_finished(cudaStreamQuery(stream), what, site); });
+}
+
+inline void Engine::finish(cudaStream_t stream, std::string_view what, const Site& site) {
+  expect_no_raw_group(what, site);
+  const DeviceScope scope{device()};
+  const RelaxedCapture relaxed;
+  const auto last_launch_of = [stream](const Transport& transport) {
+    return stream == cudaStreamLegacy ? transport.launches.last_on_default_stream.load() : 0;
+  };
+  const std::uint64_t own = last_launch_of(*transport_);
+  const Transport::List of_device = Transport::all(device());
+  std::vector<std::uint64_t> finished;
+  for (const auto& other : of_device) finished.push_back(last_launch_of(*other));
+
+  await_stream(stream, what, site);
+  transport_->await_confirmation(own, what, site);
+  transport_->verify_device(what, site);
+  for (std::size_t index = 0; const auto& other : of_device) {
+    const std::uint64_t launch = finished[index++];
+    if (!other->health.has_failed() && other->has_confirmed(launch)) other->launches.verify_through(launch);
+  }
+}
+
+inline void Engine::synchronize(const Site& site) {
+  constexpr const char* what = "synchronize";
+  check(what, site);
+  expect_no_raw_group(what, site);
+  const DeviceScope scope{device()};
+  const RelaxedCapture relaxed;
+  transport_->await(what, site, begin_drain(what, site));
+  verify_all_launches(what, site);
+}
+
+/// They have finished.
+inline void Engine::verify_all_launches(std::string_view what, const Site& site) {
+  const std::uint64_t launch = transport_->launches.made;
+  transport_->await_confirmation(launch, what, site);
+  transport_->verify_device(what, site);
+  transport_->launches.verify_through(launch);
+}
+
+/// Returns a predicate for whether all calls so far have finished, and the work on the default stream. A
+/// user's stream may have been destroyed since, an event for each call would cost more than the call, and
+/// waiting for the whole device would spoil another thread's capture. NCCL runs a communicator's launches in
+/// order, though, so one more on the side stream, in which this rank sends to itself, ends after all others.
+inline std::function<bool()> Engine::begin_drain(std::string_view what, const Site& site) {
+  Transport& transport = *transport_;
+  if (is_capturing(side_stream_.get()))
+    team().refuse(what, site,
+                  {"an asynchronous call of this communicator is being captured; end the capture first"});
+
+  // During the capture of a blocking stream, the default stream must not be touched.
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  const bool can_use_default = cudaStreamIsCapturing(cudaStreamLegacy, &status) == cudaSuccess;
+  if (!can_use_default) cudaGetLastError();
+  const bool default_is_busy =
+      can_use_default && !transport.has_finished(cudaStreamQuery(cudaStreamLegacy), what, site);
+  if (default_is_busy)
+    expect(cudaEventRecord(default_stream_reached_.get(), cudaStreamLegacy), "record an event");
+
+  const bool is_elsewhere = transport.launches.any_on_users_stream || !can_use_default;
+  if (is_elsewhere &&
+      variable("NCCL_GRAPH_MIXING_SUPPORT") == "0") {  // no launch may then follow a running graph
+    const auto waiter = std::make_shared<DetachedCall>([device = device()] {
+      cudaSetDevice(device);
+      return cudaDeviceSynchronize();
+    });
+    return [=, &transport] {
+      return waiter->done() && transport.has_finished(static_cast<cudaError_t>(waiter->result()), what, site);
+    };
+  }
+  if (is_elsewhere) {
+    const Handle::Lock lock = transport.lock(what, site);
+    transport.complete(exchange_a_byte(lock->get(), team().rank, scratch_.get(), side_stream_.get()), what,
+                       site);
+  }
+  return [=, this, &transport] {
+    return transport.has_finished(cudaStreamQuery(side_stream_.get()), what, site) &&
+           (!default_is_busy ||
+            transport.has_finished(cudaEventQuery(default_stream_reached_.get()), what, site)) &&
+           transport.has_finished(own_work_.query(), what, site);
+  };
+}
+
+/// It runs on the side stream, or threads that use different communicators would queue behind each other.
+inline void Engine::run_on_host(const Op& op) {
+  const char* what = name_of(op);
+  expect_no_raw_group(what, op.site);
+  if (reduces(op.kind) && is_float8(op.dtype)) expect_float8_reductions(team(), op, device());
+  const DeviceScope scope{device()};
+  const RelaxedCapture relaxed;
+  cudaStream_t stream = side_stream_.get();
+  await_stream(cudaStreamLegacy, what, op.site);
+  transport_->verify_device(what, op.site);
+
+  Op staged = op;
+  if (op.kind != Kind::barrier) {
+    staging_.begin_launch();
+    staged.in = staging_.lease(op.in.bytes, stream);
+    staged.out = staging_.lease(op.out.bytes, stream);
+    // Copies of pageable memory wait for the stream with no deadline, so each comes after a wait that has
+    // one.
+    await_stream(stream, what, op.site);
+    enqueue_copy({staged.in.data, op.in.data, op.in.bytes}, stream);
+    if (op.in.bytes == 0) staged.in = {};
+  }
+  run(staged, stream);
+  await_stream(stream, what, op.site);
+  verify_all_launches(what, op.site);
+  enqueue_copy({op.out.data, staged.out.data, op.out.bytes}, stream);
+  await_stream(stream, what, op.site);
+}
+
+inline void Engine::look_for_failure() {
+  if (!transport_->handle->can_poll_in_background() && !has_left_) transport_->poll_nccl();
+  transport_->inherit_failures();
+}
+
+}  // namespace tutti::detail::nccl
