@@ -1,7 +1,27 @@
 unit_sources += files('host/host_test.cpp', 'peer/kernel_test.cpp')
 optimised_sources += files('cpu/kernels_test.cpp')
-gpu_sources += files('nccl/graphs_test.cpp')
-double_sources += files('nccl/costs_test.cpp', 'nccl/registration_test.cpp', 'peer/fast_path_test.cpp')
+gpu_sources += files(
+  'nccl/captures_test.cpp',
+  'nccl/disagreements_test.cpp',
+  'nccl/failure_spread_test.cpp',
+  'nccl/first_contact_test.cpp',
+  'nccl/freeing_test.cpp',
+  'nccl/graphs_test.cpp',
+  'nccl/leaving_test.cpp',
+  'nccl/raw_groups_test.cpp',
+  'nccl/split_options_test.cpp',
+  'nccl/symmetric_test.cpp',
+  'nccl/threads_test.cpp',
+  'nccl/variables_test.cpp',
+)
+double_sources += files(
+  'nccl/contexts_test.cpp',
+  'nccl/costs_test.cpp',
+  'nccl/deadlocks_test.cpp',
+  'nccl/deaths_test.cpp',
+  'nccl/registration_test.cpp',
+  'peer/fast_path_test.cpp',
+)
 
 # For the kit: only `./run gpu` runs it.
 if has_cuda and nvcc.found() and get_option('tests') == 'all'

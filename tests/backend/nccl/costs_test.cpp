@@ -1,8 +1,8 @@
 // What a call does to CUDA and NCCL, which only the double can tell.
 #include <cstdlib>
 
+#include "faults/faults.hpp"
 #include "support/double/control.hpp"
-#include "support/suite.hpp"
 
 using namespace support;
 
@@ -54,7 +54,7 @@ TEST_CASE("options reach NCCL and CUDA, and everything is given back") {
       auto values = tutti::allocate_symmetric<int>(child, 10);
       tutti::all_reduce(child.async(), values).wait();
     }
-    CHECK(doubled::live() == doubled::Live{});
+    CHECK(faults::eventually([] { return doubled::live() == doubled::Live{}; }));
   });
 }
 
@@ -70,17 +70,16 @@ TEST_CASE("the pool is keyed by device") {
   });
 }
 
-TEST_CASE("a communicator that NCCL_COMM_BLOCKING makes non-blocking works as well") {
+TEST_CASE("ranks that give different max_ctas all use the least") {
   tutti::on_ranks(3, [] {
-    setenv("NCCL_COMM_BLOCKING", "0", 1);
-    const Comm child = start().split(0);
-    const auto own = upload(child, std::vector(2, child.rank()));
-    for (int repeat = 0; repeat < 20; ++repeat) {
-      CHECK(
-          download(child, tutti::all_gather(child.async(), tutti::view(own, {2, 1}), tutti::Dim{1}).get()) ==
-          std::vector{0, 1, 2, 0, 1, 2});
-      CHECK(tutti::all_reduce_value(child, repeat) == 3 * repeat);
-    }
+    const std::size_t rank = tutti::detail::to_size(tutti::detail::Job{{}}.rank);
+    const std::optional<int> for_world[] = {8, 4, std::nullopt};
+    const std::optional<int> for_child[] = {std::nullopt, 3, 2};
+    Comm world = start({.max_ctas = for_world[rank]});
+    CHECK(doubled::last_config()->maxCTAs == 4);
+    Comm child = world.split(0, 0, {.max_ctas = for_child[rank]});
+    CHECK(doubled::last_config()->maxCTAs == 2);
+    faults::check_works(child, {0, 1, 2});
   });
 }
 

@@ -35,7 +35,7 @@ TEST_CASE("calls of every sort are captured in a graph and replayed", "[teeth]")
       tutti::all_gather(group, tutti::view(beside, {8, 1}), columns, tutti::Dim{1});
       tutti::barrier(group);
     };
-    step();  // NCCL connects at its first call, which it cannot do in a capture
+    step();
     stream.synchronize();
     tutti::copy(world, std::vector(8, 1), plain);
     tutti::copy(world, counting(8, 0), beside);

@@ -1,8 +1,8 @@
 // Also built against NCCL 2.18, which cannot register.
 #include <span>
 
+#include "faults/faults.hpp"
 #include "support/double/control.hpp"
-#include "support/suite.hpp"
 
 using namespace support;
 
@@ -33,6 +33,27 @@ TEST_CASE("a buffer is registered for a scope") {
     started.reset();
     kept = {};
     gradients = {};
-    CHECK(doubled::live() == doubled::Live{});
+    CHECK(faults::eventually([] { return doubled::live() == doubled::Live{}; }));
+  });
+}
+
+TEST_CASE("a symmetric array that outlives its communicator is given back, with its window", "[faults]") {
+  const bool aborts = GENERATE(false, true);
+  const faults::Gate idle;
+  tutti::on_ranks(2, [&] {
+    Array<int> symmetric;
+    {
+      const Comm world = start();
+      symmetric = tutti::allocate_symmetric<int>(world, 8);
+      tutti::all_reduce(world, symmetric);
+      world.synchronize();
+      idle.meet(2);
+      if (aborts) world.abort("enough");
+    }
+    REQUIRE(faults::eventually([] { return doubled::live().communicators == 0; }));
+    CHECK(doubled::live().registrations == 0);
+    CHECK(cudaMemsetAsync(symmetric.data(), 0, 8 * sizeof(int)) == cudaSuccess);
+    symmetric = {};
+    CHECK(faults::eventually([] { return doubled::live() == doubled::Live{}; }));
   });
 }

@@ -1,22 +1,46 @@
 // FastPath on the double, whose streams run the kernel on host threads.
 #include <cstdlib>
 
+#include "faults/faults.hpp"
 #include "scenarios.hpp"
 #include "support/double/control.hpp"
-#include "support/suite.hpp"
 
 TEST_CASE("a FastPath runs calls on processes, and gives everything back") {
   const bool one_gpu = GENERATE(true, false);
   tutti::on_ranks(one_gpu ? 2 : 3, [&] {
     if (one_gpu) setenv("TUTTI_DOUBLE_DEVICES", "1", 1);
     scenarios::test_processes();
-    CHECK(doubled::live() == doubled::Live{});
+    CHECK(faults::eventually([] { return doubled::live() == doubled::Live{}; }));
   });
 }
 
 TEST_CASE("a FastPath runs calls on threads") { tutti::on_ranks(1, scenarios::test_threads); }
 
 TEST_CASE("a FastPath reports mismatches and missing ranks") { tutti::on_ranks(2, scenarios::test_failures); }
+
+TEST_CASE("a FastPath on a failed communicator gives its memory back", "[faults]") {
+  const bool peer_dies = GENERATE(false, true);
+  const faults::Gate ready;
+  const auto body = [&] {
+    {
+      const support::Comm world = support::start(faults::patient());
+      const tutti::FastPath fast{world};
+      REQUIRE(fast.enabled());
+      auto values = support::upload(world, std::vector(4, 1.F));
+      tutti::all_reduce(fast, values);
+      world.synchronize();
+      ready.meet(3);
+      if (world.rank() == 2 && peer_dies) std::raise(SIGKILL);
+      if (world.rank() == 2) world.abort("enough");
+      support::check_throws<tutti::PeerError>([&] {
+        tutti::all_reduce(fast, values);
+        world.synchronize();
+      });
+    }
+    CHECK(faults::eventually([] { return doubled::live() == doubled::Live{}; }));
+  };
+  tutti::on_ranks(3, body, {.casualties = peer_dies ? std::vector{2} : std::vector<int>{}});
+}
 
 TEST_CASE("a FastPath's call waits for the last one, on another stream too") {
   support::on_world(2, [](support::Comm& world) {

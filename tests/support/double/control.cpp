@@ -65,6 +65,8 @@ void fail_next_nccl_call(ncclResult_t error, int skip) {
   immortal<NcclState>().planned_failure = PlannedFailure{error, skip};
 }
 
+void die_in(const char* entry_point) { process().fatal_call = entry_point; }
+
 void unload_runtime() { process().unloaded = true; }
 
 }  // namespace doubled

@@ -81,6 +81,9 @@ void inject_async_error(ncclComm_t comm = nullptr, ncclResult_t error = ncclRemo
 /// communicate, init, split, allocate or register.
 void fail_next_nccl_call(ncclResult_t error = ncclSystemError, int skip = 0);
 
+/// Has this process killed when it next enters the entry point of that name, which is a literal.
+void die_in(const char* entry_point);
+
 /// From now on CUDA calls return cudaErrorCudartUnloading, and NCCL's ncclUnhandledCudaError.
 void unload_runtime();
 

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <charconv>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <string_view>
@@ -27,6 +28,8 @@ std::unique_lock<std::mutex> enter_runtime(const char* call) {
     return pthread_atfork(nullptr, nullptr, [] { forked_after_init = true; }) == 0;
   }();
   this_thread.call = call;
+  if (const char* const fatal = process().fatal_call; fatal != nullptr && std::string_view{fatal} == call)
+    std::raise(SIGKILL);
   if (this_thread.in_host_function) violation("a host function must not call CUDA or NCCL");
   // Checked before locking: a fork copies the lock, but not the thread that holds it.
   require(!forked_after_init, cudaErrorInitializationError);

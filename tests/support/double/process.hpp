@@ -34,6 +34,7 @@ struct Process {
   std::vector<int> stream_priorities;
   std::set<int> contexts;      ///< the devices that have one
   bool loads_eagerly = false;  ///< from CUDA_MODULE_LOADING, as it was at the first call
+  std::atomic<const char*> fatal_call = nullptr;
   std::atomic<bool> unloaded = false;
 };
 inline Process& process() { return immortal<Process>(); }

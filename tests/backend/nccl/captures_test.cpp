@@ -1,0 +1,89 @@
+// What tutti does beside a stream capture does not spoil it, and graphs share no scratch memory.
+#include <future>
+#include <optional>
+
+#include "fixtures.hpp"
+
+using namespace faults;
+using namespace support;
+
+TEST_CASE("two graphs that were captured on one stream replay on two") {
+  const Gate launched;
+  on_world(2, [&](Comm& world) {
+    constexpr std::int64_t rows = 1 << 17;
+    const Stream streams[2];
+    const auto on_first = world.on(streams[0].get());
+    const Array<int> inputs[] = {upload(world, Ints(2 * rows, 1)), upload(world, Ints(2 * rows, 10))};
+    Array<int> sums[] = {unwritten(world, rows), unwritten(world, rows)};
+    Array<int> columns[] = {unwritten(world, 2 * rows), unwritten(world, 2 * rows)};
+    // The first call packs its input into scratch memory, and the second unpacks its output from there.
+    const auto step = [&](int which) {
+      tutti::reduce_scatter(on_first, tutti::view(inputs[which], {rows, 2}), sums[which], tutti::Dim{1});
+      tutti::all_gather(on_first, tutti::view(sums[which], {rows, 1}), columns[which], tutti::Dim{1});
+    };
+    step(1);
+    world.synchronize();
+    const CapturedGraph graphs[] = {{streams[0].get(), [&] { step(0); }},
+                                    {streams[0].get(), [&] { step(1); }}};
+    if (world.rank() == 1) {  // Both of rank 0's graphs have then packed before either reduces.
+      launched.await(1);
+      std::this_thread::sleep_for(300ms);
+    }
+    for (int which = 0; which < 2; ++which) graphs[which].launch(streams[which].get());
+    launched.arrive();
+    world.synchronize();
+    check_holds(world, columns[0], Ints(2 * rows, 2));
+    check_holds(world, columns[1], Ints(2 * rows, 20));
+  });
+}
+
+TEST_CASE("a communicator that ends in the background does not spoil a capture", "[faults]") {
+  const bool aborts = GENERATE(false, true);
+  const Gate idle;
+  const Gate capturing;
+  on_world(2, [&](Comm& world) {
+    const Stream stream;
+    auto values = upload(world, Ints(4, 1));
+    std::optional<Comm> child = world.split(0);
+    connect(*child);
+    connect(world);
+    idle.meet(2);
+    // NCCL's destroy waits for the peers, so rank 0's goes on until rank 1 drops its own.
+    if (world.rank() == 0 && !aborts) child.reset();
+    const CapturedGraph graph{stream.get(), [&] {
+                                capturing.meet(2);
+                                if (world.rank() == 1 && aborts) child->abort("enough");
+                                if (world.rank() == 1) child.reset();
+                                std::this_thread::sleep_for(1s);
+                                tutti::all_reduce(world.on(stream.get()), values);
+                              }};
+    graph.launch(stream.get());
+    world.synchronize();
+    check_holds(world, values, Ints(4, 2));
+  });
+}
+
+TEST_CASE("blocking calls do not spoil another thread's capture") {
+  on_world(2, [](Comm& world) {
+    const Stream captured;
+    const Stream other;
+    auto values = upload(world, Ints(4, 1));
+    auto cleared = upload(world, Ints(4, 1));
+    connect(world);
+    const auto beside = [&] {
+      tutti::all_reduce(world.on(other.get()), values);
+      world.synchronize();
+      tutti::all_reduce(world.on(other.get()).async(), values).synchronize();
+      tutti::barrier(world);
+      return tutti::all_reduce_value(world, download(world, values)[0]);
+    };
+    const CapturedGraph graph{
+        captured.get(), [&] {
+          CHECK(std::async(std::launch::async, beside).get() == 8);
+          REQUIRE(cudaMemsetAsync(cleared.data(), 0, 4 * sizeof(int), captured.get()) == cudaSuccess);
+        }};
+    graph.launch(captured.get());
+    captured.synchronize();
+    check_holds(world, cleared, Ints(4, 0));
+  });
+}

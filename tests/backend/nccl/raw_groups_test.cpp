@@ -1,0 +1,75 @@
+// tutti's calls between a program's own ncclGroupStart and ncclGroupEnd.
+#include "fixtures.hpp"
+
+using namespace support;
+
+namespace {
+
+/// Runs `calls` two levels deep in NCCL's group.
+void in_raw_group(const Comm& comm, const std::function<void()>& calls) {
+  for (int level = 0; level < 2; ++level) REQUIRE(ncclGroupStart() == ncclSuccess);
+  calls();
+  REQUIRE(ncclGroupEnd() == ncclSuccess);
+  ncclResult_t result = ncclGroupEnd();
+  while (result == ncclInProgress)
+    REQUIRE(ncclCommGetAsyncError(comm.native_handle(), &result) == ncclSuccess);
+  REQUIRE(result == ncclSuccess);
+}
+
+}  // namespace
+
+TEST_CASE("calls along a dimension are right inside NCCL's own group") {
+  on_world(2, [](Comm& world) {
+    const auto column = upload(world, counting(3, 10 * world.rank()));
+    const auto rows = upload(world, counting(4, 0));
+    auto gathered = unwritten(world, 6);
+    auto scattered = unwritten(world, 2);
+    auto raw = upload(world, Ints(2, 1));
+    in_raw_group(world, [&] {
+      tutti::all_gather(world, tutti::view(column, {3, 1}), gathered, tutti::Dim{1});
+      REQUIRE(ncclAllReduce(raw.data(), raw.data(), 2, ncclInt32, ncclSum, world.native_handle(),
+                            cudaStreamLegacy) == ncclSuccess);
+      tutti::Group group{world};
+      tutti::reduce_scatter(group, tutti::view(rows, {2, 2}), scattered, tutti::Dim{1});
+    });
+    check_holds(world, gathered, {0, 10, 1, 11, 2, 12});
+    check_holds(world, scattered, world.rank() == 0 ? Ints{0, 4} : Ints{2, 6});
+    check_holds(world, raw, {2, 2});
+  });
+}
+
+TEST_CASE("sends and receives inside NCCL's own group progress together") {
+  on_world(2, [](Comm& world) {
+    constexpr std::size_t count = std::size_t{1} << 19;
+    const auto own = upload(world, Ints(count, world.rank()));
+    auto other = unwritten(world, count);
+    in_raw_group(world, [&] {
+      tutti::send(world, own, 1 - world.rank());
+      tutti::recv(world, other, 1 - world.rank());
+    });
+    check_holds(world, other, Ints(count, 1 - world.rank()));
+  });
+}
+
+TEST_CASE("asynchronous and blocking calls are refused inside NCCL's own group") {
+  on_world(2, [](Comm& world) {
+    auto values = upload(world, Ints(4, 1));
+    const std::function<void()> calls[] = {
+        [&] { tutti::all_reduce(world.async(), values).wait(); },
+        [&] { world.synchronize(); },
+        [&] { tutti::barrier(world); },
+        [&] { static_cast<void>(download(world, values)); },
+        [&] { static_cast<void>(tutti::all_reduce_value(world, 1)); },
+        [&] { static_cast<void>(world.split(0)); },
+        [&] { static_cast<void>(tutti::allocate_symmetric<int>(world, 4)); },
+    };
+    in_raw_group(world, [&] {
+      for (const auto& call : calls) {
+        CAPTURE(&call - calls);
+        check_throws<tutti::ArgumentError>(call, {"ncclGroupStart"});
+      }
+    });
+    tutti::all_reduce(world, values);
+    check_holds(world, values, Ints(4, 2));
+  });
+}
