@@ -3,7 +3,7 @@
 #include <optional>
 #include <span>
 
-#include "faults.hpp"
+#include "backend/nccl/fixtures.hpp"
 #include "support/double/control.hpp"
 
 using namespace faults;
@@ -26,7 +26,7 @@ TEST_CASE("an asynchronous error of NCCL's is a BackendError there, and a PeerEr
     Comm again = world.shrink();
     check_works(again, {0, 1});
   };
-  on_world(2, body, patient(false));
+  on_world(2, body, patient());
 }
 
 TEST_CASE("a call that NCCL refuses fails the communicator on all ranks", "[faults]") {
@@ -62,7 +62,7 @@ TEST_CASE("a call that NCCL refuses fails the communicator on all ranks", "[faul
     told.meet(2);
   };
   CAPTURE(which);
-  on_world(2, body, patient(false));
+  on_world(2, body, patient());
 }
 
 TEST_CASE("a wait in cudaStreamSynchronize comes back, and the next call says why", "[faults]") {
@@ -73,6 +73,7 @@ TEST_CASE("a wait in cudaStreamSynchronize comes back, and the next call says wh
     const auto body = [&](Comm& world) {
       const Stream stream;
       auto buffer = upload(world, std::vector<float>(8));
+      connect(world);
       met.meet(2);
       if (world.rank() == 0) {
         tutti::all_reduce(world.on(stream.get()), buffer);
@@ -80,7 +81,8 @@ TEST_CASE("a wait in cudaStreamSynchronize comes back, and the next call says wh
         stream.synchronize();
         const auto check = [&] { world.check(); };
         if (peer == Peer::killed) check_throws<PeerError>(check, {"rank 1 of"});
-        if (peer == Peer::late) check_throws<TimeoutError>(check, {"rank 1 of", "has made no call"});
+        if (peer == Peer::late)
+          check_throws<TimeoutError>(check, {"rank 1 of", within_short_timeout(), "all_reduce sum of 8"});
         if (peer == Peer::disagrees) check_throws<tutti::MismatchError>(check);
         return told.arrive();
       }
@@ -89,7 +91,7 @@ TEST_CASE("a wait in cudaStreamSynchronize comes back, and the next call says wh
       if (peer == Peer::disagrees) check_throws<tutti::MismatchError>([&] { tutti::barrier(world); });
       told.await(2);
     };
-    on_world(2, body, peer == Peer::late ? impatient(false) : patient(peer == Peer::disagrees),
+    on_world(2, body, peer == Peer::late ? impatient() : patient(),
              {.casualties = peer == Peer::killed ? std::vector{1} : std::vector<int>{}});
   };
   side_by_side(
@@ -111,52 +113,44 @@ TEST_CASE("the check refuses memory on the host or on another device", "[faults]
         {"the output is on device 5, but this rank uses device " + std::to_string(world.device())});
     check_works(world, {0, 1});
   };
-  on_world(2, body, patient());
+  on_world(2, body, patient(true));
 }
 
 TEST_CASE("TUTTI_CHECK on one rank turns the check on for all", "[faults]") {
   tutti::on_ranks(2, [] {
     if (tutti::detail::Job{{}}.rank == 1) setenv("TUTTI_CHECK", "1", 1);
-    const Comm world = start({.timeout = 1h});
-    check_throws<tutti::MismatchError>([&] {
-      static_cast<void>(tutti::all_reduce_value(world, 1, world.rank() == 0 ? tutti::sum : tutti::max));
-    });
+    const Comm world = start(patient());
+    auto buffer = upload(world, std::vector<float>(8));
+    connect(world);
+    const std::size_t calls = doubled::counters().nccl_calls;
+    check_throws<tutti::MismatchError>(
+        [&] { tutti::all_reduce(world, buffer, world.rank() == 0 ? tutti::sum : tutti::max); });
+    CHECK(doubled::counters().nccl_calls == calls);
   });
 }
 
-TEST_CASE("what cannot be diagnosed still times out", "[faults]") {
-  const auto unchecked_mismatch = [] {
-    const auto body = [](Comm& world) {
-      auto buffer = upload(world, std::vector<float>(8 + rank_of(world)));
-      tutti::all_reduce(world, buffer);
-      check_throws<TimeoutError>([&] { world.synchronize(); },
-                                 {"TUTTI_CHECK=1", "of 8 float32", "of 9 float32"});
-    };
-    on_world(2, body, impatient(false));
-  };
-  const auto borrowed = [] {
-    ncclUniqueId id{};
-    REQUIRE(ncclGetUniqueId(&id) == ncclSuccess);
-    const Gate told;
-    tutti::on_ranks(2, [&] {
-      const int rank = tutti::detail::Job{{}}.rank;
-      ncclComm_t raw = nullptr;
-      REQUIRE(cudaSetDevice(rank) == cudaSuccess);
-      REQUIRE(ncclCommInitRank(&raw, 2, id, rank) == ncclSuccess);
-      if (rank == 1) return told.await(1);
-      {
-        const Comm comm = tutti::borrow(raw, {.timeout = 200ms});
-        check_throws<TimeoutError>([&] { tutti::barrier(comm); }, {"communicator \"borrowed\"", "barrier"});
-        check_throws<tutti::ArgumentError>([&] { static_cast<void>(comm.shrink()); }, {"borrowed"});
-      }
-      // The destructor has come back, and left the handle and its stuck kernel to their owner.
-      CHECK(cudaStreamQuery(cudaStreamLegacy) == cudaErrorNotReady);
-      CHECK(ncclCommAbort(raw) == ncclSuccess);
-      CHECK(eventually([] { return doubled::live() == doubled::Live{}; }));
-      told.arrive();
-    });
-  };
-  side_by_side({unchecked_mismatch, borrowed});
+TEST_CASE("a communicator that is borrowed unchecked still times out", "[faults]") {
+  ncclUniqueId id{};
+  REQUIRE(ncclGetUniqueId(&id) == ncclSuccess);
+  const Gate told;
+  tutti::on_ranks(2, [&] {
+    const int rank = tutti::detail::Job{{}}.rank;
+    ncclComm_t raw = nullptr;
+    setenv("NCCL_RUNTIME_CONNECT", "0", 1);  // Only its owner could end a call that blocks to connect.
+    REQUIRE(cudaSetDevice(rank) == cudaSuccess);
+    REQUIRE(ncclCommInitRank(&raw, 2, id, rank) == ncclSuccess);
+    if (rank == 1) return told.await(1);
+    {
+      const Comm comm = tutti::borrow_unchecked(raw, {.timeout = 200ms});
+      check_throws<TimeoutError>([&] { tutti::barrier(comm); }, {"communicator \"borrowed\"", "barrier"});
+      check_throws<tutti::ArgumentError>([&] { static_cast<void>(comm.shrink()); }, {"borrow"});
+    }
+    // The destructor has come back, and left the handle and its stuck kernel to their owner.
+    CHECK(doubled::live().communicators == 1);
+    CHECK(ncclCommAbort(raw) == ncclSuccess);
+    CHECK(eventually([] { return doubled::live() == doubled::Live{}; }));
+    told.arrive();
+  });
 }
 
 TEST_CASE("a graph replay that waits for a dead rank comes back", "[faults]") {
@@ -164,25 +158,18 @@ TEST_CASE("a graph replay that waits for a dead rank comes back", "[faults]") {
   const auto body = [&](Comm& world) {
     const Stream stream;
     auto buffer = upload(world, std::vector<float>(8));
-    cudaGraph_t graph = nullptr;
-    cudaGraphExec_t replay = nullptr;
-    REQUIRE(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal) == cudaSuccess);
-    tutti::all_reduce(world.on(stream.get()), buffer);
-    REQUIRE(cudaStreamEndCapture(stream.get(), &graph) == cudaSuccess);
-    REQUIRE(cudaGraphInstantiateWithFlags(&replay, graph, 0) == cudaSuccess);
+    const CapturedGraph graph{stream.get(), [&] { tutti::all_reduce(world.on(stream.get()), buffer); }};
     met.arrive();
     if (world.rank() == 1) {
       met.await(3);
       std::raise(SIGKILL);
     }
-    REQUIRE(cudaGraphLaunch(replay, stream.get()) == cudaSuccess);
+    graph.launch(stream.get());
     met.arrive();
     stream.synchronize();
     check_throws<PeerError>([&] { world.check(); }, {"rank 1 of"});
-    cudaGraphExecDestroy(replay);
-    cudaGraphDestroy(graph);
   };
-  on_world(2, body, patient(false), {.casualties = {1}});
+  on_world(2, body, patient(), {.casualties = {1}});
 }
 
 TEST_CASE("a failed communicator gives back all that it took", "[faults]") {

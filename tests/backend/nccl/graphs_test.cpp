@@ -3,7 +3,7 @@
 #include <cuda_fp16.h>
 #include <cuda/std/span>
 
-#include "support/suite.hpp"
+#include "fixtures.hpp"
 
 using namespace support;
 
@@ -40,23 +40,15 @@ TEST_CASE("calls of every sort are captured in a graph and replayed", "[teeth]")
     tutti::copy(world, std::vector(8, 1), plain);
     tutti::copy(world, counting(8, 0), beside);
 
-    cudaGraph_t graph = nullptr;
-    cudaGraphExec_t replay = nullptr;
-    REQUIRE(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeGlobal) == cudaSuccess);
-    step();
-    REQUIRE(cudaStreamEndCapture(stream.get(), &graph) == cudaSuccess);
-    REQUIRE(cudaGraphInstantiateWithFlags(&replay, graph, 0) == cudaSuccess);
+    const CapturedGraph graph{stream.get(), step};
     CHECK(download(world, plain) == std::vector(8, 1));
 
-    for (int replays = 0; replays < 3; ++replays)
-      REQUIRE(cudaGraphLaunch(replay, stream.get()) == cudaSuccess);
+    for (int replays = 0; replays < 3; ++replays) graph.launch(stream.get());
     world.synchronize();
     const int factor = ranks * ranks * ranks;
     CHECK(download(world, plain) == std::vector(8, factor));
     CHECK(download(world, columns.subview(7 * ranks_of(world), ranks_of(world))) ==
           std::vector(ranks_of(world), 7 * factor));
-    cudaGraphExecDestroy(replay);
-    cudaGraphDestroy(graph);
   });
 }
 

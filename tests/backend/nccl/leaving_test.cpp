@@ -65,13 +65,18 @@ TEST_CASE("a rank's last data crosses a network even if its receiver is late") {
 
 TEST_CASE("a rank waits no longer than the timeout for the receiver of its last send", "[faults]") {
   const ExitWatch sender;
+  const Shared<std::atomic<bool>> outlived;
   run_to_the_end(Network::loopback, Ending::returns, impatient(), [&](Comm& world) {
     const auto own = upload(world, Ints{7});
     connect(world);
-    if (world.rank() == 1) return REQUIRE(eventually([&] { return sender.has_ended(); }));
+    if (world.rank() == 1) {
+      *outlived = eventually([&] { return sender.has_ended(); });
+      return;
+    }
     sender.watch_this_process();
     tutti::send(world, own, 1);
   });
+  CHECK(*outlived);
 }
 
 TEST_CASE("a rank that finishes early exits while the others of its machine go on") {
