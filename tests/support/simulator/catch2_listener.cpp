@@ -2,6 +2,10 @@
 // rank that meets something unsupported makes the whole run a skip.
 #include <tutti/catch2.hpp>
 
+#ifndef TWOBLUECUBES_SINGLE_INCLUDE_CATCH_HPP_INCLUDED
+#include <catch2/catch_test_case_info.hpp>
+#endif
+
 #include <unistd.h>
 
 #include <cstdio>
