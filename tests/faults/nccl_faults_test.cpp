@@ -88,7 +88,12 @@ TEST_CASE("a wait in cudaStreamSynchronize comes back, and the next call says wh
       }
       told.await(1);
       if (peer == Peer::killed) std::raise(SIGKILL);
-      if (peer == Peer::disagrees) check_throws<tutti::MismatchError>([&] { tutti::barrier(world); });
+      if (peer == Peer::disagrees) {
+        check_throws<tutti::MismatchError>([&] {
+          tutti::broadcast(world, buffer, 0);
+          world.synchronize();
+        });
+      }
       told.await(2);
     };
     on_world(2, body, peer == Peer::late ? impatient() : patient(),
@@ -117,14 +122,20 @@ TEST_CASE("the check refuses memory on the host or on another device", "[faults]
 }
 
 TEST_CASE("TUTTI_CHECK on one rank turns the check on for all", "[faults]") {
-  tutti::on_ranks(2, [] {
+  const Gate launched;
+  tutti::on_ranks(2, [&] {
     if (tutti::detail::Job{{}}.rank == 1) setenv("TUTTI_CHECK", "1", 1);
     const Comm world = start(patient());
     auto buffer = upload(world, std::vector<float>(8));
     connect(world);
+    if (world.rank() == 1) {
+      tutti::all_reduce(world, buffer, tutti::max);
+      launched.arrive();
+      return check_fails_soon<tutti::MismatchError>(world);
+    }
+    launched.await(1);
     const std::size_t calls = doubled::counters().nccl_calls;
-    check_throws<tutti::MismatchError>(
-        [&] { tutti::all_reduce(world, buffer, world.rank() == 0 ? tutti::sum : tutti::max); });
+    check_throws<tutti::MismatchError>([&] { tutti::all_reduce(world, buffer); });
     CHECK(doubled::counters().nccl_calls == calls);
   });
 }

@@ -15,7 +15,7 @@ if has_cuda
   oldest_nccl_tests = executable(
     'oldest_nccl_tests',
     custom_target(
-      input: ['../collectives/moves_test.cpp', '../backend/nccl/registration_test.cpp', '../support/suite.cpp'],
+      input: ['../collectives/moves_test.cpp', '../backend/nccl/deaths_test.cpp', '../backend/nccl/registration_test.cpp', '../support/suite.cpp'],
       output: 'oldest_nccl_tests.cpp',
       kwargs: batch,
     ),

@@ -1,5 +1,6 @@
 // A rank dies as it enters a call of NCCL's in which the others then wait. The double reports an abort
 // beneath such a call, and the abort of a split's child before its parent, as violations.
+// Also built against NCCL 2.18, which cannot revoke.
 #include <filesystem>
 
 #include "fixtures.hpp"
@@ -10,16 +11,11 @@ using namespace support;
 
 namespace {
 
-enum class Library { blocking, non_blocking, without_revoke };
+constexpr bool can_revoke = NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7);
 
-void configure(Library library) {
-  if (library == Library::non_blocking) setenv("NCCL_COMM_BLOCKING", "0", 1);
-  if (library == Library::without_revoke) setenv("TUTTI_DOUBLE_NCCL_VERSION", "22803", 1);
-}
-
-/// A handle that cannot be revoked is abandoned, with the thread that is in its call.
-void check_all_is_released(Library library) {
-  if (library == Library::without_revoke) return;
+/// A blocking handle that cannot be revoked is abandoned, with the thread that is in its call.
+void check_all_is_released(bool blocking) {
+  if (blocking && !can_revoke) return;
   CHECK(eventually([] { return doubled::live() == doubled::Live{}; }));
   CHECK(eventually(
       [] { return std::ranges::distance(std::filesystem::directory_iterator{"/proc/self/task"}) == 1; }));
@@ -27,11 +23,11 @@ void check_all_is_released(Library library) {
 
 /// The last of three ranks dies in `entry_point`, which `call` reaches.
 void survive(const char* entry_point, const std::function<void(Comm&)>& call) {
-  const Library library = GENERATE(Library::blocking, Library::non_blocking, Library::without_revoke);
-  CAPTURE(entry_point, library);
+  const bool blocking = GENERATE(true, false);
+  CAPTURE(entry_point, blocking);
   const Gate started;
   const auto body = [&] {
-    configure(library);
+    setenv("NCCL_COMM_BLOCKING", blocking ? "1" : "0", 1);
     {
       Comm world = start(patient());
       started.meet(3);
@@ -44,22 +40,39 @@ void survive(const char* entry_point, const std::function<void(Comm&)>& call) {
       Comm survivors = world.shrink();
       check_works(survivors, {0, 1});
     }
-    check_all_is_released(library);
+    check_all_is_released(blocking);
   };
   tutti::on_ranks(3, body, {.casualties = {2}});
 }
 
 }  // namespace
 
-TEST_CASE("a rank dies in allocate_symmetric", "[faults]") {
-  survive("ncclCommWindowRegister",
-          [](Comm& world) { static_cast<void>(tutti::allocate_symmetric<int>(world, 8)); });
-}
-
 TEST_CASE("a rank dies in split", "[faults]") {
   survive("ncclCommSplit", [](Comm& world) { static_cast<void>(world.split(0)); });
 }
 
+TEST_CASE("a rank dies in init, and the survivors keep no thread", "[faults]") {
+  const bool blocking = GENERATE(true, false);
+  const int victim = GENERATE(0, 2);
+  CAPTURE(blocking, victim);
+  const auto body = [&] {
+    setenv("NCCL_COMM_BLOCKING", blocking ? "1" : "0", 1);
+    if (tutti::detail::Job{{}}.rank == victim) doubled::die_in("ncclCommInitRankConfig");
+    check_throws<tutti::PeerError>([] { start(patient()); }, {"rank " + std::to_string(victim)});
+    check_all_is_released(blocking);
+  };
+  tutti::on_ranks(3, body, {.casualties = {victim}});
+}
+
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 0)
+TEST_CASE("a rank dies in allocate_symmetric", "[faults]") {
+  survive("ncclCommWindowRegister",
+          [](Comm& world) { static_cast<void>(tutti::allocate_symmetric<int>(world, 8)); });
+}
+#endif
+
+// These block the caller's own thread, which nothing but a revoke ends safely.
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7)
 TEST_CASE("a rank dies at its first collective", "[faults]") {
   survive("ncclAllReduce", [](Comm& world) { static_cast<void>(tutti::all_reduce_value(world, 1)); });
 }
@@ -72,16 +85,4 @@ TEST_CASE("a rank dies at its first send", "[faults]") {
     tutti::recv(group, values.subview(1, 1), (world.rank() + 2) % 3);
   });
 }
-
-TEST_CASE("a rank dies in init, and the survivors keep no thread", "[faults]") {
-  const Library library = GENERATE(Library::blocking, Library::non_blocking, Library::without_revoke);
-  const int victim = GENERATE(0, 2);
-  CAPTURE(library, victim);
-  const auto body = [&] {
-    configure(library);
-    if (tutti::detail::Job{{}}.rank == victim) doubled::die_in("ncclCommInitRankConfig");
-    check_throws<tutti::PeerError>([] { start(patient()); }, {"rank " + std::to_string(victim)});
-    check_all_is_released(library);
-  };
-  tutti::on_ranks(3, body, {.casualties = {victim}});
-}
+#endif

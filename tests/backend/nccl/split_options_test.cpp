@@ -7,6 +7,7 @@ using namespace support;
 TEST_CASE("the check that one rank asks for in a split holds on all", "[faults]") {
   const int asking = GENERATE(0, 1);
   const Gate ready;
+  const Gate launched;
   const Gate refused;
   on_network(Network::shared_memory, 2, [&](Comm& world) {
     Comm child = world.split(0, 0, world.rank() == asking ? tutti::Options{.check = true} : tutti::Options{});
@@ -15,10 +16,16 @@ TEST_CASE("the check that one rank asks for in a split holds on all", "[faults]"
     check_throws<tutti::ArgumentError>([&] { tutti::all_reduce(child, std::span{on_the_host}); },
                                        {"host memory"});
     check_works(child, {0, 1});
+    connect(child);
     ready.meet(2);
-    // Only the check compares before the launch, so only with it does the call itself throw.
-    check_throws<tutti::MismatchError>(
-        [&] { tutti::all_reduce(child, values, world.rank() == 0 ? tutti::sum : tutti::max); });
+    // Only the check compares before the launch, so only with it does the later call itself throw.
+    if (world.rank() == asking) {
+      tutti::all_reduce(child, values, tutti::max);
+      launched.arrive();
+    } else {
+      launched.await(1);
+      check_throws<tutti::MismatchError>([&] { tutti::all_reduce(child, values); });
+    }
     refused.meet(2);
   });
 }

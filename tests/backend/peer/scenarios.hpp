@@ -149,23 +149,22 @@ inline void test_missing_rank(const World& world) {
     expect(cudaStreamSynchronize(stream.get()));
     check_throws<tutti::TimeoutError>([&] { hasty.check(); }, "did not arrive within 3 s");
   }
-  tutti::barrier(world);
+  // The failure spreads to the device's other communicators.
+  check_throws<tutti::TimeoutError>([&] { tutti::barrier(world); }, "did not arrive within 3 s");
   expect(cudaGraphExecDestroy(replay));
   expect(cudaGraphDestroy(graph));
 }
 
-/// With the check on, the error shows the calls, whether or not the kernel takes rank 0's.
-inline void test_checked_mismatch(const World& world, std::size_t count_on_rank_0) {
-  const World checked = world.split(0, 0, {.check = true});
-  const tutti::FastPath fast{checked, {.max_bytes = 64, .any_topology = true}};
+/// The error shows the calls, whether or not the kernel takes rank 0's.
+inline void test_mismatch(const World& world, std::size_t count_on_rank_0) {
+  const tutti::FastPath fast{world, {.max_bytes = 64, .any_topology = true}};
   Floats values = upload(world, ramp(100, 1));
   check_throws<tutti::MismatchError>(
       [&] {
         tutti::all_reduce(fast, values.subview(0, world.rank() == 0 ? count_on_rank_0 : 8));
-        checked.synchronize();
+        world.synchronize();
       },
       "rank 0: all_reduce sum of " + std::to_string(count_on_rank_0) + " float32");
-  tutti::barrier(world);
 }
 
 inline void test_processes() {
@@ -175,8 +174,11 @@ inline void test_processes() {
 }
 
 inline void test_failures() {
-  const World world = tutti::init<tutti::Nccl>(support::share_gpus_if_few({.timeout = 60s}));
-  for (const std::size_t count : {9U, 100U}) test_checked_mismatch(world, count);
+  World world = tutti::init<tutti::Nccl>(support::share_gpus_if_few({.timeout = 60s}));
+  for (const std::size_t count : {9U, 100U}) {
+    test_mismatch(world, count);
+    world = world.shrink();
+  }
   test_missing_rank(world);
 }
 

@@ -80,10 +80,8 @@ ncclResult_t Group::end() {
 
 ncclResult_t Group::poll(Communicator& comm) {
   // NCCL frees a finished group in this call, without a lock.
-  const std::thread::id self = std::this_thread::get_id();
-  const bool polled_by_another =
-      comm.in_progress && std::exchange(comm.in_progress->poller_, self).value_or(self) != self;
-  if (!comm.blocking && (polled_by_another || comm.called_by_another_thread())) {
+  const bool interleaved = comm.in_progress && !comm.in_progress->take_over_polling();
+  if (!comm.blocking && (interleaved || comm.called_by_another_thread())) {
     violation("another thread is in a call on this non-blocking communicator");
   }
   if (const std::shared_ptr<Group> group = comm.in_progress; group && comm.error == ncclSuccess) {
@@ -91,6 +89,12 @@ ncclResult_t Group::poll(Communicator& comm) {
     group->settle();
   }
   return comm.error;
+}
+
+bool Group::take_over_polling() {
+  const std::thread::id self = std::this_thread::get_id();
+  if (std::ranges::count(pollers_, self) == 0) pollers_.push_back(self);
+  return pollers_.back() == self;
 }
 
 void Group::finish(Communicator& comm) {

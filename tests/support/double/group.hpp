@@ -68,6 +68,8 @@ class Group : public std::enable_shared_from_this<Group> {
   Member* find(const CommunicatorPtr& comm);
   ncclResult_t close();
   bool defers() const;
+  /// One thread may leave the polling to another. False if this one has done so, and polls again.
+  bool take_over_polling();
   void order_members();
   void start_jobs();
   TaskPtr start_job(const std::shared_ptr<Attempt>& attempt, std::vector<TaskPtr> before);
@@ -82,7 +84,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::vector<std::function<void()>> end_actions_;
   TaskPtr jobs_done_;
   std::uint64_t polls_left_ = 0;
-  std::optional<std::thread::id> poller_;
+  std::vector<std::thread::id> pollers_;
   std::list<CallScope> scopes_;  // Until the outermost end returns.
   std::atomic<bool> job_failed_ = false;
   std::exception_ptr job_failure_;  // The first.

@@ -122,12 +122,13 @@ TEST_CASE("double: a failed split leaves a child, which is aborted after its par
   CHECK(violates(abort_both(false), "before its parent"));
 }
 
-TEST_CASE("double: only one thread may poll a non-blocking communicator's call", "[double]") {
+TEST_CASE("double: two threads may not poll a non-blocking communicator's call by turns", "[double]") {
   const auto poll_twice = [](const Rank& self) {
     ncclComm_t comm = start_non_blocking(self, 2);
     ncclResult_t state = ncclSuccess;
     ok(ncclCommGetAsyncError(comm, &state));
-    std::thread{[&] { ncclCommGetAsyncError(comm, &state); }}.join();
+    std::thread{[&] { ok(ncclCommGetAsyncError(comm, &state)); }}.join();
+    ncclCommGetAsyncError(comm, &state);
   };
   CHECK(violates(run(1, poll_twice), "non-blocking"));
 }
