@@ -40,4 +40,13 @@ if has_cuda
     dependencies: [tutti_dep, double_dep],
   )
   test('nccl-call-allocates-nothing', tutti_run, args: ['-n', '2', overhead_bench], timeout: 120)
+
+  scale = executable(
+    'scale',
+    '../backend/nccl/scale.cpp',
+    link_args: '-Wl,--wrap=send,--wrap=connect',
+    dependencies: [tutti_dep, double_dep],
+    kwargs: on_request,
+  )
+  test('nccl-scale', scale, suite: 'world', is_parallel: false, timeout: 600)
 endif

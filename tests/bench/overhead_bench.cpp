@@ -42,10 +42,23 @@ int main() {
     });
   }
   const std::size_t made = allocations - before;
+
+  // No kernel runs, so this is the comparison with the other rank, and the double's queries of two streams.
+  constexpr int waits = 10'000;
+  std::vector<double> waiting(ours.size());
+  for (double& seconds : waiting) {
+    seconds = bench::seconds_for([&] {
+      for (int i = 0; i < waits; ++i) {
+        tutti::all_reduce(world, values);
+        world.synchronize();
+      }
+    });
+  }
   if (world.rank() == 0) {
     std::printf(
         "On Nccl, tutti adds %.1f ns of host time to a call, and made %zu allocations in %zu calls.\n",
         (bench::median(ours) - bench::median(theirs)) / calls * 1e9, made, ours.size() * calls);
+    std::printf("A call and its synchronize() take %.2f us.\n", bench::median(waiting) / waits * 1e6);
   }
   return made == 0 ? 0 : 1;
 }

@@ -9,6 +9,7 @@
 #include <tutti/core/buffer.hpp>
 #include <tutti/core/copy.hpp>
 #include <tutti/core/op.hpp>
+#include <tutti/core/stream_id.hpp>
 #include <tutti/core/team.hpp>
 #include <tutti/launch/options.hpp>
 
@@ -43,6 +44,7 @@ concept Engine =
       { engine.shrink(site) } -> std::same_as<std::unique_ptr<E>>;
       { engine.team() } -> std::same_as<const Team&>;
       { engine.device() } -> std::same_as<int>;
+      { engine.stream_id(stream) } -> std::same_as<StreamId>;
 
       { E::template kernel<DType::float32>() } -> std::same_as<Kernel>;
       { E::template scaled_kernel<DType::float32>() } -> std::same_as<ScaledKernel>;

@@ -18,6 +18,7 @@
 #include <tutti/backend/nccl/settings.hpp>
 #include <tutti/backend/nccl/staging.hpp>
 #include <tutti/backend/nccl/stream_events.hpp>
+#include <tutti/backend/nccl/stream_id.hpp>
 #include <tutti/backend/nccl/survivors.hpp>
 #include <tutti/launch/trace.hpp>
 
@@ -52,6 +53,7 @@ class Engine {
   [[nodiscard]] const Team& team() const { return transport_->team; }
   [[nodiscard]] int device() const { return transport_->device(); }
   [[nodiscard]] ncclComm_t native_handle() const { return transport_->handle->expose(); }
+  [[nodiscard]] StreamId stream_id(cudaStream_t stream) const { return identify_stream(stream, device()); }
   [[nodiscard]] const ControlChannel& channel() const { return transport_->channel; }
 
   /// On a thread that has chosen none, the one that all of the process's communicators use.

@@ -36,15 +36,7 @@ class Health {
   /// kernels or exit as soon as it knows.
   [[gnu::cold]] void fail(const Failure& failure) {
     const std::lock_guard lock{telling_};
-    if (claim(failure) && channel_) {
-      // CUDA or NCCL refusing this rank is, to the others, a peer that cannot go on.
-      const bool local = failure.fault == Fault::backend || failure.fault == Fault::argument;
-      channel_.call_others(
-          Topic::failure,
-          text({bytes_of(local ? Fault::peer : failure.fault),
-                local ? team_.who(team_.rank) + " of " + team_.label() + " cannot go on: " : "",
-                failure.message}));
-    }
+    if (claim(failure) && channel_) channel_.call_others(Topic::failure, for_peers());
     failed_.store(true, std::memory_order_release);
   }
 
@@ -54,7 +46,18 @@ class Health {
     failed_.store(true, std::memory_order_release);
   }
 
+  /// For a rank that leaves after a failure. One that has yet to hear of that would take it for dead.
+  void pass_on_to(int rank) const { channel_.call_once(rank, Topic::failure, for_peers()); }
+
  private:
+  /// CUDA or NCCL refusing this rank is, to the others, a peer that cannot go on.
+  [[nodiscard]] std::string for_peers() const {
+    if (failure_.fault != Fault::backend && failure_.fault != Fault::argument)
+      return text({bytes_of(failure_.fault), failure_.message});
+    return text({bytes_of(Fault::peer), team_.who(team_.rank), " of ", team_.label(),
+                 " cannot go on: ", failure_.message});
+  }
+
   /// True if `failure` is the first.
   bool claim(const Failure& failure) {
     const std::lock_guard lock{mutex_};

@@ -92,6 +92,7 @@ class Transport {
     watchdog_.stop();
     if (health.has_failed()) {
       fail_device();
+      if (peer_watch_) health.pass_on_to(last_calls.predecessor_of(team.rank));
     } else if (peer_watch_) {
       peer_watch_->announce_leave();
     }
