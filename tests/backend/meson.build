@@ -1,6 +1,5 @@
 unit_sources += files('host/host_test.cpp', 'peer/kernel_test.cpp')
 optimised_sources += files('cpu/kernels_test.cpp')
-<<<<<<< Updated upstream
 gpu_sources += files(
   'nccl/captures_test.cpp',
   'nccl/disagreements_test.cpp',
@@ -16,6 +15,7 @@ gpu_sources += files(
   'nccl/variables_test.cpp',
 )
 double_sources += files(
+  'nccl/agreement_test.cpp',
   'nccl/contexts_test.cpp',
   'nccl/costs_test.cpp',
   'nccl/deadlocks_test.cpp',
@@ -23,10 +23,6 @@ double_sources += files(
   'nccl/registration_test.cpp',
   'peer/fast_path_test.cpp',
 )
-=======
-gpu_sources += files('nccl/graphs_test.cpp')
-double_sources += files('nccl/agreement_test.cpp', 'nccl/costs_test.cpp', 'nccl/registration_test.cpp', 'peer/fast_path_test.cpp')
->>>>>>> Stashed changes
 
 # For the kit: only `./run gpu` runs it.
 if has_cuda and nvcc.found() and get_option('tests') == 'all'
