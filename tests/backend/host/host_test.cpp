@@ -42,8 +42,9 @@ TEST_CASE("two ranks sum 16-bit floats alike on both sides of their own threshol
   });
 }
 
-TEST_CASE("ranks may group their calls differently, and need not all use symmetric memory") {
-  on_world(3, [](Comm& world) {
+TEST_CASE(
+    "without the check, ranks may group their calls differently, and need not all use symmetric memory") {
+  const auto body = [](Comm& world) {
     std::vector<std::vector<int>> values(6, std::vector(100, 1));
     for (std::size_t first = 0; first < values.size(); first += 1 + rank_of(world)) {
       tutti::Group group{world};
@@ -61,7 +62,8 @@ TEST_CASE("ranks may group their calls differently, and need not all use symmetr
       tutti::all_reduce(world, own);
       CHECK(std::ranges::count(own, 3) == 50'000);
     }
-  });
+  };
+  on_world(3, body, {.check = false});
 }
 
 TEST_CASE("broadcasts of changing roots and sizes go round the belt between other calls") {
@@ -102,8 +104,8 @@ TEST_CASE("the courier follows the cheaper way when the cores move, and is not p
   CHECK(count_streamed(200, 3, 6) < 10);
 }
 
-TEST_CASE("a send in a group moves while the group's collectives wait") {
-  on_world(2, [](Comm& world) {
+TEST_CASE("without the check, a send in a group moves while the group's collectives wait") {
+  const auto body = [](Comm& world) {
     std::vector<int> message(1'000'000, world.rank());
     std::vector<int> value{1};
     if (world.rank() == 0) {
@@ -115,7 +117,8 @@ TEST_CASE("a send in a group moves while the group's collectives wait") {
       tutti::all_reduce(world, value);
     }
     CHECK((message.back() == 0 && value[0] == 2));
-  });
+  };
+  on_world(2, body, {.check = false});
 }
 
 TEST_CASE("a buffer of more than 2^31 elements is reduced, in shared memory of a fixed size") {

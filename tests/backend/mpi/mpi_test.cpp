@@ -286,6 +286,21 @@ TEST_CASE("below MPI_THREAD_MULTIPLE, only the threads that MPI admits call it",
   });
 }
 
+TEST_CASE("below MPI_THREAD_MULTIPLE, the check does not make an asynchronous send wait", "[mpi]") {
+  tutti::on_ranks(2, [] {
+    start_own_mpi(MPI_THREAD_FUNNELED);
+    const Comm world = start(patient(true));
+    const Comm other = world.split(0);
+    const int peer = 1 - world.rank();
+    const std::vector sent{world.rank()};
+    std::vector received{-1};
+    const tutti::Work sending = tutti::send((world.rank() == 0 ? world : other).async(), sent, peer);
+    tutti::recv(world.rank() == 0 ? other : world, received, peer);
+    CHECK(received == std::vector{peer});
+    check_throws<tutti::MismatchError>([&] { tutti::send(world, sent, peer); }, {"wait for each other"});
+  });
+}
+
 TEST_CASE("an error of MPI's is a BackendError, and reaches the peers", "[mpi]") {
   const Gate met;
   const auto body = [&](Comm& world) {
