@@ -50,6 +50,13 @@ inline void connect(const Comm& comm) {
   tutti::barrier(comm);
 }
 
+/// What a raw NCCL call on `comm` that returned `result` comes to, be the communicator blocking or not.
+inline ncclResult_t completed(const Comm& comm, ncclResult_t result) {
+  while (result == ncclInProgress)
+    REQUIRE(ncclCommGetAsyncError(comm.native_handle(), &result) == ncclSuccess);
+  return result;
+}
+
 /// Fails the test unless `comm` fails soon with an `Expected` whose message holds `parts`.
 template <std::derived_from<tutti::Error> Expected>
 void check_fails_soon(const Comm& comm, std::initializer_list<std::string_view> parts = {},

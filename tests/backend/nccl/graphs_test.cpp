@@ -62,8 +62,8 @@ TEST_CASE("an ncclComm_t can be read back and borrowed") {
       tutti::all_reduce(borrowed, values);
       CHECK(tutti::all_reduce_value(borrowed.split(world.rank() / 2), 1) == (world.rank() < 2 ? 2 : 1));
     }
-    REQUIRE(ncclAllReduce(values.data(), values.data(), 5, ncclInt32, ncclSum, world.native_handle(),
-                          cudaStreamLegacy) == ncclSuccess);
+    REQUIRE(completed(world, ncclAllReduce(values.data(), values.data(), 5, ncclInt32, ncclSum,
+                                           world.native_handle(), cudaStreamLegacy)) == ncclSuccess);
     CHECK(download(world, values) == std::vector(5, 9));
     check_throws<tutti::ArgumentError>([] { static_cast<void>(tutti::borrow(nullptr)); }, {"null"});
   });

@@ -10,10 +10,7 @@ void in_raw_group(const Comm& comm, const std::function<void()>& calls) {
   for (int level = 0; level < 2; ++level) REQUIRE(ncclGroupStart() == ncclSuccess);
   calls();
   REQUIRE(ncclGroupEnd() == ncclSuccess);
-  ncclResult_t result = ncclGroupEnd();
-  while (result == ncclInProgress)
-    REQUIRE(ncclCommGetAsyncError(comm.native_handle(), &result) == ncclSuccess);
-  REQUIRE(result == ncclSuccess);
+  REQUIRE(completed(comm, ncclGroupEnd()) == ncclSuccess);
 }
 
 }  // namespace

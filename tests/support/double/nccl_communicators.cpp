@@ -133,6 +133,7 @@ ncclResult_t ncclCommRevoke(ncclComm_t handle, int flags) {
     require_argument(flags == NCCL_REVOKE_DEFAULT, "invalid flags");
     require_argument(!comm->revoked && !comm->aborting && !comm->finalized,
                      "the communicator is already ending");
+    if (comm->in_progress) violation("NCCL frees the call in progress here, and goes on using it");
     comm->revoked = true;
     interrupt(*comm);
     Group::start().at_end([comm] {

@@ -133,6 +133,14 @@ TEST_CASE("double: two threads may not poll a non-blocking communicator's call b
   CHECK(violates(run(1, poll_twice), "non-blocking"));
 }
 
+TEST_CASE("double: a non-blocking call in progress may be aborted, but not revoked", "[double]") {
+  passes(1, [](const Rank& self) { ok(ncclCommAbort(start_non_blocking(self, 2))); });
+  const auto revoke = [](const Rank& self) {
+    ncclCommRevoke(start_non_blocking(self, 2), NCCL_REVOKE_DEFAULT);
+  };
+  CHECK(violates(run(1, revoke), "in progress"));
+}
+
 TEST_CASE("double: a window's registration reports success early, and a live window leaks", "[double]") {
   passes(1, [](const Rank& self) {
     ncclComm_t comm = start_non_blocking(self, 1);
