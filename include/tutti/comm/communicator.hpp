@@ -124,13 +124,14 @@ class Communicator {
     return new_group(std::span<const int>{members}, options, site);
   }
 
-  /// Blocks the host until all of its calls have finished, on any stream.
+  /// Blocks the host until all of its calls have finished, on any stream, and are known to match on all
+  /// ranks.
   void synchronize(Site site = Site::current()) const {
     const typename detail::State<B>::Turn turn{state(site), "synchronize", site};
     state_->engine().synchronize(site);
   }
 
-  /// Throws if the communicator has failed. It does not block.
+  /// Throws if the communicator has failed, or the calls made so far disagree. It waits for no call.
   void check(Site site = Site::current()) const {
     state(site).engine().look_for_failure();
     state_->engine().check("check", site);

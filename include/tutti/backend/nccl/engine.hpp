@@ -105,15 +105,20 @@ class Engine {
     note_enqueued(op, stream);
   }
 
-  /// Logs and traces `op` as `run` does, but leaves it to `launch` to enqueue it.
+  /// Logs and traces `op` as `run` does, but leaves it to `launch` to enqueue it, and then to call
+  /// `note_own_work`.
   template <std::invocable Launcher>
   void run_by(const Op& op, cudaStream_t stream, Launcher launch) {
     const Trace::Span span{trace_.get(), op, team().size};
     const Range range{names_.of(op.kind)};
     log_alone(op, stream);
     launch();
-    const DeviceScope scope{device()};
-    note_own_work(stream);
+  }
+
+  /// Lets `synchronize` wait for what tutti itself has put on `stream`. The device is the current one.
+  void note_own_work(cudaStream_t stream) {
+    if (stream != cudaStreamLegacy && (stream != side_stream_.get() || is_capturing(stream)))
+      own_work_.record(stream);
   }
 
   static void run_all(Calls calls);
@@ -198,12 +203,6 @@ class Engine {
   void compare_before_launch(const Op& op) {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     transport_->compare_now(*transport_, name_of(op), op.site);
-  }
-
-  /// Lets `synchronize` wait for what tutti itself has put on `stream`. The device is the current one.
-  void note_own_work(cudaStream_t stream) {
-    if (stream != cudaStreamLegacy && (stream != side_stream_.get() || is_capturing(stream)))
-      own_work_.record(stream);
   }
 
   void expect_no_raw_group(std::string_view what, const Site& site) const {

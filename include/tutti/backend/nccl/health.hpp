@@ -29,8 +29,11 @@ class Health {
 
   void check(std::string_view what, const Site& site) const {
     if (has_failed()) [[unlikely]]
-      team_.raise(failure_.fault, what, site, {failure_.message});
+      raise(what, site);
   }
+
+  /// Whether `check` has thrown.
+  [[nodiscard]] bool was_thrown() const { return was_thrown_; }
 
   /// Fails on all ranks, unless it already has. The others are told first, since this rank may abort its
   /// kernels or exit as soon as it knows.
@@ -50,6 +53,11 @@ class Health {
   void pass_on_to(int rank) const { channel_.call_once(rank, Topic::failure, for_peers()); }
 
  private:
+  [[noreturn, gnu::noinline]] void raise(std::string_view what, const Site& site) const {
+    was_thrown_ = true;
+    team_.raise(failure_.fault, what, site, {failure_.message});
+  }
+
   /// CUDA or NCCL refusing this rank is, to the others, a peer that cannot go on.
   [[nodiscard]] std::string for_peers() const {
     if (failure_.fault != Fault::backend && failure_.fault != Fault::argument)
@@ -74,6 +82,7 @@ class Health {
   Failure failure_;  // written once, before the flag
   Clock::time_point failed_at_{};
   std::atomic<bool> failed_{false};
+  mutable std::atomic<bool> was_thrown_{false};
 };
 
 }  // namespace tutti::detail::nccl

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include <tutti/backend/nccl/dtype.hpp>
@@ -22,7 +23,11 @@ namespace tutti::detail::nccl {
 [[gnu::cold]] inline void expect_matching_library() {
   int version = 0;
   ncclGetVersion(&version);
-  if (version / 100 < NCCL_VERSION_CODE / 100) {
+  // Of the patch releases, only 2.28.7 added a call that tutti uses.
+  constexpr int with_revoke = NCCL_VERSION(2, 28, 7);
+  constexpr int least =
+      std::max(NCCL_VERSION_CODE / 100 * 100, NCCL_VERSION_CODE >= with_revoke ? with_revoke : 0);
+  if (version < least) {
     raise(Fault::backend,
           {"this program was compiled with NCCL ", version_text(NCCL_VERSION_CODE), ", but has loaded ",
            version_text(version),

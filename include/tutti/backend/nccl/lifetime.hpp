@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdio>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -126,6 +127,8 @@ inline void Engine::leave() noexcept {
   if (trace_) trace_->flush();
   if (auto* const calls = Launch::deferred())
     std::erase_if(*calls, [this](const auto& call) { return call.engine == this; });
+  const Health& health = transport_->health;
+  const bool user_knows = health.was_thrown() || std::uncaught_exceptions() > exceptions_;
   try {
     const DeviceScope scope{device()};
     const RelaxedCapture relaxed;
@@ -145,6 +148,9 @@ inline void Engine::leave() noexcept {
   } catch (const std::exception& error) {  // it has failed, or CUDA has unloaded
     if (!transport_->has_confirmed(UINT64_MAX)) fail({Fault::backend, error.what()});
   }
+  // No call is left to throw it.
+  if (!user_knows && health.has_failed() && health.failure().fault == Fault::mismatch)
+    std::fprintf(stderr, "tutti::MismatchError: %s\n", health.failure().message.c_str());
   transport_->leave();
   // After `exit` no destructor may follow, while stuck kernels hold up freeing and the network may hold data.
   if (!transport_->has_left_healthy() || uses_network()) end_handle();

@@ -79,8 +79,8 @@ class Transport {
       const std::lock_guard lock{registry().mutex};
       for (const auto& known : registry().all) found.push_back(known.lock());
     }
-    std::erase_if(found, [&](const auto& other) {
-      return !other || other->process_ != ::getpid() || (device && other->device() != *device);
+    std::erase_if(found, [&, process = ::getpid()](const auto& other) {
+      return !other || other->process_ != process || (device && other->device() != *device);
     });
     return found;
   }
@@ -185,6 +185,20 @@ class Transport {
       inherit_failure_of(*other);
     }
     health.check(what, site);
+  }
+
+  /// The same for a caller that waits for no rank: it does not throw, and gives up on a comparison that takes
+  /// longer than a request may.
+  void compare_device_briefly() {
+    const Deadline deadline{ControlPlane::request_timeout};
+    for (const auto& other : health.has_failed() ? List{} : all(device())) {
+      if (other->health.has_failed() || other->has_confirmed(UINT64_MAX)) continue;
+      const Agreement::Snapshot snapshot = other->agreement->begin_snapshot();
+      for (Naps naps;
+           !other->agreement->is_consistent(snapshot) && !other->health.has_failed() && !deadline.passed();)
+        naps.take();
+    }
+    inherit_failures();
   }
 
   void inherit_failures() {

@@ -130,7 +130,7 @@ inline void Engine::run_on_host(const Op& op) {
 
 inline void Engine::look_for_failure() {
   if (!transport_->handle->can_poll_in_background() && !has_left_) transport_->poll_nccl();
-  transport_->inherit_failures();
+  transport_->compare_device_briefly();
 }
 
 }  // namespace tutti::detail::nccl

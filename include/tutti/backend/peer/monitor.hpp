@@ -22,9 +22,8 @@ inline std::optional<Failure> failure_in(Notices& notices, const Team& team) {
     return ranks;
   };
   if (const auto ranks = ranks_with(Trouble::disagrees); !ranks.empty()) {
-    return Failure{Fault::mismatch,
-                   text({team.who(ranks), " and ", team.who(team.rank), " of ", team.label(),
-                         " disagree about a call on the FastPath; TUTTI_CHECK=1 shows how"})};
+    return Failure{Fault::mismatch, text({team.who(ranks), " and ", team.who(team.rank), " of ", team.label(),
+                                          " disagree about a call on the FastPath"})};
   }
   if (const auto ranks = ranks_with(Trouble::absent); !ranks.empty()) {
     return Failure{Fault::timeout, text({team.who(ranks), " of ", team.label(), " did not arrive within ",
@@ -47,7 +46,10 @@ class Monitor {
     thread_.start([this, &notices, &engine] {
       try {
         while (thread_.sleep(Milliseconds{20})) {
-          if (const auto failure = failure_in(notices, engine.team())) engine.fail(*failure);
+          if (const auto failure = failure_in(notices, engine.team())) {
+            engine.look_for_failure();  // the ranks' logs tell more, unless a graph made the calls
+            engine.fail(*failure);
+          }
           engine.check("FastPath", Site{});
         }
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the user's next call throws it

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <optional>
 
 #include <tutti/backend/nccl/cuda.hpp>
@@ -14,7 +15,9 @@ class Queue {
   /// Its device is the current one, here and in `launch`.
   Queue(const void* kernel, unsigned threads) : kernel_{kernel}, threads_{threads} {}
 
-  void launch(Job& job, cudaStream_t stream) {
+  /// What `after_kernel` enqueues is a part of the launch.
+  template <std::invocable AfterKernel>
+  void launch(Job& job, cudaStream_t stream, AfterKernel after_kernel) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     unsigned long long capture = 0;
     nccl::expect(cudaStreamGetCaptureInfo(stream, &status, &capture),
@@ -28,6 +31,7 @@ class Queue {
     void* arguments[] = {&job};
     nccl::expect(cudaLaunchKernel(kernel_, dim3{job.plan.blocks}, dim3{threads_}, arguments, 0, stream),
                  "launch the fast path's kernel");
+    after_kernel();
     // Now, because the stream may be gone by the next call.
     nccl::expect(cudaEventRecord(last, stream), "record an event");
     if (!captured) return;

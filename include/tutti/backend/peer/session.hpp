@@ -161,7 +161,7 @@ class Session {
   void launch(Job& job, cudaStream_t stream, const Op& op) {
     const nccl::DeviceScope scope{comm_->engine().device()};
     try {
-      queue_->launch(job, stream);
+      queue_->launch(job, stream, [&] { comm_->engine().note_own_work(stream); });
     } catch (const BackendError& error) {
       const std::string_view message = error.what();
       comm_->engine().fail({Fault::backend, std::string{message.substr(message.find(' ') + 1)}});
