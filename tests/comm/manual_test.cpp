@@ -29,7 +29,8 @@ TEST_CASE("the manual's collectives do what it says") {
     CHECK(download(world, received) == std::vector(8, 2.0F));
 
     const int batch = 2, vocab = 50;
-    auto scratch = tutti::MemoryBuffer<Backend>::instance().get<float>("logits", {batch, vocab});
+    auto scratch =
+        tutti::MemoryBuffer<Backend>::instance().get<float>(world.on(stream), "logits", {batch, vocab});
     CHECK(scratch.size() == 100);
   });
 }

@@ -71,6 +71,98 @@ TEST_CASE("the pool does not hand out a block that a call still uses") {
   });
 }
 
+TEST_CASE("a target's pooled memory is its rank's, on all of its communicators") {
+  on_world(2, [](Comm& world) {
+    Pool& pool = Pool::instance();
+    const Comm reversed = world.split(0, -world.rank());
+    const auto first = pool.get<int>(world, "logits", {4, 100});
+    CHECK(first.shape() == tutti::Shape{4, 100});
+    CHECK(pool.get<int>(world.on(Backend::default_stream()), "logits", 3).data() == first.data());
+    CHECK(pool.get<int>(reversed, "logits", 400).data() == first.data());
+    CHECK(pool.get<int>(world, "other", 3).data() != first.data());
+    CHECK(pool.get(world, "nothing", 0).empty());
+    CHECK(pool.entries().at(0).device == world.device());
+    CHECK(!pool.entries().at(0).symmetric);
+
+    tutti::copy(world, std::vector(400, 1), first);
+    const tutti::Work work = tutti::all_reduce(world.async(), first);
+    CHECK(pool.get<int>(world, "logits", 400).data() != first.data());
+    work.synchronize();
+    CHECK(download(world, first) == std::vector(400, 2));
+    static_cast<void>(pool.get<int>(world, "logits", 1000));
+    CHECK(pool.bytes() == 4000 + 12);
+    pool.release("logits");
+    CHECK(pool.bytes() == 12);
+  });
+}
+
+TEST_CASE("one name on two streams has two blocks") {
+  on_world(2, [](Comm& world) {
+    const Comm comms[] = {world.split(0), world.split(0)};
+    const Stream streams[2];
+    const Array<int> inputs[] = {upload(world, std::vector(1000, 1)), upload(world, std::vector(1000, 50))};
+    tutti::Scratch<int, Backend::memory> sums[2];
+    const auto reduce = [&](std::size_t lane) {
+      const auto target = comms[lane].on(streams[lane].get());
+      sums[lane] = Pool::instance().get<int>(target, "sums", 1000);
+      tutti::all_reduce(target, inputs[lane], sums[lane]);
+    };
+    reduce(0);
+    on_host ? std::thread{reduce, 1}.join() : reduce(1);  // the host's stream is the calling thread
+    for (const Comm& comm : comms) comm.synchronize();
+    CHECK(download(world, sums[0]) == std::vector(1000, 2));
+    CHECK(download(world, sums[1]) == std::vector(1000, 100));
+  });
+}
+
+#ifdef SUITE_ON_NCCL
+TEST_CASE("each thread's cudaStreamPerThread has its own pooled memory, and the legacy stream has one") {
+  on_world(1, [](Comm& world) {
+    for (const cudaStream_t stream : {cudaStreamPerThread, cudaStreamLegacy}) {
+      const auto address = [&] { return Pool::instance().get<int>(world.on(stream), "sums", 8).data(); };
+      const int* own = address();
+      const int* other = nullptr;
+      std::thread{[&] { other = address(); }}.join();
+      CHECK(address() == own);
+      CHECK((other == own) == (stream == cudaStreamLegacy));
+    }
+  });
+}
+
+TEST_CASE("graphs that are captured on one stream have their own pooled memory") {
+  on_world(1, [](Comm& world) {
+    Pool& pool = Pool::instance();
+    const Stream captured;
+    const auto target = world.on(captured.get());
+    const Array<int> inputs[] = {upload(world, std::vector(8, 1)), upload(world, std::vector(8, 2))};
+    const auto eager = pool.get<int>(target, "sums", 8);
+    tutti::copy(world, std::vector(8, -1), eager);
+    std::span<int> written[2];
+    cudaGraphExec_t replays[2]{};
+    for (std::size_t index = 0; index < 2; ++index) {
+      cudaGraph_t graph = nullptr;
+      REQUIRE(cudaStreamBeginCapture(captured.get(), cudaStreamCaptureModeGlobal) == cudaSuccess);
+      written[index] = {pool.get<int>(target, "sums", 8).data(), 8};
+      CHECK(pool.get<int>(target, "sums", 4).data() == written[index].data());
+      tutti::copy(target, inputs[index], written[index]);
+      static_cast<void>(pool.get<int>(target, "sums", 100));  // the graph still needs the smaller block
+      REQUIRE(cudaStreamEndCapture(captured.get(), &graph) == cudaSuccess);
+      REQUIRE(cudaGraphInstantiateWithFlags(&replays[index], graph, 0) == cudaSuccess);
+      REQUIRE(cudaGraphDestroy(graph) == cudaSuccess);
+    }
+    const Stream streams[2];
+    for (std::size_t index = 0; index < 2; ++index)
+      REQUIRE(cudaGraphLaunch(replays[index], streams[index].get()) == cudaSuccess);
+    for (const Stream& stream : streams) stream.synchronize();
+    CHECK(download(world, written[0]) == std::vector(8, 1));
+    CHECK(download(world, written[1]) == std::vector(8, 2));
+    CHECK(download(world, eager) == std::vector(8, -1));
+    CHECK(pool.bytes() == 32 + 2 * (32 + 400));
+    for (const cudaGraphExec_t replay : replays) REQUIRE(cudaGraphExecDestroy(replay) == cudaSuccess);
+  });
+}
+#endif
+
 TEST_CASE("the pool is safe across threads") {
   on_world(1, [](Comm& /*world*/) {
     std::vector<std::thread> threads;
