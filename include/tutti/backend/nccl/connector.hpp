@@ -145,7 +145,8 @@ class Connector {
       const auto own = wanted_.find(peer);
       if (own != wanted_.end() && peer < team_.rank) continue;
       // The lock comes first, since the thread that has it may be waiting for this very peer.
-      if (!(handle_lock_ = handle_.try_lock())) return;
+      handle_lock_ = handle_.try_lock();
+      if (!handle_lock_) return;
       const bool direct = own != wanted_.end() && own->second.alone && request.alone &&
                           own->second.directions == mirrored(request.directions);
       partner_ = Partner{peer, direct, false};
@@ -170,7 +171,8 @@ class Connector {
     const int peer = partner_->rank;
     if (!partner_->has_agreed) return ncclInProgress;
     if (!partner_->direct) {
-      if (!handshake_ && (handle_lock_ || (handle_lock_ = handle_.try_lock()))) {
+      if (!handshake_ && !handle_lock_) handle_lock_ = handle_.try_lock();
+      if (!handshake_ && handle_lock_) {
         if (handle_.get() == nullptr) return ncclInvalidUsage;
         handshake_ = handle_.detach(std::move(handle_lock_),
                                     [&handle = handle_, peer, scratch = scratch_](ncclComm_t comm) {

@@ -31,7 +31,9 @@ extern "C" {
 [[gnu::used, gnu::visibility("hidden")]] inline ncclResult_t ncclGroupEnd() {
   auto& group = tutti::detail::nccl::raw_group;
   const ncclResult_t result = pncclGroupEnd();
-  if (group.depth == 0 || --group.depth != 0 || group.at_end == nullptr) return result;
+  if (group.depth == 0) return result;
+  --group.depth;
+  if (group.depth != 0 || group.at_end == nullptr) return result;
   return std::exchange(group.at_end, nullptr)(result);
 }
 }

@@ -6,6 +6,7 @@
 #include <list>
 #include <mutex>
 #include <span>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -132,7 +133,10 @@ class Registrations {
     for (const Entry& entry : entries_) {
       if (!entry.released) sorted_.push_back({entry.region, entry.number});
     }
-    std::ranges::stable_sort(sorted_, {}, [](const Entry& entry) { return entry.region.first(); });
+    // Of entries that begin together the longest comes first, and of equal ones a window.
+    std::ranges::sort(sorted_, {}, [](const Entry& entry) {
+      return std::tuple{entry.region.first(), ~entry.region.last(), entry.number};
+    });
     const auto within = [](const Entry& outer, const Entry& inner) {
       return inner.region.last() <= outer.region.last();
     };

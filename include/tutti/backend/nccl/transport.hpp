@@ -22,8 +22,8 @@ namespace tutti::detail::nccl {
 /// A communicator's launches, numbered from 1. The thread in a call writes them, and any reads them.
 struct Launches {
   std::atomic<std::uint64_t> made{0};
-  std::atomic<std::uint64_t> last_on_default_stream{
-      0};                                  ///< that has reached NCCL, and so ends after all before it
+  /// The last there that has reached NCCL, and so ends after all before it.
+  std::atomic<std::uint64_t> last_on_default_stream{0};
   std::atomic<std::uint64_t> verified{0};  ///< up to here they are known to have finished, and are confirmed
   /// It is never cleared, because a graph that was captured there can be replayed at any time.
   std::atomic<bool> any_on_users_stream{false};
@@ -137,7 +137,7 @@ class Transport {
 
   /// Blocks the host until `ready`, or until the communicator fails.
   template <std::predicate Ready>
-  void await(std::string_view what, const Site& site, Ready ready) {
+  void await(std::string_view what, const Site& site, const Ready& ready) {
     const Clock::time_point start = Clock::now();
     Naps naps{Milliseconds{1}};
     for (bool done = ready(), connecting = false; !done || connecting; done = done || ready()) {
