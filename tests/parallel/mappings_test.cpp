@@ -1,9 +1,6 @@
 // Every mapping's forward and backward against a plain loop.
-#include <cstdio>
 #include <cstdlib>
 #include <string>
-
-#include <unistd.h>
 
 #include "support/suite.hpp"
 
@@ -64,20 +61,6 @@ void check_mapping(const Comm& comm, tutti::Mapping<forward, backward> mapping) 
     check_result(comm, mapping.along(dim).forward(comm.async(), in).get(), forward, dim);
     check_result(comm, mapping.along(dim).backward(comm.async(), in).get(), backward, dim);
   }
-}
-
-std::string stderr_of(const std::function<void()>& action) {
-  std::FILE* file = std::tmpfile();
-  const int saved = ::dup(STDERR_FILENO);
-  ::dup2(::fileno(file), STDERR_FILENO);
-  action();
-  ::dup2(saved, STDERR_FILENO);
-  ::close(saved);
-  std::string text(4096, '\0');
-  REQUIRE(std::fseek(file, 0, SEEK_SET) == 0);
-  text.resize(std::fread(text.data(), 1, text.size(), file));
-  std::fclose(file);
-  return text;
 }
 
 template <Step forward, Step backward>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <cstdio>
 #include <exception>
 #include <functional>
 #include <initializer_list>
@@ -8,6 +9,7 @@
 #include <string_view>
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <tutti/catch2.hpp>
 
@@ -52,5 +54,20 @@ class Shared {
  private:
   void* memory_ = mmap(nullptr, sizeof(T), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 };
+
+/// What `action` writes to stderr, up to 4 KiB.
+inline std::string stderr_of(const std::function<void()>& action) {
+  std::FILE* file = std::tmpfile();
+  const int saved = ::dup(STDERR_FILENO);
+  ::dup2(::fileno(file), STDERR_FILENO);
+  action();
+  ::dup2(saved, STDERR_FILENO);
+  ::close(saved);
+  std::string text(4096, '\0');
+  REQUIRE(std::fseek(file, 0, SEEK_SET) == 0);
+  text.resize(std::fread(text.data(), 1, text.size(), file));
+  std::fclose(file);
+  return text;
+}
 
 }  // namespace support

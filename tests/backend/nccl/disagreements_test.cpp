@@ -144,3 +144,20 @@ TEST_CASE("a borrowed communicator's calls are compared too", "[faults]") {
     refused.meet(2);
   });
 }
+
+TEST_CASE("a mismatch that no call is left to throw is printed by the destructor", "[faults]") {
+  on_network(Network::shared_memory, 2, [](Comm& world) {
+    auto values = upload(world, Ints(8, 1));
+    const auto mismatch_and_leave = [&] {
+      const Comm last = std::move(world);
+      connect(last);
+      try {
+        tutti::all_reduce(last, values, last.rank() == 1 ? tutti::max : tutti::sum);
+      } catch (const MismatchError& error) {  // a non-blocking launch waits, and may learn of it then
+        std::fprintf(stderr, "tutti::MismatchError: %s\n", error.what());
+      }
+    };
+    check_mentions(stderr_of(mismatch_and_leave),
+                   {"tutti::MismatchError", "rank 0: all_reduce sum", "rank 1: all_reduce max"});
+  });
+}

@@ -41,6 +41,8 @@ class Rank {
   [[nodiscard]] peer::Lanes& lanes() const { return *static_cast<peer::Lanes*>(memory_.get()); }
   [[nodiscard]] const tutti::detail::Team& team() const { return team_; }
 
+  static void look_for_failure() {}  // it has no log of calls to compare
+
   void fail(const tutti::detail::Failure& failure) {
     const std::lock_guard lock{mutex_};
     if (!failure_) failure_ = failure;
