@@ -11,7 +11,7 @@ struct StreamId {
   std::uint64_t thread = 0;   ///< where the handle means another stream on each thread
   std::uint64_t capture = 0;  ///< 1 + the id of the graph capture that the stream is in; or 0
 
-  friend auto operator<=>(const StreamId&, const StreamId&) = default;
+  auto operator<=>(const StreamId&) const = default;  // as a friend, nvcc leaves the implied == undefined
 };
 
 }  // namespace tutti::detail

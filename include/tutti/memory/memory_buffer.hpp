@@ -142,7 +142,7 @@ class [[gnu::visibility("default")]] MemoryBuffer {
     int rank = -1;                   // in the world
     detail::StreamId stream{};
 
-    friend auto operator<=>(const Owner&, const Owner&) = default;
+    auto operator<=>(const Owner&) const = default;
   };
   /// The name, dtype, device and owner.
   using Key = std::tuple<std::string, DType, int, Owner>;
