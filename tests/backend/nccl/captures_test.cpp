@@ -87,3 +87,45 @@ TEST_CASE("blocking calls do not spoil another thread's capture") {
     check_holds(world, cleared, Ints(4, 0));
   });
 }
+
+TEST_CASE("calls on host data do not spoil another thread's capture of a blocking stream") {
+  on_world(2, [](Comm& world) {
+    cudaStream_t stream = nullptr;
+    REQUIRE(cudaStreamCreate(&stream) == cudaSuccess);
+    auto cleared = upload(world, Ints(4, 1));
+    connect(world);
+    const auto beside = [&] {
+      world.synchronize();
+      tutti::barrier(world);
+      return tutti::all_reduce_value(world, 1);
+    };
+    const CapturedGraph graph{
+        stream, [&] {
+          CHECK(std::async(std::launch::async, beside).get() == 2);
+          REQUIRE(cudaMemsetAsync(cleared.data(), 0, 4 * sizeof(int), stream) == cudaSuccess);
+        }};
+    graph.launch(stream);
+    check_holds(world, cleared, Ints(4, 0));
+    REQUIRE(cudaStreamDestroy(stream) == cudaSuccess);
+  });
+}
+
+TEST_CASE("freeing arrays and registrations does not spoil a capture") {
+  on_world(2, [](Comm& world) {
+    const Stream stream;
+    auto cleared = upload(world, Ints(4, 1));
+    auto plain = unwritten(world, 4);
+    auto symmetric = tutti::allocate_symmetric<int>(world, 4);
+    tutti::Registration registered = tutti::register_buffer(world, plain);
+    const CapturedGraph graph{
+        stream.get(), [&] {
+          registered = {};
+          plain = {};
+          symmetric = {};
+          REQUIRE(cudaMemsetAsync(cleared.data(), 0, 4 * sizeof(int), stream.get()) == cudaSuccess);
+        }};
+    graph.launch(stream.get());
+    stream.synchronize();
+    check_holds(world, cleared, Ints(4, 0));
+  });
+}

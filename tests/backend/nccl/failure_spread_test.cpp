@@ -96,6 +96,73 @@ TEST_CASE("no blocking call succeeds after a mismatch on another communicator of
   }
 }
 
+TEST_CASE("a copy does not return what an aborted call left two communicators away", "[faults]") {
+  const Fault fault = GENERATE(Fault::dies, Fault::aborts);
+  const Gate connected;
+  const Gate launched;
+  const Gate refused;
+  const auto body = [&](Comm& world) {
+    std::optional<Comm> tp = world.new_group({0, 1}, {.name = "tp"});
+    const auto dp = world.new_group({0, 2}, {.name = "dp"});
+    const auto pp = world.new_group({2, 3}, {.name = "pp"});
+    auto values = upload(world, Ints(8, 1));
+    tutti::barrier(world);
+    for (const std::optional<Comm>* comm : {&std::as_const(tp), &dp, &pp}) {
+      if (*comm) connect(**comm);
+    }
+    connected.meet(4);
+    if (world.rank() == 1) {
+      launched.await(3);
+      if (fault == Fault::dies) std::raise(SIGKILL);
+      tp->abort("enough");
+    } else {
+      if (tp) tutti::all_reduce(*tp, values);
+      if (dp) tutti::all_reduce(*dp, values);
+      if (pp) pp->rank() == 0 ? tutti::send(*pp, values, 1) : tutti::recv(*pp, values, 0);
+      launched.arrive();
+    }
+    if (world.rank() == 0) {  // Its destructor aborts too.
+      check_fails_soon<tutti::PeerError>(*tp);
+      tp.reset();
+    }
+    if (world.rank() == 3)
+      check_throws<tutti::PeerError>([&] { static_cast<void>(download(*pp, values)); }, {"rank 1"});
+    refused.meet(fault == Fault::dies ? 3 : 4);
+  };
+  on_network(GENERATE(Network::shared_memory, Network::sockets), 4, body,
+             {.casualties = fault == Fault::dies ? std::vector{1} : std::vector<int>{}});
+}
+
+TEST_CASE("a copy does not return what a collective took from a peer's send", "[faults]") {
+  const bool exchanges = GENERATE(false, true);
+  const Gate connected;
+  const Gate launched;
+  const Gate refused;
+  on_network(GENERATE(Network::shared_memory, Network::sockets), 2, [&](Comm& world) {
+    const Comm tp = world.split(0, 0, {.name = "tp"});
+    auto own = upload(world, Ints(2, 1));
+    auto all = upload(world, Ints(2));
+    connect(tp);
+    connected.meet(2);
+    if (world.rank() == 0) {
+      launched.await(1);
+      const auto call_and_copy = [&] {
+        exchanges ? tutti::all_to_all_v(tp, own, all, Ints{1, 1}, Ints{1, 1})
+                  : tutti::gather(tp, own.subview(0, 1), all, 0);
+        static_cast<void>(download(world, all));
+      };
+      check_throws<tutti::MismatchError>(call_and_copy, {"\"tp\"", "send of 1 int32"});
+    } else {
+      tutti::Group group{tp};
+      tutti::send(group, own.subview(0, 1), 0);
+      if (exchanges) tutti::recv(group, all.subview(0, 1), 0);
+      group.launch();
+      launched.arrive();
+    }
+    refused.meet(2);
+  });
+}
+
 TEST_CASE("a copy does not return what a peer's aborted kernel passed on", "[faults]") {
   const Gate connected;
   const Gate launched;

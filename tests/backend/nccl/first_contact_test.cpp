@@ -69,6 +69,57 @@ TEST_CASE("a group of a collective and a send meets two separate calls", "[first
   });
 }
 
+TEST_CASE("a group of an all_to_all_v and a send meets two separate calls", "[first-contact]") {
+  const bool send_is_first = GENERATE(true, false);
+  as_first_contact(2, [&](Comm& world, std::size_t count) {
+    const auto parts = upload(world, Ints(2, world.rank()));
+    auto exchanged = unwritten(world, 2);
+    auto message = upload(world, Ints(count, world.rank()));
+    tutti::Group group{world};
+    for (const bool transfers : {send_is_first, !send_is_first}) {
+      if (!transfers) tutti::all_to_all_v(group, parts, exchanged, Ints{1, 1}, Ints{1, 1});
+      if (transfers) world.rank() == 1 ? tutti::send(group, message, 0) : tutti::recv(group, message, 1);
+      if (world.rank() == 0) group.launch();
+    }
+    group.launch();
+    check_holds(world, exchanged, {0, 1});
+    check_holds(world, message, Ints(count, 1));
+  });
+}
+
+TEST_CASE("first calls on two communicators in opposite orders are refused", "[first-contact][faults]") {
+  const bool sends = GENERATE(true, false);
+  const Gate refused;
+  on_network(sends ? Network::shared_memory : Network::sockets, 2, [&](Comm& world) {
+    const Comm pp = world.split(0, 0, {.name = "pp"});
+    const Comm tp = world.split(0, 0, {.name = "tp"});
+    auto message = upload(world, Ints(4, 1));
+    auto sums = upload(world, Ints(4, 1));
+    const auto crossed = [&] {
+      if (world.rank() == 1) tutti::all_reduce(tp, sums);
+      if (!sends) tutti::all_reduce(pp, message);
+      if (sends) world.rank() == 0 ? tutti::send(pp, message, 1) : tutti::recv(pp, message, 0);
+      if (world.rank() == 0) tutti::all_reduce(tp, sums);
+    };
+    check_throws<tutti::MismatchError>(
+        crossed, {"\"pp\"", "\"tp\"", "first calls", "in one order", "all_reduce sum of 4 int32"});
+    refused.meet(2);
+  });
+}
+
+TEST_CASE("a rank that is blocked in a first call with a late rank is not taken for a deadlock",
+          "[first-contact]") {
+  on_network(Network::shared_memory, 3, [](Comm& world) {
+    const auto first = world.new_group({1, 2});
+    auto values = upload(world, Ints(4, 1));
+    const Comm second = world.split(0);
+    if (world.rank() == 2) std::this_thread::sleep_for(2500ms);
+    if (first) tutti::all_reduce(*first, values);
+    tutti::all_reduce(second, values);
+    check_holds(world, values, Ints(4, 5));
+  });
+}
+
 TEST_CASE("asynchronous sends cross on two communicators", "[first-contact]") {
   as_first_contact(2, [](Comm& world, std::size_t count) {
     const Comm from[] = {world.split(0), world.split(0)};

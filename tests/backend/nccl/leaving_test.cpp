@@ -90,3 +90,25 @@ TEST_CASE("a rank that finishes early exits while the others of its machine go o
   });
   CHECK(*outlived);
 }
+
+TEST_CASE("a death is seen after the dead rank's neighbour has left", "[faults]") {
+  const Gate connected;
+  const Gate left;
+  const auto body = [&](Comm& world) {
+    auto values = upload(world, Ints(1));
+    connect(world);
+    connected.meet(3);
+    if (world.rank() == 1) {
+      static_cast<void>(Comm{std::move(world)});
+      return left.arrive();
+    }
+    left.await(1);
+    if (world.rank() == 2) std::raise(SIGKILL);
+    const auto receive = [&] {
+      tutti::recv(world, values, 2);
+      world.synchronize();
+    };
+    check_throws<tutti::PeerError>(receive, {"rank 2"});
+  };
+  on_network(GENERATE(Network::shared_memory, Network::sockets), 3, body, {.casualties = {2}});
+}

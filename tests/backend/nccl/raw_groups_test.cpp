@@ -70,3 +70,38 @@ TEST_CASE("asynchronous and blocking calls are refused inside NCCL's own group")
     check_holds(world, values, Ints(4, 2));
   });
 }
+
+TEST_CASE("an array that is dropped inside NCCL's own group outlives the group's calls") {
+  on_world(2, [](Comm& world) {
+    const auto own = upload(world, Ints(2, world.rank()));
+    auto sums = upload(world, Ints(2, 1));
+    in_raw_group(world, [&] {
+      tutti::Group group{world};
+      static_cast<void>(tutti::all_gather(group, own));
+      tutti::all_reduce(group, sums);
+    });
+    check_holds(world, sums, {2, 2});
+  });
+}
+
+TEST_CASE("an unchecked communicator's calls join NCCL's own group, and match a peer's raw calls") {
+  on_world(2, [](Comm& world) {
+    const Comm borrowed = tutti::borrow_unchecked(world.native_handle());
+    auto sums = upload(world, Ints(2, 1));
+    auto maxima = upload(world, Ints(2, 5 + world.rank()));
+    auto gathered = unwritten(world, 4);
+    const auto raw = [&](Array<int>& values, ncclRedOp_t reduction) {
+      REQUIRE(ncclAllReduce(values.data(), values.data(), 2, ncclInt32, reduction, world.native_handle(),
+                            cudaStreamLegacy) == ncclSuccess);
+    };
+    in_raw_group(world, [&] {
+      world.rank() == 0 ? tutti::all_reduce(borrowed, sums) : raw(sums, ncclSum);
+      raw(maxima, ncclMax);
+      check_throws<tutti::ArgumentError>(
+          [&] { tutti::all_gather(borrowed, tutti::view(sums, {2, 1}), gathered, tutti::Dim{1}); },
+          {"ncclGroupStart"});
+    });
+    check_holds(world, sums, {2, 2});
+    check_holds(world, maxima, {6, 6});
+  });
+}

@@ -57,3 +57,15 @@ TEST_CASE("a symmetric array that outlives its communicator is given back, with 
     CHECK(faults::eventually([] { return doubled::live() == doubled::Live{}; }));
   });
 }
+
+TEST_CASE("a window that is released after the ranks have agreed to keep it stays registered") {
+  tutti::detail::nccl::Registrations registrations;
+  const tutti::detail::Allocation memory[] = {std::make_shared<std::byte>(), std::make_shared<std::byte>()};
+  for (const std::uint32_t number : {1U, 2U})
+    registrations.release(registrations.add({}, number, memory[number - 1]).id);
+  registrations.deregister_released(nullptr, std::vector<std::uint32_t>{2});
+  CHECK(memory[0].use_count() == 1);
+  CHECK(memory[1].use_count() == 2);
+  registrations.deregister_released(nullptr);
+  CHECK(registrations.empty());
+}

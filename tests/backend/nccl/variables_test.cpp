@@ -21,7 +21,7 @@ TEST_CASE("with NCCL_COMM_BLOCKING=0, calls that stay in progress and long runs 
     auto values = upload(world, Ints(4, world.rank()));
     // Rank 0's first call stays in progress while its watchdog wakes several times.
     if (world.rank() == 1) std::this_thread::sleep_for(700ms);
-    for (int call = 0; call < 3000; ++call) tutti::all_reduce(world, values, tutti::max);
+    for (int call = 0; call < 30'000; ++call) tutti::all_reduce(world, values, tutti::max);
     check_holds(world, values, Ints(4, 1));
   });
 }

@@ -105,6 +105,7 @@ class Agreement {
   std::map<int, std::uint64_t> tick() {
     compare_collectives();
     compare_transfers();
+    if (!waves_) compare_transfers(Probe::yes);
     const std::lock_guard lock{mutex_};
     if (waves_ && log.confirmed() != log.collectives()) waves_->request(waves_->state().started + 1, false);
     return oldest_transfers();
@@ -112,7 +113,9 @@ class Agreement {
 
   void advance_waves(bool at_tick) {
     if (!waves_) return;
-    if (const auto disagreement = waves_->advance(at_tick)) health_.fail(diagnosis.of(*disagreement));
+    // A transfer of this rank's may have met a peer's collective, and that peer relies on the wave to say so.
+    if (const auto disagreement = waves_->advance(at_tick, [this] { return compare_transfers(); }))
+      health_.fail(diagnosis.of(*disagreement));
   }
 
   Snapshot begin_snapshot() {
@@ -126,6 +129,7 @@ class Agreement {
   /// calls. A kernel that had finished by then cannot have met a mismatched one.
   bool is_consistent(const Snapshot& snapshot) {
     if (!compare_collectives() || !compare_transfers()) return false;
+    if (log.confirmed() < snapshot.collectives && !compare_peers_transfers()) return false;
     const std::lock_guard lock{mutex_};
     return !waves_ || log.confirmed() >= snapshot.collectives || waves_->state().finished >= snapshot.wave;
   }
@@ -136,12 +140,28 @@ class Agreement {
     log.header().confirmed.store(std::max(log.confirmed(), std::min(number, log.collectives())));
   }
 
+  /// For a rank that leaves. A peer that has missed the reply which confirmed their last transfers would
+  /// find it gone and them unmatched.
+  void send_confirmed_positions() const {
+    for (int peer = 0; waves_ && peer < team_.size; ++peer) {
+      if (log.confirmed_position(peer, 0) != 0 || log.confirmed_position(peer, 1) != 0)
+        channel_.call_once(peer, Topic::pair_log, request_for(peer));
+    }
+  }
+
   /// Fails the communicator for a rank that is no longer there.
   void lose(int rank) {
     health_.fail(diagnosis.of_lost(rank, " died or left, and is missed by ", last_calls_.of(rank)));
   }
 
  private:
+  /// Whether to ask a peer if it is there, which its mapped log does not show.
+  enum class Probe { no, yes };
+
+  [[nodiscard]] std::string request_for(int peer) const {
+    return text({bytes_of(std::uint64_t{0}), encode(log.pair_log(peer))});
+  }
+
   static std::string encode(const PairLog& pair) {
     std::string bytes{bytes_of(pair.state)};
     for (const LoggedTransfer& transfer : pair.transfers) put(bytes, transfer);
@@ -217,22 +237,32 @@ class Agreement {
   }
 
   /// False if ranks disagree, or one does not answer.
-  bool compare_transfers() {
+  bool compare_transfers(Probe probe = Probe::no) {
     if (log.header().retired == log.header().transfers) return true;
     std::unique_lock lock{mutex_};
     const std::map<int, std::uint64_t> oldest = oldest_transfers();
     lock.unlock();
     bool consistent = true;
     for (const auto& [peer, index] : oldest)
-      consistent = !health_.has_failed() && compare_transfers_with(peer) && consistent;
+      consistent = !health_.has_failed() && compare_transfers_with(peer, probe) && consistent;
     return consistent;
   }
 
-  bool compare_transfers_with(int peer) {
+  /// NCCL makes some collectives of sends and receives, so one may have met a peer's transfer.
+  bool compare_peers_transfers() {
+    for (int peer = 0; to_size(peer) < mapped_.size(); ++peer) {
+      const SharedLog::Header& theirs = mapped_[to_size(peer)].header();
+      if (peer != team_.rank && theirs.retired != theirs.transfers &&
+          !compare_transfers_with(peer, Probe::no))
+        return false;
+    }
+    return true;
+  }
+
+  bool compare_transfers_with(int peer, Probe probe) {
     Reply reply{Reply::State::answered};
-    if (waves_)
-      reply = channel_.call(peer, Topic::pair_log,
-                            text({bytes_of(std::uint64_t{0}), encode(log.pair_log(peer))}));
+    if (waves_) reply = channel_.call(peer, Topic::pair_log, request_for(peer));
+    if (probe == Probe::yes) reply = channel_.call_once(peer, Topic::collective_count);
     if (reply.state == Reply::State::silent) return false;
     const PairLog theirs = waves_ ? decode(Reader{reply.bytes}) : mapped_[to_size(peer)].pair_log(team_.rank);
 

@@ -61,6 +61,7 @@ struct PairLog {
   struct State {
     std::uint64_t epoch = 0;
     std::uint64_t confirmed[2]{};  ///< the last confirmed position in each direction
+    std::uint64_t exchanged[2]{};  ///< the last position in each direction that an exchange has, or 0
     std::uint64_t has_left = 0;
   };
 
@@ -127,8 +128,12 @@ class SharedLog {
     for (std::uint64_t index = header_->retired.load(); index < end; ++index) {
       const LoggedTransfer entry = transfer(index);
       std::atomic_thread_fence(std::memory_order_acquire);  // a retired entry may have been overwritten
-      if (index >= header_->retired.load() && entry.signature.root() == peer && entry.exchange == exchange)
+      if (index < header_->retired.load() || entry.signature.root() != peer) continue;
+      if (entry.exchange == exchange) {
         log.transfers.push_back(entry);
+      } else if (exchange == 0) {
+        log.state.exchanged[entry.direction()] = entry.position;
+      }
     }
     for (std::size_t direction = 0; direction < 2 && exchange == 0; ++direction)
       log.state.confirmed[direction] = confirmed_position(peer, direction).load();

@@ -41,7 +41,7 @@ class Connector {
     channel.serve(Topic::connect_request, [this](int peer, Reader body) {
       const std::lock_guard lock{mutex_};
       requests_[peer] = body.take<Request>();
-      has_work_ = true;
+      set_has_work(true);
       return std::string{};
     });
     channel.serve(Topic::connect_proposal, [this](int peer, Reader body) {
@@ -50,6 +50,12 @@ class Connector {
       return std::string{partner_ && partner_->rank == peer && partner_->has_agreed ? accepted : ""};
     });
   }
+  Connector(const Connector&) = delete;
+  Connector& operator=(const Connector&) = delete;
+  ~Connector() { set_has_work(false); }
+
+  /// Whether any in this process needs `advance`.
+  static bool any_has_work() { return with_work() != 0; }
 
   /// Whether a transfer needs a connection first.
   [[nodiscard]] bool lacks(const Op& op) const {
@@ -75,12 +81,19 @@ class Connector {
       request.alone = alone && wanted_.size() == 1;
       unsent_.push_back(peer);
     }
-    has_work_ = true;
+    set_has_work(true);
   }
 
   [[nodiscard]] bool is_ready() const {
     const std::lock_guard lock{mutex_};
     return wanted_.empty();
+  }
+
+  [[nodiscard]] std::vector<int> awaited_peers() const {
+    const std::lock_guard lock{mutex_};
+    std::vector<int> peers;
+    for (const auto& [peer, request] : wanted_) peers.push_back(peer);
+    return peers;
   }
 
   /// Takes the next step. Any thread that waits in tutti calls it, and goes on calling while the result is
@@ -94,7 +107,7 @@ class Connector {
     if (!partner_) choose_partner();
     if (partner_ && !partner_->has_agreed) propose(lock);
     const ncclResult_t result = partner_ ? connect() : ncclSuccess;
-    has_work_ = partner_ || !wanted_.empty() || !requests_.empty();
+    set_has_work(partner_ || !wanted_.empty() || !requests_.empty());
     return result;
   }
 
@@ -121,6 +134,15 @@ class Connector {
 
   static Directions direction_of(const Op& op) { return op.kind == Kind::send ? sending : receiving; }
   static Directions mirrored(Directions directions) { return directions == both ? both : directions ^ both; }
+
+  [[gnu::visibility("default")]] static std::atomic<int>& with_work() {
+    static constinit std::atomic<int> connectors{0};
+    return connectors;
+  }
+
+  void set_has_work(bool has_work) {
+    if (has_work_.exchange(has_work) != has_work) with_work() += has_work ? 1 : -1;
+  }
 
   void send_requests(std::unique_lock<std::mutex>& lock) {
     for (const int peer : std::exchange(unsent_, {})) {

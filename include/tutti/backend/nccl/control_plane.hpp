@@ -38,6 +38,7 @@ enum class Topic : std::uint32_t {
   wave_report,
   connect_request,
   connect_proposal,
+  blocked_launch,
   shrink_state,
   survivors,
 };

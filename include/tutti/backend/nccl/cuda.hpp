@@ -129,6 +129,14 @@ inline bool is_capturing(cudaStream_t stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+/// False during the capture of a blocking stream, which any use of the default stream would spoil.
+inline bool can_use_default_stream() {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (cudaStreamIsCapturing(cudaStreamLegacy, &status) == cudaSuccess) return true;
+  cudaGetLastError();
+  return false;
+}
+
 inline void enqueue_copy(const Copy& copy, cudaStream_t stream) {
   constexpr std::size_t widest_pitch = 0x7FFF'FFFF;  // cudaDevAttrMaxPitch
   if (copy.is_void()) return;

@@ -7,6 +7,7 @@
 #include <exception>
 #include <utility>
 
+#include <tutti/backend/nccl/raw_group.hpp>
 #include <tutti/backend/nccl/transport.hpp>
 
 namespace tutti::detail::nccl {
@@ -47,6 +48,24 @@ bool call_when_idle(int device, Call call) noexcept try {
   return false;
 }
 
+/// Waits for all work on the current device as cudaDeviceSynchronize does, but spoils no stream capture.
+inline cudaError_t synchronize_by_freeing() {
+  void* byte = nullptr;
+  if (cudaMalloc(&byte, 1) == cudaSuccess) return cudaFree(byte);
+  cudaGetLastError();
+  return cudaDeviceSynchronize();
+}
+
+/// Between ncclGroupStart and ncclGroupEnd, calls that use the memory may not be enqueued yet.
+struct FreeOnDevice {
+  void operator()(std::byte* owned) const {
+    if (raw_group.depth != 0) return raw_group.keep(Allocation{owned, *this});
+    call_when_idle(device, [owned] { return cudaFree(owned); });
+  }
+
+  int device;
+};
+
 inline Allocation allocate_on_device(std::size_t bytes, int device) {
   if (bytes == 0) return nullptr;
   const DeviceScope scope{device};
@@ -55,8 +74,7 @@ inline Allocation allocate_on_device(std::size_t bytes, int device) {
   if (const cudaError_t result = cudaMalloc(&data, bytes); result != cudaSuccess) {
     raise_cuda(result, {"allocate ", bytes, " bytes on device ", device});
   }
-  return {static_cast<std::byte*>(data),
-          [device](std::byte* owned) { call_when_idle(device, [owned] { return cudaFree(owned); }); }};
+  return {static_cast<std::byte*>(data), FreeOnDevice{device}};
 }
 
 }  // namespace tutti::detail::nccl

@@ -36,6 +36,7 @@ class Engine {
       : settings_{settings},
         scratch_{allocate(2, handle->device())},
         transport_{std::make_shared<Transport>(std::move(team), std::move(plane), handle, scratch_.get())} {
+    BlockedLaunch::note_thread();
     Transport::start(transport_);
   }
   Engine(const Engine&) = delete;
@@ -79,6 +80,7 @@ class Engine {
     if (!has_device) [[unlikely]] {
       const DeviceScope scope{device()};
       has_device = true;
+      BlockedLaunch::note_thread();
     }
     if (reduces(op.kind) && is_float8(op.dtype)) expect_float8_reductions(team(), op, device());
     if (settings_.checks) [[unlikely]] {

@@ -11,7 +11,6 @@
 // An Op as NCCL's own calls. What is only moved goes as bytes, which every NCCL can do.
 namespace tutti::detail::nccl {
 
-#if NCCL_VERSION_CODE < NCCL_VERSION(2, 28, 3)
 /// A gather, a scatter or an all-to-all as sends and receives.
 inline ncclResult_t exchange_parts(const Op& op, const Team& team, ncclComm_t comm, cudaStream_t stream) {
   const std::size_t part = part_bytes(op, team.size);
@@ -31,7 +30,6 @@ inline ncclResult_t exchange_parts(const Op& op, const Team& team, ncclComm_t co
   const ncclResult_t ended = pncclGroupEnd();
   return result == ncclSuccess ? ended : result;
 }
-#endif
 
 /// Sends the first byte of `scratch` to `peer`, and receives the second from it.
 inline ncclResult_t exchange_a_byte(ncclComm_t comm, int peer, std::byte* scratch, cudaStream_t stream) {
@@ -42,8 +40,8 @@ inline ncclResult_t exchange_a_byte(ncclComm_t comm, int peer, std::byte* scratc
 }
 
 /// `op` is contiguous. A barrier brings a byte of its own to reduce.
-[[gnu::always_inline]] inline ncclResult_t enqueue(const Op& op, [[maybe_unused]] const Team& team,
-                                                   ncclComm_t comm, cudaStream_t stream) {
+[[gnu::always_inline]] inline ncclResult_t enqueue(const Op& op, const Team& team, ncclComm_t comm,
+                                                   cudaStream_t stream) {
   const std::byte* in = op.in.data;
   std::byte* out = op.out.data;
   const std::size_t bytes = part_bytes(op, team.size);
@@ -65,15 +63,11 @@ inline ncclResult_t exchange_a_byte(ncclComm_t comm, int peer, std::byte* scratc
     case Kind::send: return ncclSend(in, bytes, ncclUint8, op.root, comm, stream);
     case Kind::recv: return ncclRecv(out, bytes, ncclUint8, op.root, comm, stream);
 #if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 3)
-    // NCCL_CHECK_POINTERS=1 wants device memory even in the argument that only the root uses.
-    case Kind::gather:
-      return ncclGather(in, out != nullptr ? out : op.in.data, bytes, ncclUint8, op.root, comm, stream);
-    case Kind::scatter:
-      return ncclScatter(in != nullptr ? in : out, out, bytes, ncclUint8, op.root, comm, stream);
-    default: return ncclAlltoAll(in, out, bytes, ncclUint8, comm, stream);
-#else
-    default: return exchange_parts(op, team, comm, stream);
+    case Kind::all_to_all: return ncclAlltoAll(in, out, bytes, ncclUint8, comm, stream);
 #endif
+    // ncclGather and ncclScatter make the same sends and receives, but on copy engines and with
+    // NCCL_CHECK_POINTERS=1 they need the root's buffer on every rank.
+    default: return exchange_parts(op, team, comm, stream);
   }
 }
 

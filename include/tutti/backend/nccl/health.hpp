@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -13,7 +14,9 @@ namespace tutti::detail::nccl {
 /// Whether a communicator has failed, and why. Any thread may call it.
 class Health {
  public:
-  Health(const Team& team, ControlChannel& channel) : team_{team}, channel_{channel} {
+  /// `on_failure` runs once, before any peer is told. It must not block.
+  Health(const Team& team, ControlChannel& channel, std::function<void()> on_failure)
+      : team_{team}, channel_{channel}, on_failure_{std::move(on_failure)} {
     channel.serve(Topic::failure, [this](int /*sender*/, Reader body) {
       const auto fault = body.take<Fault>();
       fail_locally({fault, std::string{body.rest()}});
@@ -23,7 +26,10 @@ class Health {
 
   [[nodiscard]] bool has_failed() const { return failed_.load(std::memory_order_acquire); }
 
-  /// The first failure, and when it came. They may be read once `has_failed`.
+  /// True already while the peers are being told.
+  [[nodiscard]] bool has_cause() const { return has_cause_; }
+
+  /// The first failure, and when it came. They may be read once `has_cause`.
   [[nodiscard]] const Failure& failure() const { return failure_; }
   [[nodiscard]] Clock::time_point failed_at() const { return failed_at_; }
 
@@ -69,18 +75,22 @@ class Health {
   /// True if `failure` is the first.
   bool claim(const Failure& failure) {
     const std::lock_guard lock{mutex_};
-    if (failed_at_ != Clock::time_point{}) return false;
+    if (has_cause_) return false;
     failure_ = failure;
     failed_at_ = Clock::now();
+    has_cause_ = true;
+    on_failure_();
     return true;
   }
 
   const Team& team_;
   const ControlChannel& channel_;
+  std::function<void()> on_failure_;
   std::mutex telling_;
   std::mutex mutex_;
-  Failure failure_;  // written once, before the flag
+  Failure failure_;  // written once, before the flags
   Clock::time_point failed_at_{};
+  std::atomic<bool> has_cause_{false};
   std::atomic<bool> failed_{false};
   mutable std::atomic<bool> was_thrown_{false};
 };

@@ -58,9 +58,19 @@ class Engine::Launch {
     return calls;
   }
 
-  static void defer(Calls calls) {
+  /// An unchecked communicator's calls join that group, since its peers may make raw calls in theirs.
+  static void run_in_raw_group(Calls calls) {
+    std::vector<Call<Engine, cudaStream_t>> joining, later;
+    for (const auto& call : calls) {
+      const auto& [engine, stream, op] = call;
+      const bool joins = !engine->channel() && engine->team().size != 1;
+      if (joins && op.kind != Kind::barrier && Staging::is_needed_for(op))
+        engine->expect_no_raw_group(name_of(op), op.site);
+      (joins ? joining : later).push_back(call);
+    }
+    if (!joining.empty()) Launch{joining}.run();
     if (deferred() == nullptr) deferred() = new std::vector<Call<Engine, cudaStream_t>>;
-    deferred()->insert(deferred()->end(), calls.begin(), calls.end());
+    deferred()->insert(deferred()->end(), later.begin(), later.end());
     raw_group.at_end = run_deferred;
   }
 
@@ -197,10 +207,11 @@ class Engine::Launch {
     launch(engines, Part::collectives);
     for (Engine* engine : engines) {
       Connector& connector = engine->transport_->connector;
-      // All ranks make an exchange with all, so NCCL's own handshake suits it.
+      // All ranks make an exchange with all, so NCCL's own handshake suits it, and connects what follows.
       for (const auto& call : calls_) {
-        if (call.engine == engine && is_transfer(call.op.kind) && !is_in_exchange(call.op))
-          connector.want(call.op);
+        if (call.engine != engine || !is_transfer(call.op.kind)) continue;
+        if (is_in_exchange(call.op)) break;
+        connector.want(call.op);
       }
       connector.begin(engines.size() == 1 && count_exchanges(*engine) == 0);
     }
@@ -242,7 +253,7 @@ class Engine::Launch {
 };
 
 [[gnu::noinline]] inline void Engine::run_all(Calls calls) {
-  raw_group.depth != 0 ? Launch::defer(calls) : Launch{calls}.run();
+  raw_group.depth != 0 ? Launch::run_in_raw_group(calls) : Launch{calls}.run();
 }
 
 /// From half full, the log is compared now and then, so that it seldom fills up and blocks the host.

@@ -44,6 +44,7 @@ class PeerWatch {
   /// All of this rank's calls are confirmed, and the ticks have stopped. All ranks that leave so have made
   /// the same number of collectives, so a rank passes on only the first leave message.
   void announce_leave() const {
+    agreement_.send_confirmed_positions();
     agreement_.log.header().has_left = 1;
     const std::string message = Leave{{agreement_.log.collectives(), team_.rank}, last_calls_.own()}.encode();
     std::vector<int> ranks = RankTree{team_}.neighbours();

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <memory>
 #include <utility>
+#include <vector>
 
 #include <tutti/backend/nccl/dtype.hpp>
 
@@ -14,6 +16,13 @@ struct RawGroup {
   int depth = 0;
   /// Launches the calls that tutti has deferred. It takes and returns the group's result.
   ncclResult_t (*at_end)(ncclResult_t) = nullptr;
+  /// Memory that has been dropped since the group began, which its calls may use.
+  std::vector<std::shared_ptr<void>>* dropped = nullptr;
+
+  void keep(std::shared_ptr<void> memory) {
+    if (dropped == nullptr) dropped = new std::vector<std::shared_ptr<void>>;
+    dropped->push_back(std::move(memory));
+  }
 };
 
 [[gnu::visibility("default")]] inline constinit thread_local RawGroup raw_group;
@@ -33,7 +42,8 @@ extern "C" {
   const ncclResult_t result = pncclGroupEnd();
   if (group.depth == 0) return result;
   --group.depth;
-  if (group.depth != 0 || group.at_end == nullptr) return result;
-  return std::exchange(group.at_end, nullptr)(result);
+  if (group.depth != 0) return result;
+  const std::unique_ptr<std::vector<std::shared_ptr<void>>> dropped{std::exchange(group.dropped, nullptr)};
+  return group.at_end == nullptr ? result : std::exchange(group.at_end, nullptr)(result);
 }
 }

@@ -23,7 +23,7 @@ class Registration {
   Registration& operator=(const Registration&) = delete;
 
   ~Registration() {
-    if (!call_when_idle(handle_->device(), [] { return cudaDeviceSynchronize(); })) return;
+    if (!call_when_idle(handle_->device(), &synchronize_by_freeing)) return;
     handle_->registrations.release(id_);
     const DeviceScope scope{handle_->device()};
     const RelaxedCapture relaxed;
@@ -54,7 +54,8 @@ inline Allocation Engine::allocate_symmetric(std::size_t bytes, const Site& site
   const std::shared_ptr<void> resume{nullptr, [&](void*) { handle->keeps_registrations = false; }};
   align_windows(site);
   Handle::Lock lock = transport_->lock(what, site);
-  handle->registrations.deregister_released(handle->get());
+  // Another thread may have released a window since, but the other ranks keep theirs.
+  handle->registrations.deregister_released(handle->get(), windows_);
   Registrations::Entry& entry =
       handle->registrations.add({memory.get(), padded}, windows_.emplace_back(++windows_made_), memory);
   // The entry has the memory too, until NCCL has let go of it.

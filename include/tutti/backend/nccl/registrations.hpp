@@ -62,11 +62,13 @@ class Registrations {
         entries_, [number](const Entry& entry) { return entry.number == number && !entry.released; });
   }
 
-  void deregister_released([[maybe_unused]] ncclComm_t comm) {
+  /// All but the windows in `kept`, which is sorted.
+  void deregister_released([[maybe_unused]] ncclComm_t comm, std::span<const std::uint32_t> kept = {}) {
     std::unique_lock lock{mutex_};
     std::list<Entry> released;
     for (auto next = entries_.begin(); next != entries_.end();) {
-      if (const auto entry = next++; entry->released) released.splice(released.end(), entries_, entry);
+      if (const auto entry = next++; entry->released && !std::ranges::binary_search(kept, entry->number))
+        released.splice(released.end(), entries_, entry);
     }
     lock.unlock();
     for ([[maybe_unused]] const Entry& entry : released) {

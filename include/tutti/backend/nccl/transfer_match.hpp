@@ -34,9 +34,8 @@ class TransferMatch {
       advanced = match(0) || (conflict == Conflict::none && match(1));
       if (conflict != Conflict::none) return;
     }
-    // A transfer that the other rank has yet to make must come before that rank's next collective.
-    if ((own_call && peer_call) || (own_call && own_call->epoch < peer.state.epoch) ||
-        (peer_call && peer_call->epoch < own.state.epoch))
+    if ((own_call && peer_call) || (own_call && has_passed(peer.state, *own_call)) ||
+        (peer_call && has_passed(own.state, *peer_call)))
       conflict = Conflict::deadlock;
   }
 
@@ -47,6 +46,11 @@ class TransferMatch {
 
  private:
   using Queue = std::vector<LoggedTransfer>;  // newest first
+
+  /// Whether a rank has made a collective or an exchange that must come after its partner for `transfer`.
+  static bool has_passed(const PairLog::State& rank, const LoggedTransfer& transfer) {
+    return transfer.epoch < rank.epoch || transfer.position <= rank.exchanged[1 - transfer.direction()];
+  }
 
   static Queue unconfirmed(const PairLog& log, std::size_t direction, std::uint64_t confirmed) {
     Queue queue;

@@ -9,10 +9,12 @@
 #include <numeric>
 #include <optional>
 #include <string_view>
+#include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include <tutti/backend/nccl/blocked_launch.hpp>
 #include <tutti/backend/nccl/connector.hpp>
 #include <tutti/backend/nccl/peer_watch.hpp>
 #include <tutti/backend/nccl/polling_thread.hpp>
@@ -41,12 +43,15 @@ struct Launches {
 ///
 /// A kernel that is mismatched or aborted ends like any other, and later work on its device reads what it
 /// wrote. So a wait succeeds only if no communicator of the device can have run such a kernel, and a
-/// communicator that fails with unfinished calls fails the device's others before its kernels are aborted.
-class Transport {
+/// communicator that fails with unfinished calls fails the device's others at once. Their ranks do the same,
+/// so the failure reaches every rank that could receive such data before the kernels are aborted.
+class Transport : public std::enable_shared_from_this<Transport> {
  public:
   using List = std::vector<std::shared_ptr<Transport>>;
 
   static constexpr Milliseconds tick{50};
+  /// From a failure to the abort of its kernels. It is passed on from rank to rank meanwhile.
+  static constexpr Milliseconds abort_delay{150};
 
   /// With no control plane, the ranks' calls are not compared. `scratch` is the Connector's.
   Transport(Team members, std::shared_ptr<ControlPlane> plane, std::shared_ptr<Handle> communicator,
@@ -58,6 +63,7 @@ class Transport {
     if (!channel || team.size == 1) return;
     agreement.emplace(team, channel, health, last_calls, [this] { watchdog_.wake(); });
     peer_watch_.emplace(team, channel, health, last_calls, *agreement);
+    blocked_launch_.emplace(team, channel, connector, agreement->log, last_calls);
   }
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
@@ -93,6 +99,8 @@ class Transport {
     if (health.has_failed()) {
       fail_device();
       if (peer_watch_) health.pass_on_to(last_calls.predecessor_of(team.rank));
+      if (peer_watch_ && launches.may_be_unfinished())
+        std::this_thread::sleep_until(health.failed_at() + abort_delay);
     } else if (peer_watch_) {
       peer_watch_->announce_leave();
     }
@@ -247,7 +255,7 @@ class Transport {
   /// Answers peers that want to connect, on any communicator. True while a handshake is under way.
   static bool advance_connectors() {
     bool connecting = false;
-    for (const auto& other : all()) {
+    for (const auto& other : Connector::any_has_work() ? all() : List{}) {
       const ncclResult_t result = other->health.has_failed() ? ncclSuccess : other->connector.advance();
       connecting = connecting || result == ncclInProgress;
       if (result != ncclSuccess && result != ncclInProgress) other->fail_for(result, "to connect two ranks");
@@ -270,7 +278,7 @@ class Transport {
   const Team team;
   const std::shared_ptr<Handle> handle;
   ControlChannel channel;
-  Health health{team, channel};
+  Health health{team, channel, [this] { spread_failure(); }};
   LastCalls last_calls{team, channel};
   Launches launches;
   Connector connector;
@@ -294,8 +302,24 @@ class Transport {
     connector.cancel();
   }
 
+  /// As `fail_device`, with a thread for each communicator, since telling a stopped rank takes long.
+  void spread_failure() {
+    if (has_left_ || !launches.may_be_unfinished()) return;
+    const auto in_background = [](auto call) {
+      try {
+        std::thread{std::move(call)}.detach();
+      } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the watchdog does it later
+      }
+    };
+    in_background([self = shared_from_this(), in_background] {
+      for (const auto& other : all(self->device())) {
+        if (!other->health.has_cause()) in_background([self, other] { other->inherit_failure_of(*self); });
+      }
+    });
+  }
+
   void inherit_failure_of(const Transport& other) {
-    if (health.has_failed() || !other.health.has_failed() || other.has_left_ ||
+    if (health.has_failed() || !other.health.has_cause() || other.has_left_ ||
         !other.launches.may_be_unfinished() || other.health.failed_at() < created_at_)
       return;
     const Failure& cause = other.health.failure();
@@ -333,18 +357,27 @@ class Transport {
       }
       if (at_tick) next = Clock::now() + tick;
     }
-    // Meanwhile the device's other communicators find a dead rank themselves, and name it in their own terms.
-    for (const Deadline grace{3 * tick}; !grace.passed();) {
+    fail_device();  // a launch may have begun as it failed
+    for (const Deadline delay{abort_delay}; !delay.passed();) {
       if (!watchdog_.sleep(tick)) return;
     }
-    fail_device();
     connector.cancel();
     handle->abort(Deadline{Milliseconds{0}});
+  }
+
+  void look_for_crossed_launches() {
+    if (!blocked_launch_->tick(!handle->try_lock() || !connector.is_ready(), launches.made)) return;
+    for (const auto& other : all()) {
+      if (other.get() == this || !other->blocked_launch_) continue;
+      if (const auto failure = blocked_launch_->find_cycle_with(*other->blocked_launch_))
+        return health.fail(*failure);
+    }
   }
 
   void look_for_failure() {
     if (handle->can_poll_in_background()) poll_nccl();
     if (peer_watch_ && !health.has_failed()) peer_watch_->tick();
+    if (blocked_launch_ && !health.has_failed()) look_for_crossed_launches();
 
     // A launch blocks in NCCL while it connects, or while the device's queue is full.
     const std::uint64_t ended = timed_calls_ended_;
@@ -363,6 +396,7 @@ class Transport {
   std::atomic<bool> has_left_{false};
   std::atomic<std::uint64_t> timed_calls_begun_{0}, timed_calls_ended_{0};
   std::optional<PeerWatch> peer_watch_;
+  std::optional<BlockedLaunch> blocked_launch_;
   std::uint64_t progress_ = 0;
   Clock::time_point in_call_since_ = Clock::now();
   PollingThread watchdog_;

@@ -66,10 +66,7 @@ inline std::function<bool()> Engine::begin_drain(std::string_view what, const Si
     team().refuse(what, site,
                   {"an asynchronous call of this communicator is being captured; end the capture first"});
 
-  // During the capture of a blocking stream, the default stream must not be touched.
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  const bool can_use_default = cudaStreamIsCapturing(cudaStreamLegacy, &status) == cudaSuccess;
-  if (!can_use_default) cudaGetLastError();
+  const bool can_use_default = can_use_default_stream();
   const bool default_is_busy =
       can_use_default && !transport.has_finished(cudaStreamQuery(cudaStreamLegacy), what, site);
   if (default_is_busy)
@@ -107,7 +104,10 @@ inline void Engine::run_on_host(const Op& op) {
   const DeviceScope scope{device()};
   const RelaxedCapture relaxed;
   cudaStream_t stream = side_stream_.get();
-  await_stream(cudaStreamLegacy, what, op.site);
+  transport_->await(what, op.site, [&] {
+    return !can_use_default_stream() ||
+           transport_->has_finished(cudaStreamQuery(cudaStreamLegacy), what, op.site);
+  });
   transport_->verify_device(what, op.site);
 
   Op staged = op;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -72,14 +73,22 @@ class Waves {
     log_.header().confirmed.store(std::max(log_.confirmed(), number));
   }
 
-  /// Sends whatever is due. One thread calls it, without the mutex.
-  std::optional<Disagreement> advance(bool at_tick) {
+  /// Sends whatever is due. One thread calls it, without the mutex. This rank reports in a wave only after
+  /// `may_report`, which is called after the wave has started and without the mutex.
+  template <std::predicate MayReport>
+  std::optional<Disagreement> advance(bool at_tick, MayReport may_report) {
     for (bool again = true; again; at_tick = false) {
       std::unique_lock lock{mutex_};
       const std::uint64_t due = at_tick ? requested_.any : requested_.urgent;
       if (tree_.is_root() && state_.started == state_.finished && due > state_.started) ++state_.started;
       std::optional<Report> report;
-      if (can_report()) {
+      const auto is_allowed = [&] {
+        lock.unlock();
+        const bool allowed = may_report();
+        lock.lock();
+        return allowed;
+      };
+      if (can_report() && is_allowed() && can_report()) {
         report = own_report();
         for (auto& [child, theirs] : reports_) {
           if (const auto disagreement = merge(*report, theirs)) return disagreement;
