@@ -385,6 +385,52 @@ TEST_CASE("sends may cross over two communicators if they are asynchronous or in
   on_world(2, body, patient(enforcing));
 }
 
+TEST_CASE("a first collective must not cross a first call on another communicator", "[faults][order]") {
+  const bool sends = GENERATE(true, false);
+  const Gate started;
+  const Gate refused;
+  const auto body = [&](Comm& world) {
+    const Comm pp = world.split(0, 0, {.name = "pp"});
+    const Comm tp = world.split(0, 0, {.name = "tp"});
+    auto message = upload(world, std::vector(4, 1));
+    auto sums = upload(world, std::vector(4, 1));
+    const auto on_pp = [&] {
+      if (!sends) return tutti::all_reduce(pp.async(), message);
+      return world.rank() == 0 ? tutti::send(pp.async(), message, 1) : tutti::recv(pp.async(), message, 0);
+    };
+    const auto crossed = [&] {
+      const tutti::Work first = world.rank() == 0 ? on_pp() : tutti::all_reduce(tp.async(), sums);
+      const tutti::Work second = world.rank() == 1 ? on_pp() : tutti::all_reduce(tp.async(), sums);
+      first.synchronize();
+      second.synchronize();
+    };
+    started.meet(2);
+    if (on_host) {
+      check_throws<tutti::TimeoutError>(crossed, {"first collective"});
+    } else {
+      check_throws<MismatchError>(crossed, {"\"pp\"", "\"tp\"", "first calls", "all_reduce sum of 4 int32"});
+    }
+    refused.meet(2);
+  };
+  on_world(2, body, on_host ? impatient(enforcing) : patient(enforcing));
+}
+
+TEST_CASE("asynchronous calls on two communicators may cross once each has been made", "[faults][order]") {
+  const auto body = [](Comm& world) {
+    const Comm comms[] = {world.split(0), world.split(0)};
+    Array<int> sums[] = {upload(world, std::vector(4, 1)), upload(world, std::vector(4, 10))};
+    for (const int index : {0, 1}) tutti::all_reduce(comms[index], sums[index]);
+    const int own = world.rank();
+    const tutti::Work first = tutti::all_reduce(comms[own].async(), sums[own]);
+    const tutti::Work second = tutti::all_reduce(comms[1 - own].async(), sums[1 - own]);
+    first.synchronize();
+    second.synchronize();
+    CHECK(download(world, sums[0]) == std::vector(4, 4));
+    CHECK(download(world, sums[1]) == std::vector(4, 40));
+  };
+  on_world(2, body, patient(enforcing));
+}
+
 TEST_CASE("in a Group over two communicators, each one's collectives are compared", "[faults][order]") {
   const Gate started;
   const Gate refused;

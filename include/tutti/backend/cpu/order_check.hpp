@@ -5,7 +5,8 @@
 //   - a collective finishes only once all ranks have begun it, and they compare its place in its launch;
 //   - a send finishes only once its receive has begun;
 //   - a launch takes its communicators one after another, and runs the collectives of each before its sends
-//     and receives.
+//     and receives;
+//   - first calls block the host, as first_calls.hpp says.
 // Ranks that then wait for each other on one communicator are found by the back end's deadlock search.
 
 #include <algorithm>
@@ -37,10 +38,11 @@ namespace tutti::detail::cpu {
 
 /// The last line of a TimeoutError. The deadlock search sees only one communicator.
 [[gnu::cold]] inline const char* timeout_advice(bool checks) {
-  return checks ? "\n  If it is waiting on another communicator: with the check, as on a GPU, a call waits "
-                  "for its "
-                  "peers at any size, so use communicators in one order, or make the calls asynchronous"
-                : "";
+  return checks
+             ? "\n  If it is waiting on another communicator: with the check, as on a GPU, a call waits "
+               "for its peers at any size, so use communicators in one order. Asynchronous calls may cross, "
+               "except with a communicator's first collective"
+             : "";
 }
 
 /// The last line of the MismatchError for two collectives, if only their grouping differs.

@@ -4,10 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include <tutti/backend/cpu/first_calls.hpp>
 #include <tutti/backend/cpu/worker.hpp>
 #include <tutti/comm/backend.hpp>
 
@@ -22,6 +24,9 @@ class QueuedTask final : Worker<Later>::Errand {
 
   void start(Calls calls) {
     Worker<Later>* worker = calls.front().engine->worker_for(calls);
+    const FirstCalls::Found first = FirstCalls::before(calls);
+    first_transfers_ = first.transfer ? FirstCalls::unfinished_transfers() : nullptr;
+    if (first_transfers_) first_transfers_->take_ticket();
     calls_ = calls;
     tickets_.clear();
     for (const auto& call : calls) {
@@ -30,6 +35,7 @@ class QueuedTask final : Worker<Later>::Errand {
         tickets_.push_back({queue, queue->take_ticket()});
     }
     worker != nullptr ? worker->add(*this) : run();
+    if (first.collective) synchronize();
   }
 
   void order(Stream /*stream*/) { synchronize(); }
@@ -48,12 +54,14 @@ class QueuedTask final : Worker<Later>::Errand {
       calls_.front().engine->run_in_turn_(calls_);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): whoever waits checks the communicators
     }
+    if (first_transfers_) first_transfers_->finish_one();
     // The first ticket goes last, since this object may be reused as soon as that one is served.
     for (std::size_t index = tickets_.size(); index-- > 0;) tickets_[index].queue->finish_one();
   }
 
   Calls calls_;
   std::vector<Ticket> tickets_;
+  std::shared_ptr<Queue> first_transfers_;
 };
 
 }  // namespace tutti::detail::cpu

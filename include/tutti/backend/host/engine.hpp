@@ -12,6 +12,7 @@
 #include <vector>
 
 #include <tutti/backend/cpu/engine_base.hpp>
+#include <tutti/backend/cpu/first_calls.hpp>
 #include <tutti/backend/cpu/order_check.hpp>
 #include <tutti/backend/cpu/task.hpp>
 #include <tutti/backend/host/algorithms.hpp>
@@ -39,7 +40,10 @@ class Engine : public cpu::EngineBase {
     if (asks_for_check) link_.board.notices().checks.store(true);
     meet(site);
     link_.checks = link_.board.notices().checks.load();
-    if (link_.checks) run_ = run_one_checked;
+    if (link_.checks) {
+      run_ = run_one_checked;
+      first_calls_.enable(link_.team.size);
+    }
     link_.crowded = parent != nullptr ? parent->link_.crowded : link_.team.size > cores.count();
     link_.memory.stop_offering();
   }
@@ -58,6 +62,7 @@ class Engine : public cpu::EngineBase {
   void run_on_host(const Op& op) { run(op); }
 
   static void run_all(Calls calls) {
+    cpu::FirstCalls::before(calls);
     for (const auto& call : calls) call.engine->queue_.drain();
     calls.front().engine->run_in_turn_(calls);
   }
@@ -82,6 +87,7 @@ class Engine : public cpu::EngineBase {
 
  private:
   friend Task;
+  friend cpu::FirstCalls;
 
   [[gnu::cold]] void meet(const Site& site);
   [[gnu::cold]] static std::unique_ptr<Engine> join(const Engine* parent, Team team,
@@ -213,6 +219,7 @@ class Engine : public cpu::EngineBase {
   std::vector<Transfer> transfers_;
   std::vector<const Op*> collectives_;
 
+  cpu::FirstCalls first_calls_;
   cpu::Queue queue_;
   // Shared, so that a program without asynchronous calls compiles none of it.
   std::shared_ptr<cpu::Worker<Later>> worker_;

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include <tutti/backend/cpu/engine_base.hpp>
+#include <tutti/backend/cpu/first_calls.hpp>
 #include <tutti/backend/cpu/order_check.hpp>
 #include <tutti/backend/cpu/task.hpp>
 #include <tutti/backend/mpi/algorithms.hpp>
@@ -66,6 +67,7 @@ class Engine : public cpu::EngineBase {
       const MPI_Comm wire = duplicate(session_, native, *child, "split", site);
       auto engine = std::make_unique<Engine>(session_, *child, Handles{native, wire, true});
       engine->link_->checks = checks;
+      if (checks) engine->first_calls_.enable(child->size);
       engine->trace_ = Trace::open(*child);
       return engine;
     } catch (const Error& error) {
@@ -95,6 +97,7 @@ class Engine : public cpu::EngineBase {
 
   static void run_all(Calls calls) {
     calls.front().engine->expect_right_thread(calls.front().op);
+    cpu::FirstCalls::before(calls);
     for (const auto& call : calls) call.engine->queue_.drain();
     calls.front().engine->run_in_turn_(calls);
   }
@@ -144,6 +147,7 @@ class Engine : public cpu::EngineBase {
 
  private:
   friend Task;
+  friend cpu::FirstCalls;
 
   /// A round that no call counts, in which all learn rank 0's id and whether any asks for the check, and MPI
   /// connects every pair of ranks.
@@ -162,6 +166,7 @@ class Engine : public cpu::EngineBase {
     link_->checks = asks_for_check;
     for (int peer = rounds.next(team().rank); peer != team().rank; peer = rounds.next(peer))
       link_->checks = link_->checks || rounds.inbox(peer)[sizeof id] != std::byte{0};
+    if (link_->checks) first_calls_.enable(team().size);
     rounds.flush(met);
   }
 
@@ -295,6 +300,7 @@ class Engine : public cpu::EngineBase {
   const Op* latest_ = nullptr;
   bool runs_at_once_ = false;  // it is asynchronous but has no thread, so a wait would hold up the next calls
 
+  cpu::FirstCalls first_calls_;
   cpu::Queue queue_;
   // Shared, so that a program without asynchronous calls compiles none of it.
   std::shared_ptr<cpu::Worker<Later>> worker_;
