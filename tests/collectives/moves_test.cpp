@@ -147,7 +147,7 @@ TEST_CASE("a barrier holds every rank until the last has come") {
   });
 }
 
-TEST_CASE("elements without a dtype must have one size on all ranks") {
+TEST_CASE("elements without a dtype must have one size on all ranks", "[faults]") {
   const auto disagree = [](Comm& world) {
     auto shorts = tutti::allocate<std::int16_t>(world, 4);
     auto flags = tutti::allocate<bool>(world, 8);

@@ -140,6 +140,10 @@ TEST_CASE("calls that need scratch memory may be on different streams", "[teeth]
     const Stream second;
     auto early = upload(world, std::vector(2000, world.rank()));
     auto late = upload(world, std::vector(2000, 10 + world.rank()));
+    // The first one blocks the host while NCCL connects, so no rank would be late for it.
+    auto unused = upload(world, std::vector(2, 0));
+    tutti::all_to_all(world, unused);
+    world.synchronize();
     straggle(world);
     tutti::all_to_all(world.on(first.get()), early);
     tutti::all_to_all(world.on(second.get()), late);

@@ -187,7 +187,7 @@ TEST_CASE("if the root's input is bad, every rank gets the error and keeps what 
   }
 }
 
-TEST_CASE("ranks that expect another type or root all get a MismatchError", "[objects]") {
+TEST_CASE("ranks that expect another type or root all get a MismatchError", "[objects][faults]") {
   on_world(3, [](Comm& world) {
     std::string words = "four";
     Ints numbers{1};

@@ -15,7 +15,11 @@ namespace support {
 
 #ifdef SUITE_ON_NCCL
 
-Comm start(const tutti::Options& options) { return tutti::init<Backend>(share_gpus_if_few(options)); }
+Comm start(const tutti::Options& options) {
+  // NCCL reads its variables once, so they must suit the whole job even if this communicator is smaller.
+  if (options.size == 1) share_gpus_if_few({});
+  return tutti::init<Backend>(share_gpus_if_few(options));
+}
 
 bool reduces_float8(const Comm& comm) {
   int major = 0;

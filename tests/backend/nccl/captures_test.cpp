@@ -7,6 +7,17 @@
 using namespace faults;
 using namespace support;
 
+namespace {
+
+/// In a process of its own, since ranks cannot be forked from one that has used CUDA.
+int count_devices() {
+  const Shared<int> devices;
+  tutti::on_ranks(1, [&] { REQUIRE(cudaGetDeviceCount(&*devices) == cudaSuccess); });
+  return *devices;
+}
+
+}  // namespace
+
 TEST_CASE("two graphs that were captured on one stream replay on two") {
   const Gate launched;
   on_world(2, [&](Comm& world) {
@@ -37,7 +48,29 @@ TEST_CASE("two graphs that were captured on one stream replay on two") {
   });
 }
 
+TEST_CASE("a capture may begin as soon as a communicator has been dropped") {
+  const Gate idle;
+  on_network(GENERATE(Network::shared_memory, Network::loopback), 2, [&](Comm& world) {
+    const Stream stream;
+    auto values = upload(world, Ints(4, 1));
+    connect(world);
+    {
+      const Comm child = world.split(0);
+      connect(child);
+      idle.meet(2);
+    }
+    const CapturedGraph graph{stream.get(), [&] {
+                                std::this_thread::sleep_for(1s);
+                                tutti::all_reduce(world.on(stream.get()), values);
+                              }};
+    graph.launch(stream.get());
+    world.synchronize();
+    check_holds(world, values, Ints(4, 2));
+  });
+}
+
 TEST_CASE("a communicator that ends in the background does not spoil a capture", "[faults]") {
+  SKIP_UNLESS(count_devices() > 1, "ranks that share a GPU use the network, where NCCL's proxy thread does");
   const bool aborts = GENERATE(false, true);
   const Gate idle;
   const Gate capturing;

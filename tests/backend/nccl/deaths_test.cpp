@@ -71,12 +71,12 @@ TEST_CASE("a rank dies in allocate_symmetric", "[faults]") {
 }
 #endif
 
-// These block the caller's own thread, which nothing but a revoke ends safely.
-#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7)
 TEST_CASE("a rank dies at its first collective", "[faults]") {
   survive("ncclAllReduce", [](Comm& world) { static_cast<void>(tutti::all_reduce_value(world, 1)); });
 }
 
+// This blocks the caller's own thread, which nothing but a revoke ends safely.
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7)
 TEST_CASE("a rank dies at its first send", "[faults]") {
   survive("ncclSend", [](Comm& world) {
     auto values = upload(world, Ints(2));

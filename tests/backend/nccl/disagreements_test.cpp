@@ -161,3 +161,17 @@ TEST_CASE("a mismatch that no call is left to throw is printed by the destructor
                    {"tutti::MismatchError", "rank 0: all_reduce sum", "rank 1: all_reduce max"});
   });
 }
+
+TEST_CASE("a mismatch that was thrown is not printed again by the device's other communicators", "[faults]") {
+  on_network(Network::shared_memory, 2, [](Comm& world) {
+    auto values = upload(world, Ints(8, 1));
+    std::optional<Comm> other = world.split(0);
+    const auto mismatch = [&] {
+      tutti::all_reduce(world, values, world.rank() == 1 ? tutti::max : tutti::sum);
+      world.synchronize();
+    };
+    check_throws<MismatchError>(mismatch, {"rank 1: all_reduce max"});
+    std::this_thread::sleep_for(500ms);  // for the failure to spread; a call on `other` would throw it
+    CHECK(stderr_of([&] { other.reset(); }).find("MismatchError") == std::string::npos);
+  });
+}

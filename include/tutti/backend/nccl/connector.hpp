@@ -157,6 +157,7 @@ class Connector {
 
   /// Of two ranks that need each other, the lower proposes. Peers take turns, since one may be busy for long.
   void choose_partner() {
+    if (handle_.get() == nullptr) return;  // a peer has come out of init or split before this rank
     std::erase_if(requests_, [this](const auto& entry) {
       return (mirrored(entry.second.directions) & ~connected_[to_size(entry.first)]) == 0;
     });

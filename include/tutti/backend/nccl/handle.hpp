@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <concepts>
+#include <cstdlib>
 #include <memory>
 #include <utility>
 
@@ -12,6 +13,12 @@
 #include <tutti/backend/nccl/teardown.hpp>
 
 namespace tutti::detail::nccl {
+
+#if NCCL_VERSION_CODE < NCCL_VERSION(2, 28, 7)
+/// With no revoke, a collective that waits to connect on the user's thread cannot be ended safely. So NCCL
+/// connects in init and split, which can be abandoned.
+inline const int connect_at_init = ::setenv("NCCL_RUNTIME_CONNECT", "0", 0);
+#endif
 
 /// An `ncclComm_t`, owned or borrowed. It is shared with what may outlive the communicator: registered
 /// memory, and detached calls.

@@ -148,8 +148,9 @@ inline void Engine::leave() noexcept {
   } catch (const std::exception& error) {  // it has failed, or CUDA has unloaded
     if (!transport_->has_confirmed(UINT64_MAX)) fail({Fault::backend, error.what()});
   }
-  // No call is left to throw it.
-  if (!user_knows && health.has_failed() && health.failure().fault == Fault::mismatch)
+  // No call is left to throw it. The communicator on which it began reports it, and no other.
+  if (!user_knows && health.has_failed() && health.failure().fault == Fault::mismatch &&
+      !transport_->has_inherited_failure())
     std::fprintf(stderr, "tutti::MismatchError: %s\n", health.failure().message.c_str());
   transport_->leave();
   // After `exit` no destructor may follow, while stuck kernels hold up freeing and the network may hold data.
@@ -172,7 +173,10 @@ inline bool Engine::uses_network() const {
 /// ncclCommDestroy can wait for peers, who may be waiting to hear that this rank left another communicator.
 inline void Engine::end_handle() {
   if (!transport_->has_left_healthy()) return transport_->handle->abort(Deadline{std::chrono::seconds{1}});
-  transport_->handle->destroy(Deadline{Milliseconds{250}}, uses_network() ? team().timeout : Milliseconds{0});
+  if (!uses_network()) return transport_->handle->destroy(Deadline{Milliseconds{250}}, Milliseconds{0});
+  // NCCL's proxy thread frees the network's pinned buffers, which would spoil a capture that begins
+  // meanwhile.
+  transport_->handle->destroy(Deadline{std::chrono::seconds{2}}, team().timeout);
 }
 
 }  // namespace tutti::detail::nccl

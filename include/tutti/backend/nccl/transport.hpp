@@ -109,6 +109,11 @@ class Transport : public std::enable_shared_from_this<Transport> {
     health.fail_locally({Fault::peer, "this rank has left the communicator, as its process is ending"});
   }
 
+  /// Whether its failure began on another communicator, of this rank or of a peer.
+  [[nodiscard]] bool has_inherited_failure() const {
+    return health.has_failed() && health.failure().message.find(inherited) != std::string::npos;
+  }
+
   [[nodiscard]] bool has_left_healthy() const { return has_left_; }
 
   /// Throws if the communicator has failed.
@@ -285,6 +290,8 @@ class Transport : public std::enable_shared_from_this<Transport> {
   std::optional<Agreement> agreement;  ///< empty on one rank, and with no control plane
 
  private:
+  static constexpr const char* inherited = " has failed too: ";
+
   struct Registry {
     std::mutex mutex;
     std::vector<std::weak_ptr<Transport>> all;
@@ -324,7 +331,7 @@ class Transport : public std::enable_shared_from_this<Transport> {
       return;
     const Failure& cause = other.health.failure();
     health.fail({cause.fault,
-                 text({cause.message, "\n  so ", team.label(), " has failed too: ", team.who(team.rank),
+                 text({cause.message, "\n  so ", team.label(), inherited, team.who(team.rank),
                        " had unfinished calls of ", in_quotes(other.team.name), " on the same device"})});
   }
 
