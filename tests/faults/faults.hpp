@@ -13,6 +13,8 @@
 #include <thread>
 
 #include <dirent.h>
+#include <fcntl.h>
+#include <sys/stat.h>
 
 #include "support/suite.hpp"
 
@@ -36,6 +38,11 @@ inline std::string within_short_timeout() {
 /// For `on_world`, `start_unhurried` or a split; too short for `init`.
 inline tutti::Options impatient(std::optional<bool> check = {}) {
   return {.timeout = short_timeout(), .check = check};
+}
+
+/// A rank then answers a peer's first send while NCCL connects its first collective.
+inline bool is_non_blocking_nccl() {
+  return !support::on_host && tutti::detail::number_variable("NCCL_COMM_BLOCKING", 0) == 0;
 }
 
 /// Polls for something that must come about soon.
@@ -109,12 +116,23 @@ inline std::string listing(const char* folder) {
   return names;
 }
 
+/// NCCL's abort leaks the connections that its bootstrap has accepted and not yet read. Unlike tutti's
+/// sockets, they are not closed on exec.
+inline bool is_socket_of_nccl(int descriptor) {
+  struct stat status{};
+  return !support::on_host && descriptor > STDERR_FILENO && fstat(descriptor, &status) == 0 &&
+         S_ISSOCK(status.st_mode) && (fcntl(descriptor, F_GETFD) & FD_CLOEXEC) == 0;
+}
+
 /// What this process holds of the system's.
 struct Holdings {
-  std::ptrdiff_t descriptors = std::ranges::count(listing("/proc/self/fd"), ' ');
+  std::ptrdiff_t descriptors = 0;
   std::ptrdiff_t shared_mappings = 0;
 
   Holdings() {
+    std::istringstream names{listing("/proc/self/fd")};
+    for (std::string name; names >> name;)
+      descriptors += name[0] == '.' || is_socket_of_nccl(std::stoi(name)) ? 0 : 1;
     std::ifstream maps{"/proc/self/maps"};
     for (std::string line; std::getline(maps, line);)
       shared_mappings += line.find("memfd:tutti") != std::string::npos ? 1 : 0;

@@ -407,6 +407,9 @@ TEST_CASE("a first collective must not cross a first call on another communicato
     started.meet(2);
     if (on_host) {
       check_throws<tutti::TimeoutError>(crossed, {"first collective"});
+    } else if (sends && is_non_blocking_nccl()) {
+      crossed();
+      CHECK(download(world, sums) == std::vector(4, 2));
     } else {
       check_throws<MismatchError>(crossed, {"\"pp\"", "\"tp\"", "first calls", "all_reduce sum of 4 int32"});
     }

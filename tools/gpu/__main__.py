@@ -24,8 +24,8 @@ from log import FAILURES, UNFINISHED, Log, Outcome, Result
 from schedule import run_cases
 from steps import STEPS, Case, Kit, Step
 
-# With no driver to start and no card to share, the simulated GPU needs no more than the double.
-TEST_TIMEOUT_SECONDS = {"real": 10, "simulated": 2}
+# A test's first call, in which NCCL connects over loopback, must fit in it.
+TEST_TIMEOUT_SECONDS = {"real": 10, "simulated": 5}
 
 
 @dataclass

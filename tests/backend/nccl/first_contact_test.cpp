@@ -101,6 +101,10 @@ TEST_CASE("first calls on two communicators in opposite orders are refused", "[f
       if (sends) world.rank() == 0 ? tutti::send(pp, message, 1) : tutti::recv(pp, message, 0);
       if (world.rank() == 0) tutti::all_reduce(tp, sums);
     };
+    if (sends && is_non_blocking_nccl()) {
+      crossed();
+      return check_holds(world, sums, Ints(4, 2));
+    }
     check_throws<tutti::MismatchError>(
         crossed, {"\"pp\"", "\"tp\"", "first calls", "in one order", "all_reduce sum of 4 int32"});
     refused.meet(2);
