@@ -5,7 +5,7 @@ out=$1
 rm -rf "$out"
 
 for limit in 20 540 540 540; do
-  ./run gpu --simulate --out "$out" --limit $limit
+  ./run gpu --simulate --out "$out" --limit $limit --jobs 2
   status=$?
   ((status == 3)) || break
 done

@@ -28,8 +28,12 @@ constexpr Variable fixed_variables[] = {
     {"NCCL_DEBUG_FILE", log_path},
 };
 
-/// Each channel is connected by itself, which takes time.
-constexpr Variable default_variables[] = {{"NCCL_MAX_NCHANNELS", "2"}, {"NCCL_MAX_P2P_NCHANNELS", "2"}};
+/// Each channel is connected by itself, which takes time. NCCL clears a connection's buffers, which carry no
+/// data here.
+constexpr Variable default_variables[] = {
+    {"NCCL_MAX_NCHANNELS", "2"},   {"NCCL_MAX_P2P_NCHANNELS", "2"},   {"NCCL_BUFFSIZE", "262144"},
+    {"NCCL_LL_BUFFSIZE", "65536"}, {"NCCL_LL128_BUFFSIZE", "153600"},
+};
 
 const char* read_variable(const char* name) {
   for (const Variable& variable : fixed_variables) {
