@@ -59,18 +59,19 @@ class BlockedLaunch {
       const Reply reply = other.channel_.call_once(static_cast<int>(member - members.begin()),
                                                    Topic::blocked_launch, bytes_of(other.log_.collectives()));
       if (reply.bytes.empty()) continue;
-      return Failure{
-          Fault::mismatch,
-          text({"ranks wait for each other on ", team_.label(), " and ", other.team_.label(),
-                "; a first call blocks the host until NCCL has connected its ranks, so make first calls on "
-                "different communicators in one order on all ranks\n on ",
-                in_quotes(team_.name), ":", last_calls_.own(), "\n on ", in_quotes(other.team_.name), ":",
-                reply.bytes})};
+      return Failure{Fault::mismatch,
+                     text({"ranks wait for each other on ", team_.label(), " and ", other.team_.label(), "; ",
+                           advice, "\n on ", in_quotes(team_.name), ":", last_calls_.own(), "\n on ",
+                           in_quotes(other.team_.name), ":", reply.bytes})};
     }
     return std::nullopt;
   }
 
  private:
+  static constexpr const char* advice =
+      "a first call blocks the host until NCCL has connected its ranks, so make first calls on different "
+      "communicators in one order on all ranks";
+
   [[gnu::visibility("default")]] static std::atomic<int>& threads() {
     static constinit std::atomic<int> count{0};
     return count;

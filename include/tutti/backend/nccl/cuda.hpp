@@ -6,6 +6,7 @@
 #include <optional>
 #include <type_traits>
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <tutti/core/copy.hpp>
@@ -32,7 +33,7 @@ inline const int eager_module_loading = ::setenv("CUDA_MODULE_LOADING", "EAGER",
 
 /// Whether this thread has chosen or used a device. The runtime says "device 0" either way.
 inline bool has_context() {
-  using GetCurrent = int (*)(void**);
+  using GetCurrent = decltype(&cuCtxGetCurrent);
   static const auto get_current = [] {
     void* function = nullptr;
 #if CUDART_VERSION >= 12050
@@ -42,8 +43,8 @@ inline bool has_context() {
 #endif
     return reinterpret_cast<GetCurrent>(function);
   }();
-  void* context = nullptr;
-  return get_current == nullptr || get_current(&context) != 0 || context != nullptr;
+  CUcontext context = nullptr;
+  return get_current == nullptr || get_current(&context) != CUDA_SUCCESS || context != nullptr;
 }
 
 /// Makes a device the current one for a scope. If that fails, so does the next CUDA call, which reports it.
