@@ -49,7 +49,8 @@ class Route {
   friend Access;
   friend State<B>& state_of(const Route& route) { return *route.comm_; }
   friend Batch<B>& batch_of(const Route& route) { return **route.batch_; }
-  [[nodiscard]] Route route(const Site& /*site*/) const { return *this; }
+  // Member by member: one wide load of what the caller has just stored would stall.
+  [[nodiscard]] Route route(const Site& /*site*/) const { return {*comm_, stream_, batch_}; }
 
   State<B>* comm_;
   Stream stream_;

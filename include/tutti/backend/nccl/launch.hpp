@@ -263,7 +263,12 @@ class Engine::Launch {
   const CallLog& log = transport_->agreement->log;
   if (transport_->launches.made % launches_between_comparisons == 0) transport_->try_confirm(UINT64_MAX);
   if (log.has_room(collectives, transfers)) return;
+  // Each look at a slower peer's log costs that peer a cache miss in its next call.
+  constexpr std::chrono::microseconds between_comparisons{50};
+  Clock::time_point next = Clock::now() + between_comparisons;
   transport_->await(name_of(op), op.site, [&] {
+    if (Clock::now() < next) return false;
+    next = Clock::now() + between_comparisons;
     transport_->try_confirm(UINT64_MAX);
     return log.has_room(collectives, transfers);
   });
