@@ -211,11 +211,13 @@ void run(const Program& program, const Mishap& mishap, bool check) {
   const Gate started;
   const Gate ended;
   const Shared<std::atomic<int>> witnesses;
+  tutti::Options options = patient(check);
+  if (mishap.sort == Mishap::stop)  // `split` and `shrink` run NCCL's init within this timeout
+    options.timeout = on_host ? short_timeout() : std::max(short_timeout(), 5s);
   const auto body = [&] {
     const Holdings before = holdings_at_rest();
     {
-      Player player{program, mishap, mishap.sort == Mishap::stop ? impatient(check) : patient(check),
-                    started};
+      Player player{program, mishap, options, started};
       if (mishap.sort == Mishap::none) {
         player.play();
       } else {
@@ -258,7 +260,7 @@ TEST_CASE("random programs give the model's results, and survive a random fault"
       ++score->survived[mishap.sort];
     }
   };
-  constexpr int lanes = 6;
+  constexpr int lanes = on_host ? 6 : 3;  // NCCL's init is bound by the CPU
   tutti::on_ranks(lanes, lane, {.deadline = 5min + programs * 5 * short_timeout()});
   const int killed = score->survived[Mishap::kill];
   const int stopped = score->survived[Mishap::stop];
