@@ -2,6 +2,8 @@
 #include <cstdlib>
 #include <optional>
 #include <span>
+#include <string>
+#include <thread>
 
 #include "backend/nccl/fixtures.hpp"
 #include "support/double/control.hpp"
@@ -217,4 +219,31 @@ TEST_CASE("a communicator's name stays text in an NVTX range", "[faults]") {
   const tutti::detail::nccl::RangeNames names{"%s\"\n"};
   CHECK(std::string{names.of(tutti::detail::Kind::recv)} == R"(tutti::recv "%s\"\u000a")");
   CHECK(std::string{names.of(tutti::detail::Kind::recv, 2)} == R"(tutti::Group "%s\"\u000a")");
+}
+
+TEST_CASE("a second thread is refused while the first is inside NCCL", "[faults]") {
+  const Gate refused;
+  const auto body = [&](Comm& world) {
+    auto values = upload(world, std::vector<int>{1});
+    std::string refusal;
+    const auto call = [&] {
+      try {
+        tutti::all_reduce(world, values);
+      } catch (const tutti::ArgumentError& error) {
+        refusal = error.what();
+        refused.arrive();
+      }
+    };
+    if (world.rank() == 1) {
+      refused.await(1);  // until then, rank 0's first collective waits in NCCL to connect
+      call();
+    } else {
+      std::thread other{call};
+      call();
+      other.join();
+      check_mentions(refusal, {"another thread is in a call on this communicator"});
+    }
+    CHECK(download(world, values) == std::vector<int>{2});
+  };
+  on_world(2, body, patient());
 }

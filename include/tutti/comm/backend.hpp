@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <concepts>
 #include <cstddef>
 #include <memory>
@@ -72,6 +73,15 @@ concept Engine =
       { E::allocate(bytes, number) } -> std::same_as<Allocation>;
       { engine.allocate_symmetric(bytes, site) } -> std::same_as<Allocation>;
     };
+
+/// An engine that takes a lock of its own for each launch. That lock then also keeps other threads out, which
+/// saves an atomic exchange: `try_run` takes it and then reads `busy`, and all other calls set `busy` and
+/// then read `is_running`, with sequential consistency. If `try_run` returns false, it has done nothing.
+template <class E, class Stream>
+concept LockingEngine = requires(E& engine, const Op& op, Stream stream, const std::atomic<bool>& busy) {
+  { engine.try_run(op, stream, busy) } -> std::same_as<bool>;
+  { engine.is_running() } -> std::same_as<bool>;
+};
 
 }  // namespace detail
 

@@ -29,7 +29,7 @@ class State : public std::enable_shared_from_this<State<B>> {
   class Turn {
    public:
     Turn(State& state, std::string_view what, const Site& site) : busy_{&state.busy_} {
-      if (busy_->exchange(true, std::memory_order_acquire)) [[unlikely]] {
+      if (!state.try_take_turn()) [[unlikely]] {
         state.team().refuse(what, site,
                             {"another thread is in a call on this communicator; give each thread its own, "
                              "with split, or let them take turns"});
@@ -43,6 +43,16 @@ class State : public std::enable_shared_from_this<State<B>> {
    private:
     std::atomic<bool>* busy_;
   };
+
+  /// Takes the turn, and runs `op` in the order of `stream`.
+  [[gnu::always_inline]] void run(const Op& op, typename B::Stream stream, std::string_view what) {
+    if constexpr (LockingEngine<Engine, typename B::Stream>) {
+      if (engine_->try_run(op, stream, busy_)) [[likely]]
+        return;
+    }
+    const Turn turn{*this, what, op.site};
+    engine_->run(op, stream);
+  }
 
   /// Differs for each communicator that is made from this one, and is the same on all ranks.
   std::uint64_t next_salt() { return ++salt_; }
@@ -92,6 +102,17 @@ class State : public std::enable_shared_from_this<State<B>> {
   }
 
  private:
+  bool try_take_turn() {
+    if (busy_.exchange(true)) return false;
+    if constexpr (LockingEngine<Engine, typename B::Stream>) {
+      if (engine_->is_running()) {
+        busy_ = false;
+        return false;
+      }
+    }
+    return true;
+  }
+
   std::unique_ptr<Engine> engine_;
   std::atomic<bool> busy_{false};
   std::uint64_t salt_ = 0;

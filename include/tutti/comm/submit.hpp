@@ -62,8 +62,7 @@ template <Target To>
   if constexpr (mode_of<To> == Mode::ordered) {
     if (is_transfer(op.kind) && op.root == comm.team().rank)
       comm.team().refuse(what, op.site, {unpaired_own_transfer});
-    const typename State<B>::Turn turn{comm, what, op.site};
-    comm.engine().run(op, route.stream());
+    comm.run(op, route.stream(), what);
   } else if constexpr (mode_of<To> == Mode::overlapped) {
     auto batch = Batch<B>::open(comm);
     batch->record(comm, route.stream(), op);

@@ -17,7 +17,7 @@ class Recorder {
  public:
   static constexpr std::uint64_t capacity = 16;
 
-  void record(const Signature& signature, const Site& site) {
+  [[gnu::always_inline]] void record(const Signature& signature, const Site& site) {
     const std::uint64_t index = calls_.load(relaxed);
     const std::uint64_t number = collectives() + (is_transfer(signature.kind()) ? 0 : 1);
     Entry& entry = entries_[index % capacity];

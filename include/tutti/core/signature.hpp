@@ -18,7 +18,7 @@ struct Signature {
   Signature() = default;
   Signature(std::uint64_t call_word, std::uint64_t bytes_word, std::uint64_t rows_word)
       : call{call_word}, bytes{bytes_word}, rows{rows_word} {}
-  Signature(const Op& op, int ranks)
+  [[gnu::always_inline]] Signature(const Op& op, int ranks)
       : call{static_cast<std::uint64_t>(op.kind) | static_cast<std::uint64_t>(op.origin) << 8 |
              detail_of(op) << 16 | static_cast<std::uint64_t>(op.dtype) << 24 |
              static_cast<std::uint64_t>(op.root) << 32},

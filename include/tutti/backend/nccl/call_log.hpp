@@ -161,7 +161,8 @@ class CallLog : public SharedLog {
         positions_(2 * to_size(team.size)) {}
 
   /// Whether the log will be at most 1/`share` full with that many more entries.
-  [[nodiscard]] bool has_room(std::size_t collectives, std::size_t transfers, std::size_t share = 1) const {
+  [[nodiscard, gnu::always_inline]] bool has_room(std::size_t collectives, std::size_t transfers,
+                                                  std::size_t share = 1) const {
     return (collectives == 0 ||
             (collectives_ + collectives - confirmed()) * share <= max_unconfirmed_collectives) &&
            (transfers == 0 ||
@@ -209,9 +210,10 @@ class CallLog : public SharedLog {
 
   /// Must not come between the transfers of one launch.
   [[gnu::always_inline]] void publish() {
-    header().transfers.store(transfers_, std::memory_order_release);
-    header().exchanges.store(exchanges_, std::memory_order_release);
-    header().collectives.store(collectives_, std::memory_order_release);
+    Header& shared = header();
+    shared.transfers.store(transfers_, std::memory_order_release);
+    shared.exchanges.store(exchanges_, std::memory_order_release);
+    shared.collectives.store(collectives_, std::memory_order_release);
   }
 
   /// These two are for entries that are published and not yet confirmed.

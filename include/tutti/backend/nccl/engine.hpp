@@ -90,22 +90,27 @@ class Engine {
   }
 
   void run(const Op& op, cudaStream_t stream) {
-    Transport& transport = *transport_;
-    if (Staging::is_needed_for(op) || op.kind == Kind::all_to_all || team().size == 1 ||
-        raw_group.depth != 0 || (is_transfer(op.kind) && transport.connector.lacks(op))) [[unlikely]] {
+    if (!is_one_nccl_call(op)) {
       const Call<Engine, cudaStream_t> call{this, stream, op};
       return run_all({&call, 1});
     }
+    run_by(op, stream, [&] { enqueue_alone(op, stream, transport_->lock(op)); });
+  }
+
+  /// The same as `run`, unless the call would have to wait before its launch. See LockingEngine.
+  bool try_run(const Op& op, cudaStream_t stream, const std::atomic<bool>& busy) {
+    const Handle::Lock lock = transport_->handle->try_lock(Handle::Holder::try_run);
+    if (!lock || busy || transport_->health.has_failed() || settings_.checks || !is_one_nccl_call(op) ||
+        is_log_half_full(op)) [[unlikely]]
+      return false;
     const Trace::Span span{trace_.get(), op, team().size};
     const Range range{names_.of(op.kind)};
     log_alone(op, stream);
-    // The call's name is made only if it fails.
-    const Handle::Lock lock = transport.lock(op);
-    if (const ncclResult_t result = enqueue(op, team(), lock->get(), stream); result != ncclSuccess)
-        [[unlikely]]
-      transport.complete(result, name_of(op), op.site);
-    note_enqueued(op, stream);
+    enqueue_alone(op, stream, lock);
+    return true;
   }
+
+  [[nodiscard]] bool is_running() const { return transport_->handle->holder() == Handle::Holder::try_run; }
 
   /// Logs and traces `op` as `run` does, but leaves it to `launch` to enqueue it, and then to call
   /// `note_own_work`.
@@ -113,7 +118,9 @@ class Engine {
   void run_by(const Op& op, cudaStream_t stream, Launcher launch) {
     const Trace::Span span{trace_.get(), op, team().size};
     const Range range{names_.of(op.kind)};
+    if (is_log_half_full(op)) make_room(is_transfer(op.kind) ? 0 : 1, is_transfer(op.kind) ? 1 : 0, op);
     log_alone(op, stream);
+    if (settings_.checks && transport_->agreement) compare_before_launch(op);
     launch();
   }
 
@@ -181,24 +188,37 @@ class Engine {
                                             std::memory_order_release);
   }
 
-  /// Logs a launch of one call.
+  [[gnu::always_inline]] bool is_one_nccl_call(const Op& op) {
+    return !Staging::is_needed_for(op) && op.kind != Kind::all_to_all && team().size != 1 &&
+           raw_group.depth == 0 && !(is_transfer(op.kind) && transport_->connector.lacks(op));
+  }
+
+  [[gnu::always_inline]] bool is_log_half_full(const Op& op) {
+    const std::size_t transfers = is_transfer(op.kind) ? 1 : 0;
+    return transport_->agreement && !transport_->agreement->log.has_room(1 - transfers, transfers, 2);
+  }
+
+  [[gnu::always_inline]] void enqueue_alone(const Op& op, cudaStream_t stream, const Handle::Lock& lock) {
+    // The call's name is made only if it fails.
+    if (const ncclResult_t result = enqueue(op, team(), lock->get(), stream); result != ncclSuccess)
+        [[unlikely]]
+      transport_->complete(result, name_of(op), op.site);
+    note_enqueued(op, stream);
+  }
+
+  /// Logs a launch of one call, for which the log has room.
   [[gnu::always_inline]] void log_alone(const Op& op, cudaStream_t stream) {
     Transport& transport = *transport_;
     const Signature signature{op, team().size};
-    const bool transfers = is_transfer(op.kind);
     const std::uint64_t launch = begin_launch();
     note_use_of(stream);
     transport.last_calls.recorder.record(signature, op.site);
     if (!transport.agreement) return;
     CallLog& log = transport.agreement->log;
-    if (!log.has_room(transfers ? 0 : 1, transfers ? 1 : 0, 2)) [[unlikely]]
-      make_room(transfers ? 0 : 1, transfers ? 1 : 0, op);
-    transfers
+    is_transfer(op.kind)
         ? log.add_transfer(signature, launch, op.site)
         : log.add_collective(signature, transport.handle->registrations.placement_of(op), launch, op.site);
     log.publish();
-    if (settings_.checks) [[unlikely]]
-      compare_before_launch(op);
   }
 
   /// Of two ranks that log and then compare, at least one sees the other's call.

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <concepts>
+#include <cstdint>
 #include <cstdlib>
 #include <memory>
 #include <utility>
@@ -24,10 +25,13 @@ inline const int connect_at_init = ::setenv("NCCL_RUNTIME_CONNECT", "0", 0);
 /// memory, and detached calls.
 class Handle : public std::enable_shared_from_this<Handle> {
   struct Unlock {
-    void operator()(Handle* handle) const { handle->locked_.store(false, std::memory_order_release); }
+    void operator()(Handle* handle) const { handle->holder_.store(Holder::none, std::memory_order_release); }
   };
 
  public:
+  /// Who has the lock. `Engine::try_run` is told apart, as its lock also excludes the user's other threads.
+  enum class Holder : std::uint8_t { none, try_run, other };
+
   /// The right to call NCCL with the handle, which no one frees meanwhile. It may move to another thread.
   using Lock = std::unique_ptr<Handle, Unlock>;
 
@@ -52,9 +56,12 @@ class Handle : public std::enable_shared_from_this<Handle> {
   [[nodiscard]] bool can_poll_in_background() const { return owned_ && !(is_non_blocking_ && is_exposed_); }
 
   /// Null if another thread has it.
-  [[nodiscard]] Lock try_lock() {
-    return Lock{locked_.exchange(true, std::memory_order_acquire) ? nullptr : this};
+  [[nodiscard]] Lock try_lock(Holder holder = Holder::other) {
+    Holder none = Holder::none;
+    return Lock{holder_.compare_exchange_strong(none, holder) ? this : nullptr};
   }
+
+  [[nodiscard]] Holder holder() const { return holder_; }
 
   [[nodiscard]] Lock try_lock_until(const Deadline& deadline) {
     Lock lock = try_lock();
@@ -223,7 +230,7 @@ class Handle : public std::enable_shared_from_this<Handle> {
   int device_;
   std::atomic<ncclComm_t> comm_{nullptr};
   bool owned_ = true;
-  std::atomic<bool> locked_{false};
+  std::atomic<Holder> holder_{Holder::none};
   std::atomic<bool> in_detached_call_{false};
   std::atomic<bool> is_ending_{false};
   std::atomic<bool> is_exposed_{false};
