@@ -67,7 +67,8 @@ foreach name, mpi : mpis
   executable('mpi_bench_' + name, '../../bench/mpi_bench.cpp', kwargs: plain)
   if in_full
     back_ends += {'mpi': {'sources': whole_suite + own_sources, 'dependency': on_mpi, 'legs': {name: {'link': [], 'run': launch}}}}
-    test('mpi-huge', program, args: '[huge]', suite: 'world', kwargs: test_options + launch)
+    # It takes over 10 GB, so it runs alone, and first, when no other test must be waited for.
+    test('mpi-huge', program, args: '[huge]', suite: 'world', kwargs: test_options + launch + {'is_parallel': false, 'priority': 3})
     example = executable('with_mpi', top / 'examples/with_mpi.cpp', override_options: quickly, kwargs: plain)
     test('mpi-launchers', find_program('launchers.sh'), args: [example, tutti_run], env: as_root, suite: 'world', timeout: 120)
   endif
