@@ -28,7 +28,7 @@ SCRATCH = pathlib.Path("build-lint")
 CUDA = pathlib.Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").parents[1]
 SYSTEM = ["build-catch3/include", CUDA / "include", CUDA / "include/cccl", *(flag[2:] for flag in output_of("pkg-config", "--cflags-only-I", "ompi-c"))]
 STANDARD = "-std=c++20"
-FLAGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Werror", "-Iinclude", "-Itests", "-DOMPI_SKIP_MPICXX"]
+FLAGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Werror", "-Iinclude", "-Itests", "-Itools", "-DOMPI_SKIP_MPICXX"]
 FLAGS += [f"-isystem{folder}" for folder in SYSTEM]
 # clang 19 is older than CUDA 13: it wants a header that has gone, and takes __grid_constant__ only on the device.
 AS_CUDA = ["-xcuda", "--cuda-host-only", "-nocudalib", f"--cuda-path={CUDA}", "--cuda-gpu-arch=sm_80", f"-idirafter{SCRATCH}/stubs"]

@@ -1,5 +1,5 @@
 top = meson.project_source_root()
-test_includes = include_directories('.')
+test_includes = include_directories('.', '../tools')
 
 # `./run simulate` needs these where there is no Catch2.
 if has_cuda

@@ -38,8 +38,8 @@ PAGES = [
     ("dlpack", "DLPack tensors", ("memory/any_view.hpp", "dlpack.hpp")),
     ("memory", "Arrays and the pool", ("memory/",)),
     ("sharding", "Sharding", ("sharding/",)),
-    ("launch", "Options, launching and testing", ("launch/", "catch2.hpp")),
-    ("parallel", "Model parallelism and batching", ("parallel/",)),
+    ("launch", "Options, launching and testing", ("bootstrap/", "catch2.hpp")),
+    ("parallel", "Model parallelism and batching", ("objects/", "parallel/", "parameters/")),
     ("checkpoint", "Checkpoints", ("checkpoint",)),
     ("backends", "Back ends and the GPU fast path", ("",)),
 ]

@@ -33,8 +33,9 @@
 
 #include <sys/mman.h>
 
+#include <tutti/bootstrap/spawn.hpp>
 #include <tutti/comm/communicator.hpp>
-#include <tutti/launch/spawn.hpp>
+#include <tutti/os/backoff.hpp>
 
 namespace tutti {
 
@@ -123,8 +124,8 @@ class RankedRun {
     Deadline deadline{options_.deadline};
     const auto is_casualty = [this](int rank) { return std::ranges::count(options_.casualties, rank) != 0; };
     bool failed = false;
-    for (Naps naps{Milliseconds{5}};
-         !std::ranges::all_of(processes.running(), is_casualty) && !deadline.passed(); naps.take()) {
+    for (Backoff backoff{Milliseconds{5}};
+         !std::ranges::all_of(processes.running(), is_casualty) && !deadline.passed(); backoff.pause()) {
       while (const auto ending = processes.reap()) {
         const bool passed =
             ending->status() == 0 && outcomes_[to_size(ending->rank)].result == RankOutcome::Result::passed;

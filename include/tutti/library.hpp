@@ -2,6 +2,7 @@
 
 // Everything that is the same on all back ends. Include tutti.hpp or nccl.hpp, which add one.
 
+#include <tutti/bootstrap/spawn.hpp>
 #include <tutti/collectives/all_gather.hpp>
 #include <tutti/collectives/all_reduce.hpp>
 #include <tutti/collectives/all_to_all.hpp>
@@ -18,20 +19,19 @@
 #include <tutti/comm/communicator.hpp>
 #include <tutti/comm/group.hpp>
 #include <tutti/core/view.hpp>
-#include <tutti/launch/spawn.hpp>
 #include <tutti/memory/array.hpp>
 #include <tutti/memory/copy.hpp>
 #include <tutti/memory/memory_buffer.hpp>
 #include <tutti/memory/registration.hpp>
-#include <tutti/parallel/buckets.hpp>
+#include <tutti/objects/objects.hpp>
+#include <tutti/objects/tensor_dict.hpp>
 #include <tutti/parallel/context.hpp>
 #include <tutti/parallel/mappings.hpp>
 #include <tutti/parallel/max_connections.hpp>
-#include <tutti/parallel/objects.hpp>
-#include <tutti/parallel/parameter_gather.hpp>
-#include <tutti/parallel/parameter_sync.hpp>
-#include <tutti/parallel/reshard.hpp>
 #include <tutti/parallel/rng.hpp>
-#include <tutti/parallel/tensor_dict.hpp>
+#include <tutti/parameters/buckets.hpp>
+#include <tutti/parameters/parameter_gather.hpp>
+#include <tutti/parameters/parameter_sync.hpp>
+#include <tutti/parameters/reshard.hpp>
 #include <tutti/sharding/shard_copy.hpp>
 #include <tutti/sharding/split_config.hpp>

@@ -48,7 +48,7 @@ template <Backend B, std::same_as<MPI_Comm> Handle>
   requires(B::memory == Memory::device)
 [[nodiscard]] Communicator<B> init(Handle comm, const Options& options = {}, Site site = Site::current()) {
   detail::expect_valid(options, "init", site);
-  const detail::Job job =
+  const detail::JobConfig job =
       detail::mpi::Introduction<>{*Mpi::Engine::over(comm, options, "MPI", "init", site), site}.job_for(
           options);
   return Communicator<B>{B::Engine::connect(job, options, site)};

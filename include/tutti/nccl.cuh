@@ -10,8 +10,8 @@
 #include <span>
 #include <string>
 
-#include <tutti/backend/peer/kernel.cuh>
-#include <tutti/backend/peer/session.hpp>
+#include <tutti/backend/nccl/fast_path/kernel.cuh>
+#include <tutti/backend/nccl/fast_path/session.hpp>
 #include <tutti/nccl.hpp>
 
 namespace tutti {
@@ -44,7 +44,7 @@ class FastPath {
       return to.session_->try_run(ops, to.stream_);
     }
 
-    detail::peer::Session<Nccl>* session_;
+    detail::fast_path::Session<Nccl>* session_;
     cudaStream_t stream_;
   };
 
@@ -52,17 +52,18 @@ class FastPath {
   /// calls must not be launched after that.
   explicit FastPath(const Communicator<Nccl>& comm, const FastPathOptions& options = {},
                     Site site = Site::current()) {
-    namespace peer = detail::peer;
-    detail::State<Nccl>& state = detail::state_at(comm, site);
-    if (options.max_bytes > peer::largest_limit) {
-      state.team().refuse("FastPath", site,
-                          {"max_bytes is ", options.max_bytes, ", but the most is ", peer::largest_limit});
+    namespace fast_path = detail::fast_path;
+    detail::CommState<Nccl>& state = detail::state_at(comm, site);
+    if (options.max_bytes > fast_path::largest_limit) {
+      state.info().refuse(
+          "FastPath", site,
+          {"max_bytes is ", options.max_bytes, ", but the most is ", fast_path::largest_limit});
     }
-    const peer::Terms terms{options.max_bytes,
-                            options.two_pass_bytes.value_or(peer::default_two_pass_bytes(comm.size())),
-                            options.any_topology ? 1U : 0U};
-    session_ = std::make_unique<peer::Session<Nccl>>(state, terms, peer::kernel_address(),
-                                                     peer::threads_per_block, site);
+    const fast_path::Terms terms{
+        options.max_bytes, options.two_pass_bytes.value_or(fast_path::default_two_pass_bytes(comm.size())),
+        options.any_topology ? 1U : 0U};
+    session_ = std::make_unique<fast_path::Session<Nccl>>(state, terms, fast_path::kernel_address(),
+                                                          fast_path::threads_per_block, site);
   }
 
   /// Whether the kernel can be used on these GPUs. It is the same on all ranks.
@@ -80,12 +81,12 @@ class FastPath {
     return path.on(Nccl::default_stream(), site);
   }
 
-  [[nodiscard]] detail::peer::Session<Nccl>& session(const Site& site) const {
+  [[nodiscard]] detail::fast_path::Session<Nccl>& session(const Site& site) const {
     if (!session_) detail::refuse("a call", site, {"the FastPath has been moved from"});
     return *session_;
   }
 
-  std::unique_ptr<detail::peer::Session<Nccl>> session_;
+  std::unique_ptr<detail::fast_path::Session<Nccl>> session_;
 };
 
 /// A FastPath, or `fast.on(stream)`.
@@ -137,10 +138,12 @@ void all_reduce_coalesced(const To& to, Ins&& ins, Outs&& outs, Reduction op = s
                           Site site = Site::current()) {
   using namespace detail;
   const FastPath::OnStream route = route_of(to, site);
-  if (const std::size_t count = length_of(ins); count <= peer::max_tensors && count == length_of(outs)) {
-    const Op call{
-        .kind = Kind::all_reduce, .origin = Origin::all_reduce_coalesced, .reduction = op, .site = site};
-    Op storage[peer::max_tensors];
+  if (const std::size_t count = length_of(ins); count <= fast_path::max_tensors && count == length_of(outs)) {
+    const Op call{.kind = Kind::all_reduce,
+                  .origin = origin_named<"all_reduce_coalesced">(),
+                  .reduction = op,
+                  .site = site};
+    Op storage[fast_path::max_tensors];
     const std::span ops{storage, count};
     auto next_out = std::ranges::begin(outs);
     for (std::size_t index = 0; auto&& in : ins) {

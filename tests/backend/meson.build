@@ -1,4 +1,4 @@
-unit_sources += files('host/host_test.cpp', 'peer/kernel_test.cpp')
+unit_sources += files('host/host_test.cpp', 'fast_path/kernel_test.cpp')
 optimised_sources += files('cpu/kernels_test.cpp')
 gpu_sources += files(
   'nccl/captures_test.cpp',
@@ -21,13 +21,13 @@ double_sources += files(
   'nccl/deadlocks_test.cpp',
   'nccl/deaths_test.cpp',
   'nccl/registration_test.cpp',
-  'peer/fast_path_test.cpp',
+  'fast_path/fast_path_test.cpp',
 )
 
 # For the kit: only `./run gpu` runs it.
 if has_cuda and nvcc.found() and get_option('tests') == 'all'
   fast_path_object = custom_target(
-    input: 'peer/gpu_test.cu',
+    input: 'fast_path/gpu_test.cu',
     output: 'fast_path_test.o',
     depfile: 'fast_path_test.d',
     command: [nvcc_compile, '-I' + top / 'tests'],

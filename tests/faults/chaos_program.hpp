@@ -8,8 +8,8 @@
 #include <random>
 #include <vector>
 
+#include <tutti/core/comm_info.hpp>
 #include <tutti/core/op.hpp>
-#include <tutti/core/team.hpp>
 
 namespace chaos {
 

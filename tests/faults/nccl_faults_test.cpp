@@ -126,7 +126,7 @@ TEST_CASE("the check refuses memory on the host or on another device", "[faults]
 TEST_CASE("TUTTI_CHECK on one rank turns the check on for all", "[faults]") {
   const Gate launched;
   tutti::on_ranks(2, [&] {
-    if (tutti::detail::Job{{}}.rank == 1) setenv("TUTTI_CHECK", "1", 1);
+    if (tutti::detail::JobConfig{{}}.rank == 1) setenv("TUTTI_CHECK", "1", 1);
     const Comm world = start(patient());
     auto buffer = upload(world, std::vector<float>(8));
     connect(world);
@@ -147,7 +147,7 @@ TEST_CASE("a communicator that is borrowed unchecked still times out", "[faults]
   REQUIRE(ncclGetUniqueId(&id) == ncclSuccess);
   const Gate told;
   tutti::on_ranks(2, [&] {
-    const int rank = tutti::detail::Job{{}}.rank;
+    const int rank = tutti::detail::JobConfig{{}}.rank;
     ncclComm_t raw = nullptr;
     setenv("NCCL_RUNTIME_CONNECT", "0", 1);  // Only its owner could end a call that blocks to connect.
     REQUIRE(cudaSetDevice(rank) == cudaSuccess);

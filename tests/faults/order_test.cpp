@@ -178,7 +178,7 @@ TEST_CASE("one rank turns the check on for all, and children inherit it", "[faul
   SKIP_UNLESS(on_host, "Nccl always enforces the rules");
   for (const int asker : {0, 1}) {
     tutti::on_ranks(2, [&] {
-      tutti::detail::Job{{}}.rank == asker ? setenv("TUTTI_CHECK", "1", 1) : unsetenv("TUTTI_CHECK");
+      tutti::detail::JobConfig{{}}.rank == asker ? setenv("TUTTI_CHECK", "1", 1) : unsetenv("TUTTI_CHECK");
       const Comm world = start(patient());
       CHECK(is_checked(world.split(0).split(0)));
       CHECK(!is_checked(world.split(0, 0, {.check = false})));

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include <tutti/launch/command_line.hpp>
-#include <tutti/launch/job.hpp>
+#include <tutti/bootstrap/job_config.hpp>
+#include "tutti-run/command_line.hpp"
 
 using namespace tutti::detail;
 
@@ -58,8 +58,8 @@ void read_job(std::vector<std::string> settings, const char* address) {
   environment.push_back(nullptr);
   char** const own = std::exchange(environ, environment.data());
   try {
-    const Job job{address == nullptr ? tutti::Options{}
-                                     : tutti::Options{.rank = 0, .size = 2, .address = address}};
+    const JobConfig job{address == nullptr ? tutti::Options{}
+                                           : tutti::Options{.rank = 0, .size = 2, .address = address}};
     require(0 <= job.rank && job.rank < job.size && job.size <= max_world_size && job.timeout.count() > 0);
     require(job.size == 1 || job.master.named || (0 < job.master.port && job.master.port < 65'536));
   } catch (const tutti::ArgumentError& error) {

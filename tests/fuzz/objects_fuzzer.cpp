@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include <tutti/parallel/manifest.hpp>
+#include <tutti/objects/manifest.hpp>
 
 namespace {
 

@@ -1,11 +1,12 @@
-// What arrives over the network. The first byte picks the parser: requests, replies or the roster.
+// What arrives over the network. The first byte picks the parser: requests, replies or the peer table.
 #include <cstdint>
 #include <cstdlib>
 #include <string_view>
 
-#include <tutti/launch/roster.hpp>
-#include <tutti/launch/store_client.hpp>
-#include <tutti/launch/store_table.hpp>
+#include <tutti/bootstrap/peer_info.hpp>
+#include <tutti/bootstrap/store_client.hpp>
+#include <tutti/bootstrap/store_table.hpp>
+#include <tutti/os/random.hpp>
 
 using namespace tutti::detail;
 
@@ -52,10 +53,10 @@ void receive_replies(std::string_view bytes) {
 }
 
 void read_roster(std::string_view bytes, int ranks) {
-  Meeting meeting{{.size = ranks}, {}, {}};
-  if (!meeting.read(bytes)) return;
-  require(meeting.cards.size() == to_size(ranks) && meeting.team.world_ranks.size() == to_size(ranks));
-  for (const Card& card : meeting.cards) require(std::strlen(card.host) < sizeof card.host);
+  RendezvousResult rendezvous{{.size = ranks}, {}, {}};
+  if (!rendezvous.read(bytes)) return;
+  require(rendezvous.peers.size() == to_size(ranks) && rendezvous.info.world_ranks.size() == to_size(ranks));
+  for (const PeerInfo& card : rendezvous.peers) require(std::strlen(card.host) < sizeof card.host);
 }
 
 }  // namespace

@@ -5,7 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include <tutti/launch/store_client.hpp>
+#include <tutti/bootstrap/store_client.hpp>
+#include <tutti/os/backoff.hpp>
 
 #include "support/suite.hpp"
 
@@ -16,7 +17,7 @@ inline constexpr std::chrono::seconds ample{60};
 
 inline void wait_until(const std::function<bool()>& condition, tutti::Site site = tutti::Site::current()) {
   const tutti::detail::Deadline deadline{ample};
-  for (tutti::detail::Naps naps; !condition(); naps.take()) {
+  for (tutti::detail::Backoff backoff; !condition(); backoff.pause()) {
     if (deadline.passed()) FAIL("line " << site.line() << ": waited in vain");
   }
 }

@@ -4,7 +4,7 @@
 #include <fstream>
 #include <sstream>
 
-#include <tutti/launch/relay.hpp>
+#include "tutti-run/relay.hpp"
 
 #include "fixtures.hpp"
 

@@ -12,7 +12,7 @@ using namespace std::chrono_literals;
 using tutti::ArgumentError;
 using tutti::detail::Deadline;
 using tutti::detail::Descriptor;
-using tutti::detail::Job;
+using tutti::detail::JobConfig;
 using tutti::detail::text;
 
 namespace {
@@ -56,7 +56,7 @@ std::string await_key(const ReservedPort& port, const char* key, std::string_vie
 
 pid_t process_of(const ReservedPort& port, int rank) {
   const std::string card = await_key(port, text({"card/", rank}).c_str());
-  const pid_t process = tutti::detail::Reader{card}.take<tutti::detail::Card>().process;
+  const pid_t process = tutti::detail::Reader{card}.take<tutti::detail::PeerInfo>().process;
   REQUIRE(process > 0);
   return process;
 }
@@ -86,7 +86,7 @@ TEST_CASE("each launcher's variables give a rank its place", "[launch]") {
   unlaunched(1, [](int) {
     const auto place = [](const std::string& settings, const tutti::Options& options = {}) {
       set_environment(settings);
-      const Job job{options};
+      const JobConfig job{options};
       return text({job.rank, " of ", job.size, ", local ", job.local_rank.value_or(-1), " at ",
                    job.master.named ? "a name" : job.master.label()});
     };
@@ -107,9 +107,9 @@ TEST_CASE("each launcher's variables give a rank its place", "[launch]") {
                 {.rank = 2, .size = 3, .address = "localhost:9"}) == "2 of 3, local -1 at localhost port 9");
 
     set_environment("TUTTI_TIMEOUT=2.5\r");
-    CHECK(tutti::Options{}.timeout.count() == 2500);
+    CHECK(JobConfig{{}}.timeout.count() == 2500);
     set_environment("");
-    CHECK(tutti::Options{}.timeout.count() == 600'000);
+    CHECK(JobConfig{{}}.timeout.count() == 600'000);
     join(0, 1);
   });
 }

@@ -4,7 +4,8 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
-#include <tutti/launch/store_server.hpp>
+#include <tutti/bootstrap/store_server.hpp>
+#include <tutti/os/random.hpp>
 
 #include "fixtures.hpp"
 

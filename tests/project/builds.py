@@ -110,7 +110,7 @@ def as_subproject():
     run("meson", "test", "-C", "build", "--verbose", says=[*all_reduced("the wheel"), "Ok: 2 "])
     run("meson", "compile", "-C", "build")
     built = sorted(path.name for path in pathlib.Path("build/subprojects").rglob("*.o"))
-    assert built == ["tutti-run.cpp.o"], built
+    assert built == ["tutti-run_main.cpp.o"], built
     run(*MPIRUN, "build/on_mpi", says=all_reduced())
     run("meson", "install", "-C", "build", "--skip-subprojects")
     check_uses("prefix/bin/which_nccl", "the wheel", wheel)

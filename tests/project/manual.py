@@ -12,7 +12,7 @@ UNITS = {"": 1, "bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**
 
 def variables():
     """Any string in capitals that the headers hold counts as one, apart from safetensors' dtypes and MPI's functions."""
-    sources = (path.read_text() for path in HEADERS.rglob("*.*") if path.name != "stored_type.hpp")
+    sources = (path.read_text() for top in (HEADERS, pathlib.Path("tools/tutti-run")) for path in top.rglob("*.*") if path.name != "stored_type.hpp")
     read = {name for text in sources for name in re.findall(r'"(RANK|(?!MPI_[A-Z][a-z])[A-Z]{2,}_\w+)"', text)}
     section = SETTINGS.read_text().partition("## Limits")[0]
     listed = set(re.findall(r"`([A-Z]{3,}\w*)`", section))

@@ -4,26 +4,33 @@ import pathlib
 import re
 import sys
 
-LAYERS = ["core", "sharding", "launch", "comm", "memory", "collectives", "parallel", "checkpoint"]
+LAYERS = ["core", "os", "sharding", "bootstrap", "comm", "memory", "collectives", "objects", "parallel", "parameters", "checkpoint"]
+# A back end runs validated Ops. It knows nothing of shapes, sharding or parameters.
+FOR_BACK_ENDS = ("core/", "os/", "bootstrap/", "comm/backend.hpp", "comm/trace.hpp")
+BACK_ENDS = {
+    "backend/cpu/": (),
+    "backend/shm/": ("backend/cpu/",),
+    "backend/mpi/": ("backend/cpu/",),
+    "backend/nccl/watchdog/": (),
+    "backend/nccl/fast_path/": ("backend/nccl/", "comm/"),  # it is built on a communicator
+    "backend/nccl/": ("backend/nccl/watchdog/",),
+}
 headers = pathlib.Path("include/tutti")
 problems = []
 
 
+def folder_of(header):
+    return f"{header.parent}/"
+
+
 def may_include(header, included):
-    folder, target = header.parts[0], included.parts[0]
+    if folder_of(included) == "backend/nccl/fast_path/":
+        return header.parent == included.parent or header.name == "nccl.cuh"
     if len(header.parts) == 1:
-        if included.parts[:2] == ("backend", "peer"):
-            return header.name == "nccl.cuh"
-        return header.stem != "nccl" or included.parts[:2] != ("backend", "host")
-    # The fast path is built on a communicator of the Nccl back end.
-    if header.parts[:2] == ("backend", "peer") and (target == "comm" or included.parts[:2] == ("backend", "nccl")):
-        return True
-    # The two back ends for host memory share their arithmetic, copies and worker.
-    if included.parts[:2] == ("backend", "cpu") and header.parts[:2] in (("backend", "host"), ("backend", "mpi")):
-        return True
-    if folder == "backend":
-        return target in ("core", "launch") or included.parent == header.parent or str(included) == "comm/backend.hpp"
-    return target in LAYERS[: LAYERS.index(folder) + 1] and (folder, target) != ("launch", "sharding")
+        return header.stem != "nccl" or folder_of(included) not in ("backend/cpu/", "backend/shm/")
+    if header.parts[0] == "backend":
+        return header.parent == included.parent or str(included).startswith(FOR_BACK_ENDS + BACK_ENDS[folder_of(header)])
+    return included.parts[0] in LAYERS[: LAYERS.index(header.parts[0]) + 1]
 
 
 for header in [*headers.rglob("*.hpp"), *headers.rglob("*.cuh")]:

@@ -87,7 +87,7 @@ class Output {
   }();
 };
 
-int own_rank() { return tutti::detail::Job{tutti::Options{}}.rank; }
+int own_rank() { return tutti::detail::JobConfig{tutti::Options{}}.rank; }
 
 void require_no_spinning(const char* when) {
   if (!faults::eventually([] { return !has_spinning_thread(); })) FAIL("a thread spins " << when);

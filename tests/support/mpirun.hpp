@@ -10,19 +10,19 @@
 
 #include <spawn.h>
 
-#include <tutti/launch/socket.hpp>
-#include <tutti/launch/variables.hpp>
+#include <tutti/os/environment.hpp>
+#include <tutti/os/socket.hpp>
 
 namespace support {
 
 /// Starts `$TUTTI_TEST_MPIRUN -n RANKS $TUTTI_TEST_STAND_IN MEETING`. It ends once the ranks have.
-inline void start_mpirun(const std::string& ranks, const std::string& meeting) {
+inline void start_mpirun(const std::string& ranks, const std::string& rendezvous) {
   const char* const words[] = {
       "sh",
       "-c",
       R"(exec $TUTTI_TEST_MPIRUN -n "$0" "$TUTTI_TEST_STAND_IN" "$1" </dev/null >/dev/null)",
       ranks.c_str(),
-      meeting.c_str(),
+      rendezvous.c_str(),
       nullptr};
   pid_t process = 0;
   errno = posix_spawnp(&process, "sh", nullptr, nullptr, const_cast<char* const*>(words), environ);
@@ -54,14 +54,14 @@ inline void join_mpirun() {
           {"TUTTI_TEST_MPIRUN or TUTTI_TEST_STAND_IN is not set; run this through meson test"});
   const std::string rank{variable("RANK").value_or("")};
   const std::string ranks{variable("WORLD_SIZE").value_or("")};
-  const std::string meeting = text({"tutti-test-", variable("TUTTI_JOB_ID").value_or(""), "-"});
+  const std::string rendezvous = text({"tutti-test-", variable("TUTTI_JOB_ID").value_or(""), "-"});
   for (const char* name : {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"}) unsetenv(name);
 
   const Descriptor listener{socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0)};
-  Address address = Address::named(meeting + rank);
+  Address address = Address::named(rendezvous + rank);
   if (bind(listener.get(), address.get(), address.length) != 0 || listen(listener.get(), 1) != 0)
     raise_errno({"listen for the stand-in"});
-  if (rank == "0") start_mpirun(ranks, meeting);
+  if (rank == "0") start_mpirun(ranks, rendezvous);
   if (!listener.await(POLLIN, Deadline{std::chrono::seconds{60}}))
     raise(Fault::timeout, {"mpirun has started no stand-in for rank ", rank});
   take_over(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));  // open until this process ends

@@ -10,7 +10,7 @@ namespace support {
 /// NCCL refuses two ranks on one device of one host. Where ranks outnumber devices, each therefore claims
 /// to be a host of its own, and they talk over loopback. That tests correctness, and says nothing of speed.
 inline tutti::Options share_gpus_if_few(tutti::Options options) {
-  const tutti::detail::Job job{options};
+  const tutti::detail::JobConfig job{options};
   setenv("CUDA_MODULE_LOADING", "EAGER",
          0);  // loading a kernel waits for those that run, which wait for a peer
   int devices = 0;

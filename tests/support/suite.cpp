@@ -70,9 +70,8 @@ std::vector<std::size_t> counts_around_thresholds(int ranks, std::size_t element
 
 Comm start_unhurried(const tutti::Options& options) {
   tutti::Options for_init = options;
-  for_init.timeout = std::max<std::chrono::milliseconds>(options.timeout, std::chrono::minutes{1});
-  if (for_init.timeout == options.timeout || options.timeout == tutti::Options{}.timeout)
-    return start(options);
+  for_init.timeout = std::chrono::minutes{1};
+  if (!options.timeout || options.timeout >= for_init.timeout) return start(options);
   const Comm parent = start(for_init);
   return parent.split(0, 0, {.timeout = options.timeout, .name = parent.name()});
 }

@@ -14,9 +14,9 @@
 #include <tutti/checkpoint/catalog.hpp>
 #include <tutti/checkpoint/loader.hpp>
 #include <tutti/checkpoint/nearest_name.hpp>
-#include <tutti/launch/variables.hpp>
 #include <tutti/memory/copy.hpp>
-#include <tutti/parallel/parameters.hpp>
+#include <tutti/os/environment.hpp>
+#include <tutti/parameters/parameters.hpp>
 
 namespace tutti {
 
@@ -146,7 +146,7 @@ class Checkpoint {
                     catalog_.empty() ? "" : detail::excerpt(detail::nearest_name(catalog_, name))});
   }
 
-  [[noreturn]] void refuse(std::string_view name, const Site& site, detail::Pieces reason) const {
+  [[noreturn]] void refuse(std::string_view name, const Site& site, detail::TextParts reason) const {
     const detail::StoredTensor& tensor = find(name, call, site);
     detail::refuse(
         call, site,

@@ -13,8 +13,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <tutti/core/team.hpp>
-#include <tutti/launch/system.hpp>
+#include <tutti/core/comm_info.hpp>
+#include <tutti/os/descriptor.hpp>
 
 namespace tutti::detail {
 
@@ -27,14 +27,14 @@ inline std::string excerpt(std::string_view name) {
 }
 
 /// The insides throw a Failure, to which the public call adds its name and site.
-[[noreturn]] inline void reject(const fs::path& path, Pieces cause) {
-  throw Failure{Fault::argument, text({in_quotes(path.native()), ": ", text(cause)})};
+[[noreturn]] inline void reject(const fs::path& path, TextParts cause) {
+  throw Failure{ErrorKind::argument, text({in_quotes(path.native()), ": ", text(cause)})};
 }
 
 /// Reports the system call that has just failed.
 [[noreturn]] inline void fail_to(const char* verb, const fs::path& path, int code = errno) {
   const bool wrong_path = code == ENOENT || code == ENOTDIR || code == ENAMETOOLONG || code == ELOOP;
-  throw Failure{wrong_path ? Fault::argument : Fault::backend,
+  throw Failure{wrong_path ? ErrorKind::argument : ErrorKind::backend,
                 text({"cannot ", verb, " ", in_quotes(path.native()), ": ", std::strerror(code)})};
 }
 
@@ -57,7 +57,7 @@ Failure failure_of(Action&& action) {
 template <std::invocable Action>
 void reporting(const char* call, const Site& site, Action&& action) {
   if (const Failure failure = failure_of(action); !failure.message.empty())
-    raise(failure.fault, {failure.message, "\n  in ", call, " at ", file_of(site), ":", site.line()});
+    raise(failure.kind, {failure.message, "\n  in ", call, " at ", file_of(site), ":", site.line()});
 }
 
 /// An open regular file. It is read, not mapped, as a mapped file that shrinks ends the process.

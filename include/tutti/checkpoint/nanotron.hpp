@@ -96,7 +96,7 @@ class Scanner {
     if (!take(word)) fail({in_quotes(word)});
   }
 
-  [[noreturn]] void fail(Pieces expected) const {
+  [[noreturn]] void fail(TextParts expected) const {
     reject(path_, {"its ", key_, " is ", excerpt(all_), ", where ", text(expected),
                    " is expected at character ", all_.size() - rest_.size()});
   }
@@ -119,7 +119,7 @@ inline Metadata metadata_of(const ShardedInfo& info) {
 inline fs::path path_of(std::string name, std::string_view ranks) {
   if (name.find_first_of(std::string_view{"/\0", 2}) != std::string::npos ||
       ("." + name + ".").find("..") != std::string::npos || name.find(first_rank) != std::string::npos) {
-    throw Failure{Fault::argument,
+    throw Failure{ErrorKind::argument,
                   text({"the name ", excerpt(name), " cannot be a path: it has a slash, a null, ",
                         "an empty part or ", in_quotes(first_rank)})};
   }

@@ -9,6 +9,7 @@
 #include <sys/file.h>
 
 #include <tutti/checkpoint/file.hpp>
+#include <tutti/os/random.hpp>
 
 namespace tutti::detail {
 

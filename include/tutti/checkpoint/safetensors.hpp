@@ -145,7 +145,7 @@ class HeaderEvents {
           in_metadata() || field_ == "dtype" ? "a string" : "a list of whole numbers from 0"});
   }
 
-  [[noreturn]] void fail(Pieces cause) const {
+  [[noreturn]] void fail(TextParts cause) const {
     reject(path_, {in_metadata() ? "" : "tensor ", excerpt(name_), " ", text(cause)});
   }
 
@@ -182,7 +182,7 @@ inline void expect_tiling(const File& file, const Header& header) {
   std::uint64_t next = 0;
   for (const auto* named : order) {
     const Header::Tensor& tensor = named->second;
-    const auto fail = [&](Pieces cause) {
+    const auto fail = [&](TextParts cause) {
       reject(file.path(), {"tensor ", excerpt(named->first), " has the offsets [", tensor.begin, ", ",
                            tensor.end, "], ", text(cause)});
     };

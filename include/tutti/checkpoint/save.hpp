@@ -101,15 +101,15 @@ class Saver {
     try {
       own = failure_of(action);
     } catch (const std::exception& error) {  // from a copy or an allocation, of which no other rank knows
-      own = {Fault::backend, error.what()};
+      own = {ErrorKind::backend, error.what()};
     }
     const auto reports =
-        gather_texts(world(), own.message.empty() ? "" : static_cast<char>(own.fault) + own.message, cause_);
+        gather_texts(world(), own.message.empty() ? "" : static_cast<char>(own.kind) + own.message, cause_);
     for (std::size_t rank = 0; rank < reports.size(); ++rank) {
       if (reports[rank].empty()) continue;
       state_at(world(), cause_.site)
-          .team()
-          .raise(static_cast<Fault>(reports[rank][0]), cause_.name(), cause_.site,
+          .info()
+          .raise(static_cast<ErrorKind>(reports[rank][0]), cause_.name(), cause_.site,
                  {"the save failed on rank ", rank, ": ", reports[rank].substr(1)});
     }
   }
@@ -200,15 +200,16 @@ class Saver {
 template <Backend B>
 void save_checkpoint(const Parameters<B>& parameters, const std::filesystem::path& folder,
                      Site site = Site::current()) {
-  detail::Saver<B>{model_of(parameters), folder, {detail::Origin::save_checkpoint, site}}.write_shards(
-      folder);
+  detail::Saver<B>{model_of(parameters), folder, {detail::origin_named<"save_checkpoint">(), site}}
+      .write_shards(folder);
 }
 
 /// The same as one safetensors file of whole tensors, which no rank has to hold.
 template <Backend B>
 void save_safetensors(const Parameters<B>& parameters, const std::filesystem::path& file,
                       Site site = Site::current()) {
-  detail::Saver<B>{model_of(parameters), file, {detail::Origin::save_safetensors, site}}.write_merged(file);
+  detail::Saver<B>{model_of(parameters), file, {detail::origin_named<"save_safetensors">(), site}}
+      .write_merged(file);
 }
 
 }  // namespace tutti

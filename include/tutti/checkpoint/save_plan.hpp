@@ -11,8 +11,8 @@
 #include <vector>
 
 #include <tutti/checkpoint/stored_tensor.hpp>
-#include <tutti/parallel/codec.hpp>
-#include <tutti/parallel/parameters.hpp>
+#include <tutti/objects/codec.hpp>
+#include <tutti/parameters/parameters.hpp>
 
 // Which rank saves what.
 namespace tutti::detail {
@@ -30,7 +30,7 @@ using Offer = std::tuple<std::string, OfferedTensor, std::vector<SlicesPair>>;
 inline void expect_same_form(const std::string& name, const StoredTensor& tensor, const StoredType* type,
                              const Shape& shape, std::size_t rank) {
   if (tensor.type == type && tensor.shape == shape) return;
-  throw Failure{Fault::argument,
+  throw Failure{ErrorKind::argument,
                 text({"parameter ", excerpt(name), " is ", to_string(tensor.shape), " of ", tensor.type->name,
                       " on rank ", tensor.shards[0].offset, ", but ", to_string(shape), " of ",
                       type != nullptr ? type->name : "no dtype", " on rank ", rank})};
@@ -58,7 +58,7 @@ struct Candidate {
 
   [[nodiscard]] Offer offer() const {
     if (entry->dtype == DType::opaque || size_of(entry->dtype) != entry->values.element_bytes) {
-      throw Failure{Fault::argument,
+      throw Failure{ErrorKind::argument,
                     text({"parameter ", excerpt(entry->name), " cannot be saved: its ",
                           entry->values.element_bytes, "-byte elements are not of a dtype"})};
     }
@@ -76,7 +76,7 @@ struct Candidate {
   void expect_saved_by(const Catalog& plan) const {
     const auto saved = plan.find(name());
     if (saved == plan.end()) {
-      throw Failure{Fault::argument,
+      throw Failure{ErrorKind::argument,
                     text({"no rank would save ", excerpt(name()), ": it counts as replicated, but the first ",
                           "of its replicas lacks it; mark_distinct says along which axis it differs"})};
     }
@@ -86,7 +86,7 @@ struct Candidate {
   /// The end of the name of its file, which is one shard of `tensor`. Empty if it needs no file.
   [[nodiscard]] std::optional<std::string> ranks_in(const StoredTensor& tensor) const {
     if (!entry->sharding) return "";
-    const auto place = [](const char* axis, Piece rank, Piece size) {
+    const auto place = [](const char* axis, TextPart rank, TextPart size) {
       return text({"_", axis, "-rank-", rank, "-of-", size});
     };
     const auto place_along = [&](const char* word, Axis axis) {
@@ -132,7 +132,7 @@ inline Catalog join_offers(const std::vector<std::string>& encoded) {
   for (std::size_t rank = 0; rank < encoded.size(); ++rank) {
     std::vector<Offer> offers;
     if (!decode(encoded[rank], offers))
-      throw Failure{Fault::backend, text({"the parameters of rank ", rank, " arrived malformed"})};
+      throw Failure{ErrorKind::backend, text({"the parameters of rank ", rank, " arrived malformed"})};
     const auto source = std::make_shared<KnownFile>(KnownFile{text({"rank ", rank})});
     for (auto& [name, offered, pairs] : offers) {
       const StoredType* type = stored_type(static_cast<DType>(offered.dtype));
@@ -142,7 +142,7 @@ inline Catalog join_offers(const std::vector<std::string>& encoded) {
       const std::uint64_t first = tensor.shards[0].offset;
       const bool repeats = tensor.shards.size() > 1 && tensor.shards.end()[-2].offset == rank;
       if (repeats || lineages.emplace(name, offered.lineage).first->second != offered.lineage) {
-        throw Failure{Fault::argument,
+        throw Failure{ErrorKind::argument,
                       text({"ranks ", first, " and ", rank, " have unrelated parameters named ",
                             excerpt(name), "; give them different names, or mark them as tied or sharded"})};
       }

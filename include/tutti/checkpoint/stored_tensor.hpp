@@ -69,7 +69,7 @@ inline void settle_shards(const std::string& name, StoredTensor& tensor) {
         const std::string overlap = text({"the slices ", to_string(box), " of ", in_quotes(shard.file->path),
                                           " overlap those of ", in_quotes(file->path)});
         if (box != closed(earlier.global_slices, tensor.shape))
-          throw Failure{Fault::argument, text({"tensor ", excerpt(name), ": ", overlap})};
+          throw Failure{ErrorKind::argument, text({"tensor ", excerpt(name), ": ", overlap})};
         repeats = ", and " + overlap;
         count = 0;
       }
@@ -81,7 +81,7 @@ inline void settle_shards(const std::string& name, StoredTensor& tensor) {
   }
   if (covered == element_count(tensor.shape)) return;
   throw Failure{
-      Fault::argument,
+      ErrorKind::argument,
       text({"a shard of tensor ", excerpt(name), " is missing: ", in_quotes(tensor.shards[0].file->path),
             " and the ", tensor.shards.size() - 1, " beside it hold ", covered, " of the ",
             element_count(tensor.shape), " elements of ", to_string(tensor.shape), repeats})};

@@ -31,7 +31,7 @@ template <Backend B, Reducible T>
   using namespace detail;
   const std::span one{&value, 1};
   const Op call{.kind = Kind::all_reduce,
-                .origin = Origin::all_reduce_value,
+                .origin = origin_named<"all_reduce_value">(),
                 .reduction = op,
                 .kernel = B::Engine::template kernel<dtype_v<T>>(),
                 .site = site};

@@ -11,32 +11,32 @@ namespace tutti::detail {
 /// Works out how the ranks' parts lie in a tensor that is joined or cut along a dimension.
 class Along {
  public:
-  Along(const Team& team, const char* call, const Site& site) : team_{team}, call_{call}, site_{site} {}
+  Along(const CommInfo& info, const char* call, const Site& site) : info_{info}, call_{call}, site_{site} {}
 
   template <Target To>
-  Along(const To& to, const char* call, const Site& site) : Along{state_at(to, site).team(), call, site} {}
+  Along(const To& to, const char* call, const Site& site) : Along{state_at(to, site).info(), call, site} {}
 
   /// The shape of all ranks' parts together.
   [[nodiscard]] Shape joined(Shape part, Dim dim) const {
     std::int64_t& extent = part[axis(part, dim)];
-    if (extent < 0 || extent > INT64_MAX / team_.size) {
-      team_.refuse(call_, site_,
+    if (extent < 0 || extent > INT64_MAX / info_.size) {
+      info_.refuse(call_, site_,
                    {"dimension ", dim.index, " of the input ", to_string(part), " cannot be joined over ",
-                    team_.size, " ranks, as the result must be from 0 to 2^63 - 1"});
+                    info_.size, " ranks, as the result must be from 0 to 2^63 - 1"});
     }
-    extent *= team_.size;
+    extent *= info_.size;
     return part;
   }
 
   /// The shape of one rank's part.
   [[nodiscard]] Shape cut(Shape whole, Dim dim) const {
     std::int64_t& extent = whole[axis(whole, dim)];
-    if (extent % team_.size != 0) {
-      team_.refuse(call_, site_,
+    if (extent % info_.size != 0) {
+      info_.refuse(call_, site_,
                    {"dimension ", dim.index, " of the input ", to_string(whole), " is ", extent,
-                    ", which does not divide among ", team_.size, " ranks"});
+                    ", which does not divide among ", info_.size, " ranks"});
     }
-    extent /= team_.size;
+    extent /= info_.size;
     return whole;
   }
 
@@ -45,16 +45,16 @@ class Along {
     std::size_t product = 1;
     for (std::size_t outer = 0; outer < axis(shape, dim); ++outer)
       product *= static_cast<std::size_t>(shape[outer]);
-    return team_.size == 1 || element_count(shape, site_) == 0 ? 1 : product;
+    return info_.size == 1 || element_count(shape, site_) == 0 ? 1 : product;
   }
 
   /// An output may be flat. If it has a shape, that must be the right one.
   void expect_output(const Shape& given, const Shape& expected, Dim dim) const {
     if (given.size() > 1 ? given != expected
                          : element_count(given, site_) != element_count(expected, site_)) {
-      team_.refuse(
+      info_.refuse(
           call_, site_,
-          {"the output is ", to_string(given), ", but along dimension ", dim.index, " over ", team_.size,
+          {"the output is ", to_string(given), ", but along dimension ", dim.index, " over ", info_.size,
            " ranks it must be ", to_string(expected), " (", element_count(expected), " elements)"});
     }
   }
@@ -63,13 +63,13 @@ class Along {
   [[nodiscard]] Op joining(Op op, const Shape& in, const Shape& out, Dim dim) const {
     expect_true_shape(op, in);
     op.out.rows = rows(in, dim);
-    if (op.kind != Kind::gather || op.root == team_.rank) expect_output(out, joined(in, dim), dim);
+    if (op.kind != Kind::gather || op.root == info_.rank) expect_output(out, joined(in, dim), dim);
     return op;
   }
 
   /// Makes `op` cut its input, of shape `in`, along `dim`.
   [[nodiscard]] Op cutting(Op op, const Shape& in, const Shape& out, Dim dim) const {
-    if (op.kind == Kind::scatter && op.root != team_.rank) return op;
+    if (op.kind == Kind::scatter && op.root != info_.rank) return op;
     expect_true_shape(op, in);
     expect_output(out, cut(in, dim), dim);
     op.in.rows = rows(in, dim);
@@ -79,7 +79,7 @@ class Along {
   /// A user's class may state a shape and a size that disagree.
   void expect_true_shape(const Op& op, const Shape& in) const {
     if (element_count(in, site_) * op.element_bytes != op.in.bytes) {
-      team_.refuse(
+      info_.refuse(
           call_, site_,
           {"the input has the shape ", to_string(in), ", but ", op.in.bytes / op.element_bytes, " elements"});
     }
@@ -88,14 +88,14 @@ class Along {
  private:
   [[nodiscard]] std::size_t axis(const Shape& shape, Dim dim) const {
     if (!has_dimension(shape, dim.index)) {
-      team_.refuse(call_, site_,
+      info_.refuse(call_, site_,
                    {"the input ", to_string(shape), " has no dimension ", dim.index,
                     "; tutti::view gives a buffer a shape"});
     }
     return axis_of(shape, dim.index);
   }
 
-  const Team& team_;
+  const CommInfo& info_;
   const char* call_;
   Site site_;
 };

@@ -49,7 +49,7 @@ template <Target To, std::ranges::forward_range Ins, std::ranges::forward_range 
 auto coalesce(const To& to, Ins& ins, Outs& outs, const Op& call, Record record) {
   if (length_of(ins) != length_of(outs)) {
     state_at(to, call.site)
-        .team()
+        .info()
         .refuse(name_of(call), call.site,
                 {"there are ", length_of(ins), " inputs and ", length_of(outs),
                  " outputs, but they go in pairs"});
@@ -80,11 +80,11 @@ auto coalesce(const To& to, Ins& ins, Outs& outs, const Op& call) {
 /// Records a broadcast into, or a reduce from, each rank's buffer in `parts`, with that rank as the root.
 template <Target To, std::ranges::forward_range Parts, Buffer Own>
 void record_for_each_rank(const To& group, Op call, Parts& parts, Own& own) {
-  const Team& team = state_at(group, call.site).team();
-  if (length_of(parts) != to_size(team.size)) {
-    team.refuse(
+  const CommInfo& info = state_at(group, call.site).info();
+  if (length_of(parts) != to_size(info.size)) {
+    info.refuse(
         name_of(call), call.site,
-        {"the tensor has ", length_of(parts), " buffers, but needs one for each of ", team.size, " ranks"});
+        {"the tensor has ", length_of(parts), " buffers, but needs one for each of ", info.size, " ranks"});
   }
   for (auto&& part : parts) {
     submit(group, call.kind == Kind::broadcast ? with_buffers(group, call, own, part)
@@ -105,8 +105,9 @@ template <Target To, ReadableListOn<To> Ins, WritableListOn<To> Outs>
   requires SameElement<detail::ItemOf<Ins>, detail::ItemOf<Outs>> && Reducible<ElementOf<detail::ItemOf<Ins>>>
 auto all_reduce_coalesced(To&& to, Ins&& ins, Outs&& outs, Reduction op = sum, Site site = Site::current()) {
   using namespace detail;
-  return coalesce(to, ins, outs,
-                  reducing_call<To, ItemOf<Ins>>(Kind::all_reduce, Origin::all_reduce_coalesced, op, site));
+  return coalesce(
+      to, ins, outs,
+      reducing_call<To, ItemOf<Ins>>(Kind::all_reduce, origin_named<"all_reduce_coalesced">(), op, site));
 }
 
 /// The same in place.
@@ -122,7 +123,7 @@ template <Target To, ReadableListOn<To> Ins, WritableListOn<To> Outs>
 auto all_gather_coalesced(To&& to, Ins&& ins, Outs&& outs, Site site = Site::current()) {
   using namespace detail;
   return coalesce(to, ins, outs,
-                  {.kind = Kind::all_gather, .origin = Origin::all_gather_coalesced, .site = site});
+                  {.kind = Kind::all_gather, .origin = origin_named<"all_gather_coalesced">(), .site = site});
 }
 
 /// The same with a buffer for each rank: `outs[t][r]` gets `ins[t]` of rank r, and has its size.
@@ -131,7 +132,7 @@ template <Target To, ReadableListOn<To> Ins, detail::ListOfLists Outs>
            SameElement<detail::ItemOf<Ins>, detail::ItemOf<detail::ItemOf<Outs>>>
 auto all_gather_coalesced(To&& to, Ins&& ins, Outs&& outs, Site site = Site::current()) {
   using namespace detail;
-  const Op call{.kind = Kind::broadcast, .origin = Origin::all_gather_coalesced, .site = site};
+  const Op call{.kind = Kind::broadcast, .origin = origin_named<"all_gather_coalesced">(), .site = site};
   return coalesce(to, ins, outs, call,
                   [&](auto& group, auto& in, auto& parts) { record_for_each_rank(group, call, parts, in); });
 }
@@ -142,9 +143,9 @@ template <Target To, ReadableListOn<To> Ins, WritableListOn<To> Outs>
 auto reduce_scatter_coalesced(To&& to, Ins&& ins, Outs&& outs, Reduction op = sum,
                               Site site = Site::current()) {
   using namespace detail;
-  return coalesce(
-      to, ins, outs,
-      reducing_call<To, ItemOf<Ins>>(Kind::reduce_scatter, Origin::reduce_scatter_coalesced, op, site));
+  return coalesce(to, ins, outs,
+                  reducing_call<To, ItemOf<Ins>>(Kind::reduce_scatter,
+                                                 origin_named<"reduce_scatter_coalesced">(), op, site));
 }
 
 /// The same with a buffer for each rank: `outs[t]` of rank r combines all ranks' `ins[t][r]`, and has its
@@ -156,7 +157,8 @@ template <Target To, detail::ListOfLists Ins, WritableListOn<To> Outs>
 auto reduce_scatter_coalesced(To&& to, Ins&& ins, Outs&& outs, Reduction op = sum,
                               Site site = Site::current()) {
   using namespace detail;
-  const Op call = reducing_call<To, ItemOf<Outs>>(Kind::reduce, Origin::reduce_scatter_coalesced, op, site);
+  const Op call =
+      reducing_call<To, ItemOf<Outs>>(Kind::reduce, origin_named<"reduce_scatter_coalesced">(), op, site);
   return coalesce(to, ins, outs, call, [&](auto& group, auto& parts, auto& out) {
     record_for_each_rank(group, call, parts, out);
   });

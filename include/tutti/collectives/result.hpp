@@ -45,7 +45,7 @@ Op checked_ahead(const To& to, Origin origin, const Site& site, T& buffer) {
   auto& comm = state_at(to, site);
   Op op = with_buffers(to, {.kind = Kind::send, .origin = origin, .site = site}, buffer, buffer);
   op.out = {};
-  Validation{op, comm.team()}.run();
+  Validation{op, comm.info()}.run();
   comm.engine().inspect(op);
   return op;
 }

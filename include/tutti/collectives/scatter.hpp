@@ -5,7 +5,7 @@
 #include <string>
 
 #include <tutti/collectives/along.hpp>
-#include <tutti/collectives/announcement.hpp>
+#include <tutti/collectives/host_broadcast.hpp>
 #include <tutti/collectives/result.hpp>
 
 namespace tutti {
@@ -34,10 +34,10 @@ template <detail::Unrecorded To, ReadableOn<To> In>
 [[nodiscard]] auto scatter(To&& to, In&& in, int root, Dim dim = {}, Site site = Site::current()) {
   using namespace detail;
   using T = ElementOf<In>;
-  const Announcement announcement{state_at(to, site), root, Origin::scatter, site};
+  const HostBroadcast announcement{state_at(to, site), root, origin_named<"scatter">(), site};
   const std::string extents = announcement.share(name_of(dtype_v<T>), [&] {
     const Along along{to, "scatter", site};
-    along.expect_true_shape(checked_ahead(to, Origin::scatter, site, in), shape_of(in));
+    along.expect_true_shape(checked_ahead(to, origin_named<"scatter">(), site, in), shape_of(in));
     const Shape part = along.cut(shape_of(in), dim);
     return std::string(reinterpret_cast<const char*>(part.begin()), part.size() * sizeof(std::int64_t));
   });

@@ -56,22 +56,22 @@ namespace detail {
 /// Walks the parts of `whole` in rank order.
 class UnevenParts {
  public:
-  UnevenParts(const Team& team, const Op& op, Region whole, Counts counts, const char* role)
+  UnevenParts(const CommInfo& info, const Op& op, Region whole, Counts counts, const char* role)
       : next_{whole.data}, counts_{counts}, element_bytes_{op.element_bytes} {
-    if (counts.size() != to_size(team.size))
-      team.refuse(name_of(op), op.site, {"there are ", counts.size(), " counts for ", team.size, " ranks"});
+    if (counts.size() != to_size(info.size))
+      info.refuse(name_of(op), op.site, {"there are ", counts.size(), " counts for ", info.size, " ranks"});
     const std::size_t elements = whole.bytes / element_bytes_;
     std::size_t total = 0;
-    for (int rank = 0; rank < team.size; ++rank) {
+    for (int rank = 0; rank < info.size; ++rank) {
       if (counts[rank] < 0 || static_cast<std::size_t>(counts[rank]) > elements) {
-        team.refuse(name_of(op), op.site,
+        info.refuse(name_of(op), op.site,
                     {"the count for rank ", rank, " is ", counts[rank], ", but the ", role, " has ", elements,
                      " elements"});
       }
       total += static_cast<std::size_t>(counts[rank]);
     }
     if (total != elements)
-      team.refuse(name_of(op), op.site,
+      info.refuse(name_of(op), op.site,
                   {"the counts add up to ", total, ", but the ", role, " has ", elements, " elements"});
   }
 
@@ -89,17 +89,17 @@ class UnevenParts {
 /// One broadcast or reduce for each rank, with that rank as its root and its part of the whole.
 template <Target To>
 auto once_for_each_root(const To& to, const Op& op, Counts counts) {
-  const Team& team = state_at(to, op.site).team();
+  const CommInfo& info = state_at(to, op.site).info();
   const bool gathers = op.kind == Kind::broadcast;
-  UnevenParts parts{team, op, gathers ? op.out : op.in, counts, gathers ? "output" : "input"};
+  UnevenParts parts{info, op, gathers ? op.out : op.in, counts, gathers ? "output" : "input"};
   const std::size_t own = (gathers ? op.in : op.out).bytes / op.element_bytes;
-  if (static_cast<std::int64_t>(own) != counts[team.rank]) {
-    team.refuse(name_of(op), op.site,
-                {"this rank's count is ", counts[team.rank], ", but its ", gathers ? "input" : "output",
+  if (static_cast<std::int64_t>(own) != counts[info.rank]) {
+    info.refuse(name_of(op), op.site,
+                {"this rank's count is ", counts[info.rank], ", but its ", gathers ? "input" : "output",
                  " has ", own, " elements"});
   }
   Group group{to, op.site};
-  for (Op part = op; part.root < team.size; ++part.root) {
+  for (Op part = op; part.root < info.size; ++part.root) {
     (gathers ? part.out : part.in) = parts.take(part.root);
     submit(group, part);
   }
@@ -123,17 +123,18 @@ auto into_new_uneven(const To& to, std::vector<std::size_t> counts, const Site& 
 
 /// The sizes of all ranks' outputs. Every rank refuses if any rank's input is not their sum.
 template <Backend B>
-std::vector<std::size_t> output_counts(State<B>& comm, std::size_t in, std::size_t out, const Site& site) {
+std::vector<std::size_t> output_counts(CommState<B>& comm, std::size_t in, std::size_t out,
+                                       const Site& site) {
   struct Sizes {
     std::size_t in, out;
   };
-  const auto ranks = gather_values(comm, Sizes{in, out}, Origin::reduce_scatter_v, site);
+  const auto ranks = gather_values(comm, Sizes{in, out}, origin_named<"reduce_scatter_v">(), site);
   std::vector<std::size_t> counts;
   std::size_t total = 0;
   for (const Sizes& sizes : ranks) total += counts.emplace_back(sizes.out);
   for (int rank = 0; const Sizes& sizes : ranks) {
     if (sizes.in != total) {
-      comm.team().refuse("reduce_scatter_v", site,
+      comm.info().refuse("reduce_scatter_v", site,
                          {"the ranks' outputs add up to ", total, " elements, but the input of rank ", rank,
                           " has ", sizes.in});
     }
@@ -150,7 +151,9 @@ template <Target To, ReadableOn<To> In, WritableOn<To> Out>
 auto all_gather_v(To&& to, In&& in, Out&& out, Counts counts, Site site = Site::current()) {
   using namespace detail;
   return once_for_each_root(
-      to, with_buffers(to, {.kind = Kind::broadcast, .origin = Origin::all_gather_v, .site = site}, in, out),
+      to,
+      with_buffers(to, {.kind = Kind::broadcast, .origin = origin_named<"all_gather_v">(), .site = site}, in,
+                   out),
       counts);
 }
 
@@ -159,9 +162,9 @@ auto all_gather_v(To&& to, In&& in, Out&& out, Counts counts, Site site = Site::
 template <detail::Unrecorded To, ReadableOn<To> In>
 [[nodiscard]] auto all_gather_v(To&& to, In&& in, Site site = Site::current()) {
   using namespace detail;
-  checked_ahead(to, Origin::all_gather_v, site, in);
+  checked_ahead(to, origin_named<"all_gather_v">(), site, in);
   return into_new_uneven<ElementOf<In>>(
-      to, gather_values(state_at(to, site), count_of(in), Origin::all_gather_v, site), site,
+      to, gather_values(state_at(to, site), count_of(in), origin_named<"all_gather_v">(), site), site,
       [&](auto& out, Counts counts) { return all_gather_v(to, in, out, counts, site); });
 }
 
@@ -172,7 +175,7 @@ auto reduce_scatter_v(To&& to, In&& in, Out&& out, Counts counts, Reduction op =
                       Site site = Site::current()) {
   using namespace detail;
   const Op call{.kind = Kind::reduce,
-                .origin = Origin::reduce_scatter_v,
+                .origin = origin_named<"reduce_scatter_v">(),
                 .reduction = op,
                 .kernel = kernel_for<To, In>(),
                 .site = site};
@@ -184,9 +187,10 @@ template <detail::Unrecorded To, ReadableOn<To> In, WritableOn<To> Out>
   requires SameElement<In, Out> && Reducible<ElementOf<In>>
 auto reduce_scatter_v(To&& to, In&& in, Out&& out, Reduction op = sum, Site site = Site::current()) {
   using namespace detail;
-  checked_ahead(to, Origin::reduce_scatter_v, site, in);
-  checked_ahead(to, Origin::reduce_scatter_v, site, out);
-  with_buffers(to, {.kind = Kind::reduce, .origin = Origin::reduce_scatter_v, .site = site}, in, out);
+  checked_ahead(to, origin_named<"reduce_scatter_v">(), site, in);
+  checked_ahead(to, origin_named<"reduce_scatter_v">(), site, out);
+  with_buffers(to, {.kind = Kind::reduce, .origin = origin_named<"reduce_scatter_v">(), .site = site}, in,
+               out);
   return reduce_scatter_v(to, in, out, output_counts(state_at(to, site), count_of(in), count_of(out), site),
                           op, site);
 }
@@ -197,19 +201,19 @@ template <Target To, ReadableOn<To> In, WritableOn<To> Out>
 auto all_to_all_v(To&& to, In&& in, Out&& out, Counts in_counts, Counts out_counts,
                   Site site = Site::current()) {
   using namespace detail;
-  const Team& team = state_at(to, site).team();
-  Op op = with_buffers(to, {.origin = Origin::all_to_all_v, .site = site}, in, out);
-  UnevenParts sent{team, op, op.in, in_counts, "input"};
-  UnevenParts received{team, op, op.out, out_counts, "output"};
-  if (op.in.overlaps(op.out)) team.refuse(name_of(op), site, {"the input and the output overlap"});
-  if (in_counts[team.rank] != out_counts[team.rank]) {
-    team.refuse(
+  const CommInfo& info = state_at(to, site).info();
+  Op op = with_buffers(to, {.origin = origin_named<"all_to_all_v">(), .site = site}, in, out);
+  UnevenParts sent{info, op, op.in, in_counts, "input"};
+  UnevenParts received{info, op, op.out, out_counts, "output"};
+  if (op.in.overlaps(op.out)) info.refuse(name_of(op), site, {"the input and the output overlap"});
+  if (in_counts[info.rank] != out_counts[info.rank]) {
+    info.refuse(
         name_of(op), site,
-        {"this rank sends itself ", in_counts[team.rank], " elements, but expects ", out_counts[team.rank]});
+        {"this rank sends itself ", in_counts[info.rank], " elements, but expects ", out_counts[info.rank]});
   }
   op.in = op.out = {};
   Group group{to, site};
-  for (; op.root < team.size; ++op.root) {
+  for (; op.root < info.size; ++op.root) {
     Op send = op;
     send.kind = Kind::send;
     send.in = sent.take(op.root);
@@ -228,8 +232,8 @@ template <detail::Unrecorded To, ReadableOn<To> In>
 [[nodiscard]] auto all_to_all_v(To&& to, In&& in, Counts in_counts, Site site = Site::current()) {
   using namespace detail;
   auto& comm = state_at(to, site);
-  const Op op = checked_ahead(to, Origin::all_to_all_v, site, in);
-  UnevenParts sent{comm.team(), op, op.in, in_counts, "input"};
+  const Op op = checked_ahead(to, origin_named<"all_to_all_v">(), site, in);
+  UnevenParts sent{comm.info(), op, op.in, in_counts, "input"};
   std::vector<std::size_t> counts(in_counts.size());
   for (int rank = 0; std::size_t& count : counts) count = sent.take(rank++).bytes / op.element_bytes;
   run_on_host(

@@ -7,12 +7,12 @@
 #include <span>
 #include <string_view>
 
+#include <tutti/bootstrap/options.hpp>
 #include <tutti/core/buffer.hpp>
+#include <tutti/core/comm_info.hpp>
 #include <tutti/core/copy.hpp>
 #include <tutti/core/op.hpp>
 #include <tutti/core/stream_id.hpp>
-#include <tutti/core/team.hpp>
-#include <tutti/launch/options.hpp>
 
 namespace tutti {
 namespace detail {
@@ -36,14 +36,14 @@ inline constexpr const char* left_behind =
 template <class E, class Stream>
 concept Engine =
     requires(E& engine, const Op& op, std::span<const Call<E, Stream>> calls, Stream stream, const Copy& copy,
-             const Options& options, const Team* child, const Failure& failure, std::string_view what,
+             const Options& options, const CommInfo* child, const Failure& failure, std::string_view what,
              const Site& site, std::size_t bytes, int number, typename E::Task& task) {
       { E::connect(options, site) } -> std::same_as<std::unique_ptr<E>>;
       // Collective. Members of one child give the same `number`; a rank that joins none gives no child.
       { engine.split(child, number, options, site) } -> std::same_as<std::unique_ptr<E>>;
       // Collective among the survivors of a failure.
       { engine.shrink(site) } -> std::same_as<std::unique_ptr<E>>;
-      { engine.team() } -> std::same_as<const Team&>;
+      { engine.info() } -> std::same_as<const CommInfo&>;
       { engine.device() } -> std::same_as<int>;
       { engine.stream_id(stream) } -> std::same_as<StreamId>;
 
@@ -65,9 +65,9 @@ concept Engine =
       engine.synchronize(site);
       engine.check(what, site);  // throws a failure that is known; does not block or look for one
       engine.look_for_failure();
-      engine.fail(failure);  // on all ranks; the first failure stands
-      engine.resign();       // this rank will not shrink
-      engine.leave();        // this rank will call nothing more
+      engine.fail(failure);     // on all ranks; the first failure stands
+      engine.decline_shrink();  // this rank will not shrink
+      engine.leave();           // this rank will call nothing more
 
       { E::current_device() } -> std::same_as<int>;
       { E::allocate(bytes, number) } -> std::same_as<Allocation>;

@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
+#include <tutti/comm/comm_state.hpp>
 #include <tutti/comm/footprint.hpp>
 #include <tutti/comm/holds.hpp>
-#include <tutti/comm/state.hpp>
 #include <tutti/comm/validate.hpp>
 #include <tutti/comm/work.hpp>
 #include <tutti/core/signature.hpp>
@@ -24,7 +24,7 @@ class Batch final : public Pending {
   using Owner = std::unique_ptr<Batch, Retire>;
 
   /// An empty batch, whose storage comes from `home` and goes back there.
-  static Owner open(State<B>& home) {
+  static Owner open(CommState<B>& home) {
     std::unique_ptr<Pending> spare = home.take_spare();
     Owner batch{spare ? static_cast<Batch*>(spare.release()) : new Batch};
     batch->home_ = home.shared_from_this();
@@ -33,8 +33,8 @@ class Batch final : public Pending {
 
   [[nodiscard]] bool empty() const { return calls_.empty(); }
 
-  void record(State<B>& comm, Stream stream, const Op& op) {
-    expect_independent(comm.team(), op);
+  void record(CommState<B>& comm, Stream stream, const Op& op) {
+    expect_independent(comm.info(), op);
     writes_.add(op.out);
     if (op.in.data != op.out.data || op.in.bytes > op.out.bytes) {
       reads_.add(op.in);
@@ -42,7 +42,7 @@ class Batch final : public Pending {
     }
     hold(op.out);
     if (members_.empty() || members_.back().get() != &comm) enrol(comm.shared_from_this());
-    talks_to_itself_ |= is_transfer(op.kind) && op.root == comm.team().rank;
+    talks_to_itself_ |= is_transfer(op.kind) && op.root == comm.info().rank;
     calls_.push_back({&comm.engine(), stream, op});
   }
 
@@ -51,7 +51,7 @@ class Batch final : public Pending {
 
   /// Records all of the calls of `inner`, or none.
   void absorb(Batch& inner) {
-    for (const auto& call : inner.calls_) expect_independent(call.engine->team(), call.op);
+    for (const auto& call : inner.calls_) expect_independent(call.engine->info(), call.op);
     for (const auto& call : inner.calls_) record(inner.member_with(call.engine), call.stream, call.op);
     for (Allocation& memory : inner.kept_) keep(std::move(memory));
   }
@@ -105,7 +105,8 @@ class Batch final : public Pending {
     kept_.clear();
     members_.clear();
     talks_to_itself_ = false;
-    const std::shared_ptr<State<B>> home = std::move(home_);  // it may be the last owner, of this object too
+    const std::shared_ptr<CommState<B>> home =
+        std::move(home_);  // it may be the last owner, of this object too
     home->keep_spare(std::unique_ptr<Pending>{this});
   }
 
@@ -130,7 +131,7 @@ class Batch final : public Pending {
     ~Turns() { turns_.clear(); }
 
    private:
-    std::vector<typename State<B>::Turn>& turns_;
+    std::vector<typename CommState<B>::CallGuard>& turns_;
   };
 
   [[nodiscard]] const char* name() const {
@@ -142,12 +143,12 @@ class Batch final : public Pending {
     if (Block::Hold held = Block::hold(region)) holds_.push_back(std::move(held));
   }
 
-  void enrol(std::shared_ptr<State<B>> comm) {
+  void enrol(std::shared_ptr<CommState<B>> comm) {
     if (std::find(members_.begin(), members_.end(), comm) == members_.end())
       members_.push_back(std::move(comm));
   }
 
-  State<B>& member_with(const Engine* engine) const {
+  CommState<B>& member_with(const Engine* engine) const {
     return **std::find_if(members_.begin(), members_.end(),
                           [&](const auto& member) { return &member->engine() == engine; });
   }
@@ -163,17 +164,17 @@ class Batch final : public Pending {
   }
 
   /// NCCL may run the calls of a group in any order.
-  void expect_independent(const Team& team, const Op& op) const {
+  void expect_independent(const CommInfo& info, const Op& op) const {
     if (writes_.touches(op.in) || writes_.touches(op.out) || reads_.touches(op.out)) [[unlikely]]
-      refuse_dependent(team, op);
+      refuse_dependent(info, op);
   }
 
-  [[noreturn, gnu::cold]] void refuse_dependent(const Team& team, const Op& op) const {
+  [[noreturn, gnu::cold]] void refuse_dependent(const CommInfo& info, const Op& op) const {
     const Op& other =
         std::find_if(calls_.begin(), calls_.end(), [&](const auto& call) {
           return call.op.out.overlaps(op.in) || call.op.out.overlaps(op.out) || call.op.in.overlaps(op.out);
         })->op;
-    team.refuse(
+    info.refuse(
         name_of(op), op.site,
         {"a buffer overlaps one of the ", name_of(other), " at ", file_of(other.site), ":", other.site.line(),
          ", and is written; the calls of a group run in any order, so launch one of them first"});
@@ -182,11 +183,11 @@ class Batch final : public Pending {
   /// No other rank can match these, so it is known before the launch whether they match.
   void expect_own_sends_received() const {
     for (const auto& member : members_) {
-      const Team& team = member->team();
+      const CommInfo& info = member->info();
       const auto next = [&](std::size_t index, Kind kind) {
         while (index < calls_.size() &&
                (calls_[index].engine != &member->engine() || calls_[index].op.kind != kind ||
-                calls_[index].op.root != team.rank)) {
+                calls_[index].op.root != info.rank)) {
           ++index;
         }
         return index;
@@ -196,11 +197,11 @@ class Batch final : public Pending {
            send = next(send + 1, Kind::send), recv = next(recv + 1, Kind::recv)) {
         const Op& first = calls_[std::min(send, recv)].op;
         if (std::max(send, recv) >= calls_.size())
-          team.refuse(name_of(first), first.site, {unpaired_own_transfer});
-        const Signature sent{calls_[send].op, team.size};
-        const Signature expected{calls_[recv].op, team.size};
+          info.refuse(name_of(first), first.site, {unpaired_own_transfer});
+        const Signature sent{calls_[send].op, info.size};
+        const Signature expected{calls_[recv].op, info.size};
         if (sent.payload() != expected.payload()) {
-          team.refuse(name_of(first), first.site,
+          info.refuse(name_of(first), first.site,
                       {"this rank's ", describe(sent), " does not match its own ", describe(expected)});
         }
       }
@@ -212,9 +213,9 @@ class Batch final : public Pending {
   Footprint<> writes_;
   std::vector<Block::Hold> holds_;
   std::vector<Allocation> kept_;
-  std::vector<std::shared_ptr<State<B>>> members_;
-  std::vector<typename State<B>::Turn> turns_;
-  std::shared_ptr<State<B>> home_;
+  std::vector<std::shared_ptr<CommState<B>>> members_;
+  std::vector<typename CommState<B>::CallGuard> turns_;
+  std::shared_ptr<CommState<B>> home_;
   typename Engine::Task task_;
   Stream origin_{};
   bool talks_to_itself_ = false;

@@ -14,9 +14,9 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/comm/state.hpp>
+#include <tutti/bootstrap/options.hpp>
+#include <tutti/comm/comm_state.hpp>
 #include <tutti/comm/submit.hpp>
-#include <tutti/launch/options.hpp>
 
 namespace tutti {
 
@@ -30,18 +30,18 @@ class Communicator {
   using Stream = typename B::Stream;
 
   explicit Communicator(std::unique_ptr<typename B::Engine> engine)
-      : state_{std::make_shared<detail::State<B>>(std::move(engine))} {}
+      : state_{std::make_shared<detail::CommState<B>>(std::move(engine))} {}
   Communicator(Communicator&&) noexcept = default;
   Communicator& operator=(Communicator&&) noexcept = default;
 
   /// This rank's number, from 0.
-  [[nodiscard]] int rank() const { return team().rank; }
+  [[nodiscard]] int rank() const { return info().rank; }
   /// The number of ranks.
-  [[nodiscard]] int size() const { return team().size; }
+  [[nodiscard]] int size() const { return info().size; }
   /// Its name in messages and traces.
-  [[nodiscard]] const std::string& name() const { return team().name; }
+  [[nodiscard]] const std::string& name() const { return info().name; }
   /// How long it waits for another rank.
-  [[nodiscard]] std::chrono::milliseconds timeout() const { return team().timeout; }
+  [[nodiscard]] std::chrono::milliseconds timeout() const { return info().timeout; }
   /// This rank's CUDA device; 0 on `Host` and `Mpi`.
   [[nodiscard]] int device() const { return state().engine().device(); }
 
@@ -54,11 +54,11 @@ class Communicator {
   }
 
   /// The world rank of each of its ranks, in their order.
-  [[nodiscard]] const std::vector<int>& global_ranks() const { return team().world_ranks; }
+  [[nodiscard]] const std::vector<int>& global_ranks() const { return info().world_ranks; }
 
   /// The world rank of one of its ranks.
   [[nodiscard]] int global_rank(int rank, Site site = Site::current()) const {
-    if (!team().has(rank)) team().refuse("global_rank", site, {"there is no rank ", rank, " among ", size()});
+    if (!info().has(rank)) info().refuse("global_rank", site, {"there is no rank ", rank, " among ", size()});
     return global_ranks()[detail::to_size(rank)];
   }
 
@@ -66,7 +66,7 @@ class Communicator {
   [[nodiscard]] int group_rank(int world_rank, Site site = Site::current()) const {
     const auto found = std::find(global_ranks().begin(), global_ranks().end(), world_rank);
     if (found == global_ranks().end())
-      team().refuse("group_rank", site, {"world rank ", world_rank, " is not a member"});
+      info().refuse("group_rank", site, {"world rank ", world_rank, " is not a member"});
     return static_cast<int>(found - global_ranks().begin());
   }
 
@@ -80,7 +80,7 @@ class Communicator {
   [[nodiscard]] Communicator split(int color, int key = 0, const Options& options = {},
                                    Site site = Site::current()) const {
     if (color < 0)
-      team().refuse("split", site,
+      info().refuse("split", site,
                     {"the color is ", color, ", but must not be negative; new_group can leave ranks out"});
     return *join({.color = color, .key = key}, options, site);
   }
@@ -88,14 +88,14 @@ class Communicator {
   /// Collective: every rank gives the same list. These ranks in this order; empty on the others.
   [[nodiscard]] std::optional<Communicator> new_group(std::span<const int> ranks, const Options& options = {},
                                                       Site site = Site::current()) const {
-    if (ranks.empty()) team().refuse("new_group", site, {"the list of ranks is empty"});
+    if (ranks.empty()) info().refuse("new_group", site, {"the list of ranks is empty"});
     Choice choice;
     std::vector<int> listed(detail::to_size(size()));
     for (int place = 0; const int member : ranks) {
-      if (!team().has(member))
-        team().refuse("new_group", site, {"there is no rank ", member, " among ", size()});
+      if (!info().has(member))
+        info().refuse("new_group", site, {"there is no rank ", member, " among ", size()});
       if (listed[detail::to_size(member)] != 0)
-        team().refuse("new_group", site, {"rank ", member, " is listed twice"});
+        info().refuse("new_group", site, {"rank ", member, " is listed twice"});
       listed[detail::to_size(member)] = 1;
       choice.list = detail::mix(choice.list, detail::to_size(member));
       if (member == rank()) choice = {.color = 0, .key = place, .list = choice.list};
@@ -118,7 +118,7 @@ class Communicator {
     std::vector<int> members;
     for (const auto member : ranks) {
       if (!std::in_range<int>(member))
-        team().refuse("new_group", site, {"there is no rank ", member, " among ", size()});
+        info().refuse("new_group", site, {"there is no rank ", member, " among ", size()});
       members.push_back(static_cast<int>(member));
     }
     return new_group(std::span<const int>{members}, options, site);
@@ -127,7 +127,7 @@ class Communicator {
   /// Blocks the host until all of its calls have finished, on any stream, and are known to match on all
   /// ranks.
   void synchronize(Site site = Site::current()) const {
-    const typename detail::State<B>::Turn turn{state(site), "synchronize", site};
+    const typename detail::CommState<B>::CallGuard turn{state(site), "synchronize", site};
     state_->engine().synchronize(site);
   }
 
@@ -141,9 +141,9 @@ class Communicator {
   void abort(std::string_view reason, Site site = Site::current()) const {
     constexpr std::size_t longest_reason = 1000;
     const std::string message =
-        detail::text({team().who(rank()), " of ", team().label(), " aborted at ", detail::file_of(site), ":",
+        detail::text({info().who(rank()), " of ", info().label(), " aborted at ", detail::file_of(site), ":",
                       site.line(), ": ", reason.substr(0, longest_reason)});
-    state_->fail_with_children({detail::Fault::peer, message}, true);
+    state_->fail_with_children({detail::ErrorKind::peer, message}, true);
   }
 
   /// A communicator of the ranks that survived a failure, in their order; all of them call it. Ranks that
@@ -152,11 +152,11 @@ class Communicator {
   [[nodiscard]] Communicator shrink(Site site = Site::current()) const {
     if constexpr (requires { B::Engine::cannot_shrink; })
       return Communicator{state(site).engine().shrink(site)};
-    const typename detail::State<B>::Turn turn{state(site), "shrink", site};
+    const typename detail::CommState<B>::CallGuard turn{state(site), "shrink", site};
     state_->engine().look_for_failure();
-    state_->fail_with_children(
-        {detail::Fault::peer, detail::text({team().who(rank()), " has begun to shrink ", team().label()})},
-        false);
+    state_->fail_with_children({detail::ErrorKind::peer,
+                                detail::text({info().who(rank()), " has begun to shrink ", info().label()})},
+                               false);
     return Communicator{state_->engine().shrink(site)};
   }
 
@@ -172,26 +172,27 @@ class Communicator {
     int max_ctas = INT_MAX;
   };
 
-  [[nodiscard]] detail::State<B>& state(const Site& site = Site::current()) const {
+  [[nodiscard]] detail::CommState<B>& state(const Site& site = Site::current()) const {
     if (!state_) [[unlikely]]
       detail::refuse("a call", site, {"the communicator has been moved from"});
     return *state_;
   }
-  [[nodiscard]] const detail::Team& team() const { return state().team(); }
+  [[nodiscard]] const detail::CommInfo& info() const { return state().info(); }
   [[nodiscard]] OnStream<B> route(const Site& site) const { return {state(site), B::default_stream()}; }
 
   std::optional<Communicator> join(Choice own, Options options, const Site& site) const {
     detail::expect_valid(options, "split", site);
     if (options.check) own.check = *options.check ? 1 : 0;
     own.max_ctas = options.max_ctas.value_or(INT_MAX);
-    const std::vector<Choice> choices = detail::gather_values(state(site), own, detail::Origin::split, site);
-    const typename detail::State<B>::Turn turn{*state_, "split", site};
+    const std::vector<Choice> choices =
+        detail::gather_values(state(site), own, detail::origin_named<"split or new_group">(), site);
+    const typename detail::CommState<B>::CallGuard turn{*state_, "split", site};
     std::vector<int> members;
     for (int member = 0; const Choice& choice : choices) {
       if (choice.list != choices[0].list) {
         state_->fail_for_mismatch(
             "new_group", site,
-            {"ranks 0 and ", member, " of ", team().label(), " gave new_group different lists of ranks"});
+            {"ranks 0 and ", member, " of ", info().label(), " gave new_group different lists of ranks"});
       }
       if (choice.color == own.color) {
         members.push_back(member);
@@ -204,9 +205,9 @@ class Communicator {
     std::ranges::sort(members, {},
                       [&](int member) { return std::pair{choices[detail::to_size(member)].key, member}; });
 
-    detail::Team child = team().subset(members, state_->next_salt());
+    detail::CommInfo child = info().subset(members, state_->next_salt());
     child.name = options.name.empty() ? name() + "/split" : options.name;
-    if (options.timeout != detail::default_timeout()) child.timeout = options.timeout;
+    child.timeout = options.timeout.value_or(timeout());
     auto engine = state_->engine().split(own.color < 0 ? nullptr : &child, own.color, options, site);
     if (!engine) return std::nullopt;
     Communicator joined{std::move(engine)};
@@ -214,7 +215,7 @@ class Communicator {
     return joined;
   }
 
-  std::shared_ptr<detail::State<B>> state_;
+  std::shared_ptr<detail::CommState<B>> state_;
 };
 
 namespace detail {

@@ -13,25 +13,25 @@
 namespace tutti::detail {
 
 template <Target To>
-State<BackendOf<To>>& state_at(const To& to, const Site& site) {
+CommState<BackendOf<To>>& state_at(const To& to, const Site& site) {
   return state_of(Access::route(to, site));
 }
 
 /// The region of a buffer that `op` is about to use.
 template <Buffer T>
-Region checked_region(const Team& team, const Op& op, T& buffer) {
-  if (!is_contiguous(buffer)) team.refuse(name_of(op), op.site, {strided_buffer});
+Region checked_region(const CommInfo& info, const Op& op, T& buffer) {
+  if (!is_contiguous(buffer)) info.refuse(name_of(op), op.site, {strided_buffer});
   return region_of(buffer);
 }
 
 /// Completes `op` with what the buffers' types say.
 template <Target To, Buffer In, Buffer Out>
 [[gnu::always_inline]] inline Op with_buffers(const To& to, Op op, In& in, Out& out) {
-  const Team& team = state_at(to, op.site).team();
+  const CommInfo& info = state_at(to, op.site).info();
   op.dtype = dtype_v<ElementOf<In>>;
   op.element_bytes = sizeof(ElementOf<In>);
-  op.in = checked_region(team, op, in);
-  op.out = checked_region(team, op, out);
+  op.in = checked_region(info, op, in);
+  op.out = checked_region(info, op, out);
   return op;
 }
 
@@ -53,15 +53,15 @@ template <Target To>
 [[gnu::always_inline]] inline auto submit(const To& to, Op op) {
   using B = BackendOf<To>;
   const auto route = Access::route(to, op.site);
-  State<B>& comm = state_of(route);
+  CommState<B>& comm = state_of(route);
   // The name and the validation come before any atomic, while the compiler still knows the kind.
   const std::string_view what = name_of(op);
-  Validation{op, comm.team()}.run();
+  Validation{op, comm.info()}.run();
   comm.engine().check(what, op.site);
   comm.engine().inspect(op);
   if constexpr (mode_of<To> == Mode::ordered) {
-    if (is_transfer(op.kind) && op.root == comm.team().rank)
-      comm.team().refuse(what, op.site, {unpaired_own_transfer});
+    if (is_transfer(op.kind) && op.root == comm.info().rank)
+      comm.info().refuse(what, op.site, {unpaired_own_transfer});
     comm.run(op, route.stream(), what);
   } else if constexpr (mode_of<To> == Mode::overlapped) {
     auto batch = Batch<B>::open(comm);
@@ -74,17 +74,17 @@ template <Target To>
 
 /// Runs `op`, whose buffers are in host memory on every back end, and returns with the result.
 template <Backend B>
-void run_on_host(State<B>& comm, Op op) {
+void run_on_host(CommState<B>& comm, Op op) {
   comm.engine().check(name_of(op), op.site);
-  Validation{op, comm.team()}.run();
-  const typename State<B>::Turn turn{comm, name_of(op), op.site};
+  Validation{op, comm.info()}.run();
+  const typename CommState<B>::CallGuard turn{comm, name_of(op), op.site};
   comm.engine().run_on_host(op);
 }
 
 /// Every rank's `own`, which has one length on all of them, in rank order.
 template <Backend B, Transferable T>
-std::vector<T> gather_lists(State<B>& comm, std::span<const T> own, Origin origin, const Site& site) {
-  std::vector<T> all(own.size() * to_size(comm.team().size));
+std::vector<T> gather_lists(CommState<B>& comm, std::span<const T> own, Origin origin, const Site& site) {
+  std::vector<T> all(own.size() * to_size(comm.info().size));
   run_on_host(comm, {.kind = Kind::all_gather,
                      .origin = origin,
                      .in = region_of(own),
@@ -95,7 +95,7 @@ std::vector<T> gather_lists(State<B>& comm, std::span<const T> own, Origin origi
 
 /// Every rank's `value`, in rank order.
 template <Backend B, Transferable T>
-std::vector<T> gather_values(State<B>& comm, const T& value, Origin origin, const Site& site) {
+std::vector<T> gather_values(CommState<B>& comm, const T& value, Origin origin, const Site& site) {
   return gather_lists(comm, std::span<const T>{&value, 1}, origin, site);
 }
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include <tutti/comm/batch.hpp>
-#include <tutti/comm/state.hpp>
+#include <tutti/comm/comm_state.hpp>
 
 namespace tutti {
 namespace detail {
@@ -31,11 +31,11 @@ class Route {
  public:
   using Stream = typename B::Stream;
 
-  Route(State<B>& comm, Stream stream, const typename Batch<B>::Owner* batch = nullptr)
+  Route(CommState<B>& comm, Stream stream, const typename Batch<B>::Owner* batch = nullptr)
       : comm_{&comm}, stream_{stream}, batch_{batch} {}
 
-  [[nodiscard]] int rank() const { return comm_->team().rank; }
-  [[nodiscard]] int size() const { return comm_->team().size; }
+  [[nodiscard]] int rank() const { return comm_->info().rank; }
+  [[nodiscard]] int size() const { return comm_->info().size; }
   [[nodiscard]] Stream stream() const { return stream_; }
 
   /// Calls start after the work now on this stream, run beside what follows, and return a Work.
@@ -47,12 +47,12 @@ class Route {
 
  private:
   friend Access;
-  friend State<B>& state_of(const Route& route) { return *route.comm_; }
+  friend CommState<B>& state_of(const Route& route) { return *route.comm_; }
   friend Batch<B>& batch_of(const Route& route) { return **route.batch_; }
   // Member by member: one wide load of what the caller has just stored would stall.
   [[nodiscard]] Route route(const Site& /*site*/) const { return {*comm_, stream_, batch_}; }
 
-  State<B>* comm_;
+  CommState<B>* comm_;
   Stream stream_;
   const typename Batch<B>::Owner* batch_;  // the group's current one, which each launch replaces
 };

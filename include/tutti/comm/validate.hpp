@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include <tutti/core/comm_info.hpp>
 #include <tutti/core/op.hpp>
-#include <tutti/core/team.hpp>
 
 namespace tutti::detail {
 
@@ -14,16 +14,16 @@ inline constexpr const char* unpaired_own_transfer =
 /// The checks of one rank's arguments, for every call on every back end.
 class Validation {
  public:
-  Validation(Op& op, const Team& team) : op_{op}, team_{team} {}
+  Validation(Op& op, const CommInfo& info) : op_{op}, info_{info} {}
 
   /// Throws ArgumentError, or empties the regions that this rank does not use.
   /// It is inlined where the kind is a constant, so a call pays only for its own checks.
   [[gnu::always_inline]] void run() {
     if (has_root(op_.kind) || is_transfer(op_.kind)) {
-      if (!team_.has(op_.root)) no_such_rank();
+      if (!info_.has(op_.root)) no_such_rank();
     }
     if (op_.reduction > Reduction::avg) no_such_reduction();
-    const bool is_root = op_.root == team_.rank;
+    const bool is_root = op_.root == info_.rank;
     if (!is_root && (op_.kind == Kind::reduce || op_.kind == Kind::gather)) op_.out = {.rows = op_.out.rows};
     if (!is_root && (op_.kind == Kind::broadcast || op_.kind == Kind::scatter)) op_.in = {};
     if ((op_.in.data == nullptr && op_.in.bytes != 0) || (op_.out.data == nullptr && op_.out.bytes != 0))
@@ -32,7 +32,7 @@ class Validation {
 
     switch (op_.kind) {
       case Kind::all_to_all:
-        if (count(op_.in) % to_size(team_.size) != 0) does_not_divide();
+        if (count(op_.in) % to_size(info_.size) != 0) does_not_divide();
         [[fallthrough]];
       case Kind::all_reduce:
       case Kind::reduce:
@@ -57,8 +57,8 @@ class Validation {
 
   [[gnu::always_inline]] void expect_part_of(const Region& part, const Region& whole, const char* part_name,
                                              const char* whole_name) const {
-    if (whole.bytes != part.bytes * to_size(team_.size)) not_a_part(part, whole, part_name, whole_name);
-    const std::size_t own_offset = part.bytes * to_size(team_.rank);
+    if (whole.bytes != part.bytes * to_size(info_.size)) not_a_part(part, whole, part_name, whole_name);
+    const std::size_t own_offset = part.bytes * to_size(info_.rank);
     if (part.overlaps(whole) && (part.data != whole.data + own_offset || is_strided()))
       overlap(part, whole, part_name, own_offset);
   }
@@ -82,8 +82,8 @@ class Validation {
                                                          const char* part_name,
                                                          const char* whole_name) const {
     refuse({"the ", whole_name, " has ", count(whole), " elements, but must have ",
-            count(part) * to_size(team_.size), ": the ", part_name, "'s ", count(part), " for each of ",
-            team_.size, " ranks"});
+            count(part) * to_size(info_.size), ": the ", part_name, "'s ", count(part), " for each of ",
+            info_.size, " ranks"});
   }
 
   [[noreturn, gnu::cold, gnu::noinline]] void null_pointer() const {
@@ -96,19 +96,19 @@ class Validation {
 
   [[noreturn, gnu::cold, gnu::noinline]] void no_such_rank() const {
     refuse({is_transfer(op_.kind) ? "peer " : "root ", op_.root,
-            " is not a rank of this communicator, whose ranks are 0 to ", team_.size - 1});
+            " is not a rank of this communicator, whose ranks are 0 to ", info_.size - 1});
   }
 
   [[noreturn, gnu::cold, gnu::noinline]] void does_not_divide() const {
-    refuse({"the input's ", count(op_.in), " elements do not divide among ", team_.size, " ranks"});
+    refuse({"the input's ", count(op_.in), " elements do not divide among ", info_.size, " ranks"});
   }
 
-  [[noreturn, gnu::cold, gnu::noinline]] void refuse(Pieces reason) const {
-    team_.refuse(name_of(op_), op_.site, reason);
+  [[noreturn, gnu::cold, gnu::noinline]] void refuse(TextParts reason) const {
+    info_.refuse(name_of(op_), op_.site, reason);
   }
 
   Op& op_;
-  const Team& team_;
+  const CommInfo& info_;
 };
 
 }  // namespace tutti::detail

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include <tutti/core/config.hpp>
 #include <tutti/core/text.hpp>
 
 namespace tutti {
@@ -53,15 +54,21 @@ class BackendError : public Error {
 namespace detail {
 
 /// An error's type as a value, which can be stored and sent to other ranks.
-enum class Fault : unsigned char { argument, mismatch, timeout, peer, backend };
+enum class ErrorKind : unsigned char { argument, mismatch, timeout, peer, backend };
 
-[[noreturn, gnu::cold, gnu::noinline]] inline void raise(Fault fault, Pieces pieces) {
+/// Why a communicator has failed.
+struct Failure {
+  ErrorKind kind = ErrorKind::peer;
+  std::string message{};
+};
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void raise(ErrorKind fault, TextParts pieces) {
   const std::string message = text(pieces);
   switch (fault) {
-    case Fault::argument: throw ArgumentError{text({"tutti::ArgumentError: ", message})};
-    case Fault::mismatch: throw MismatchError{text({"tutti::MismatchError: ", message})};
-    case Fault::timeout: throw TimeoutError{text({"tutti::TimeoutError: ", message})};
-    case Fault::peer: throw PeerError{text({"tutti::PeerError: ", message})};
+    case ErrorKind::argument: throw ArgumentError{text({"tutti::ArgumentError: ", message})};
+    case ErrorKind::mismatch: throw MismatchError{text({"tutti::MismatchError: ", message})};
+    case ErrorKind::timeout: throw TimeoutError{text({"tutti::TimeoutError: ", message})};
+    case ErrorKind::peer: throw PeerError{text({"tutti::PeerError: ", message})};
     default: throw BackendError{text({"tutti::BackendError: ", message})};
   }
 }
@@ -70,9 +77,9 @@ enum class Fault : unsigned char { argument, mismatch, timeout, peer, backend };
 inline const char* reason_of(const Error& error) { return std::strchr(error.what(), ' ') + 1; }
 
 /// Reports the system call that has just failed.
-[[noreturn, gnu::cold, gnu::noinline]] inline void raise_errno(Pieces attempt) {
+[[noreturn, gnu::cold, gnu::noinline]] inline void raise_errno(TextParts attempt) {
   const int code = errno;
-  raise(Fault::backend, {"cannot ", text(attempt), ": ", std::strerror(code)});
+  raise(ErrorKind::backend, {"cannot ", text(attempt), ": ", std::strerror(code)});
 }
 
 inline const char* file_of(const Site& site) {
@@ -82,8 +89,8 @@ inline const char* file_of(const Site& site) {
 
 /// Rejects the arguments of a call that involves no communicator.
 [[noreturn, gnu::cold, gnu::noinline]] inline void refuse(std::string_view call, const Site& site,
-                                                          Pieces reason) {
-  raise(Fault::argument, {text(reason), "\n  in ", call, " at ", file_of(site), ":", site.line()});
+                                                          TextParts reason) {
+  raise(ErrorKind::argument, {text(reason), "\n  in ", call, " at ", file_of(site), ":", site.line()});
 }
 
 }  // namespace detail

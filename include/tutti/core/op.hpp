@@ -6,6 +6,7 @@
 
 #include <tutti/core/dtype.hpp>
 #include <tutti/core/error.hpp>
+#include <tutti/core/origin.hpp>
 #include <tutti/core/reduction.hpp>
 #include <tutti/core/region.hpp>
 
@@ -35,72 +36,6 @@ constexpr bool reduces(Kind kind) { return kind <= Kind::reduce_scatter; }
 constexpr bool is_transfer(Kind kind) { return kind >= Kind::send; }
 constexpr bool has_root(Kind kind) {
   return kind == Kind::reduce || kind == Kind::broadcast || kind == Kind::gather || kind == Kind::scatter;
-}
-
-/// The public function that an Op is a part of, where that is not the one that its kind names.
-enum class Origin : std::uint8_t {
-  itself,
-  all_reduce_value,
-  split,
-  parallel_context,
-  mapping,
-  initial_sync,
-  check_in_sync,
-  reduce_gradients,
-  gather_parameter,
-  scatter_parameter,
-  reshard,
-  save_checkpoint,
-  save_safetensors,
-  synchronize,
-  allocate_symmetric,
-  register_buffer,
-  fast_path,
-  all_gather_v,
-  reduce_scatter_v,
-  all_to_all_v,
-  all_reduce_coalesced,
-  all_gather_coalesced,
-  reduce_scatter_coalesced,
-  scatter,
-  gradient_buckets,
-  broadcast_objects,
-  broadcast_tensor_dict,
-  broadcast_object,
-};
-
-constexpr const char* name_of(Origin origin) {
-  switch (origin) {
-    case Origin::itself: break;
-    case Origin::all_reduce_value: return "all_reduce_value";
-    case Origin::split: return "split or new_group";
-    case Origin::parallel_context: return "ParallelContext";
-    case Origin::mapping: return "a mapping";
-    case Origin::initial_sync: return "initial_sync";
-    case Origin::check_in_sync: return "check_in_sync";
-    case Origin::reduce_gradients: return "reduce_gradients";
-    case Origin::gather_parameter: return "gather_parameter";
-    case Origin::scatter_parameter: return "scatter_parameter";
-    case Origin::reshard: return "reshard";
-    case Origin::save_checkpoint: return "save_checkpoint";
-    case Origin::save_safetensors: return "save_safetensors";
-    case Origin::synchronize: return "synchronize";
-    case Origin::allocate_symmetric: return "allocate_symmetric";
-    case Origin::register_buffer: return "register_buffer";
-    case Origin::fast_path: return "FastPath";
-    case Origin::all_gather_v: return "all_gather_v";
-    case Origin::reduce_scatter_v: return "reduce_scatter_v";
-    case Origin::all_to_all_v: return "all_to_all_v";
-    case Origin::all_reduce_coalesced: return "all_reduce_coalesced";
-    case Origin::all_gather_coalesced: return "all_gather_coalesced";
-    case Origin::reduce_scatter_coalesced: return "reduce_scatter_coalesced";
-    case Origin::scatter: return "scatter";
-    case Origin::gradient_buckets: return "GradientBuckets";
-    case Origin::broadcast_objects: return "broadcast_objects";
-    case Origin::broadcast_tensor_dict: return "broadcast_tensor_dict";
-    case Origin::broadcast_object: return "broadcast_object";
-  }
-  return "";
 }
 
 /// Combines `bytes` bytes of every source, in order, into `out` and, unless it is null, into `copy`.
@@ -136,7 +71,7 @@ struct Combiner {
 /// One call, without its types. Once it is validated, a region that this rank does not use is empty.
 struct Op {
   Kind kind = Kind::barrier;
-  Origin origin = Origin::itself;
+  Origin origin{};
   Reduction reduction = Reduction::sum;
   DType dtype = DType::opaque;
   int root = 0;  ///< or the peer of a send or a recv
@@ -149,7 +84,7 @@ struct Op {
 
 /// The function that the user called.
 constexpr const char* name_of(const Op& op) {
-  return op.origin == Origin::itself ? name_of(op.kind) : name_of(op.origin);
+  return op.origin.name == nullptr ? name_of(op.kind) : op.origin.name;
 }
 
 /// The size that all ranks must agree on: of one rank's part if the call has parts, else of the buffer.

@@ -11,7 +11,7 @@ namespace tutti::detail {
 
 /// All that ranks must agree on about a call, in three words that compare quickly.
 struct Signature {
-  std::uint64_t call = 0;  ///< a byte each for the kind, origin, reduction and dtype, then the root
+  std::uint64_t call = 0;  ///< a byte each for the kind, reduction and dtype, then the origin and the root
   std::uint64_t bytes = 0;
   std::uint64_t rows = 0;  ///< the input's, then the output's
 
@@ -19,18 +19,20 @@ struct Signature {
   Signature(std::uint64_t call_word, std::uint64_t bytes_word, std::uint64_t rows_word)
       : call{call_word}, bytes{bytes_word}, rows{rows_word} {}
   [[gnu::always_inline]] Signature(const Op& op, int ranks)
-      : call{static_cast<std::uint64_t>(op.kind) | static_cast<std::uint64_t>(op.origin) << 8 |
-             detail_of(op) << 16 | static_cast<std::uint64_t>(op.dtype) << 24 |
-             static_cast<std::uint64_t>(op.root) << 32},
+      : call{static_cast<std::uint64_t>(op.kind) | detail_of(op) << 8 |
+             static_cast<std::uint64_t>(op.dtype) << 16 | std::uint64_t{op.origin.id} << origin_shift |
+             static_cast<std::uint64_t>(op.root) << root_shift},
         bytes{part_bytes(op, ranks)},
         // Only a scatter's root knows how its input is cut.
         rows{op.kind == Kind::scatter ? 0 : (op.in.rows - 1) << 32 ^ (op.out.rows - 1)} {}
 
   [[nodiscard]] Kind kind() const { return static_cast<Kind>(call & 0xFF & ~followed_bit); }
-  [[nodiscard]] Origin origin() const { return static_cast<Origin>(call >> 8 & 0xFF); }
-  [[nodiscard]] Reduction reduction() const { return static_cast<Reduction>(call >> 16 & 0xFF); }
-  [[nodiscard]] DType dtype() const { return static_cast<DType>(call >> 24 & 0xFF); }
-  [[nodiscard]] int root() const { return static_cast<int>(call >> 32); }
+  [[nodiscard]] std::uint32_t origin_id() const {
+    return static_cast<std::uint32_t>((call & below_root) >> origin_shift);
+  }
+  [[nodiscard]] Reduction reduction() const { return static_cast<Reduction>(call >> 8 & 0xFF); }
+  [[nodiscard]] DType dtype() const { return static_cast<DType>(call >> 16 & 0xFF); }
+  [[nodiscard]] int root() const { return static_cast<int>(call >> root_shift); }
 
   /// Whether the launch has a later collective on this communicator. NCCL needs all ranks to group alike.
   [[nodiscard]] bool is_followed() const { return (call & followed_bit) != 0; }
@@ -39,17 +41,18 @@ struct Signature {
   }
 
   /// What a send and its recv have in common.
-  [[nodiscard]] Signature payload() const { return {call & 0xFFFF'FF00, bytes, 0}; }
+  [[nodiscard]] Signature payload() const { return {call & below_root & ~std::uint64_t{0xFF}, bytes, 0}; }
 
   /// The size of an element that has no dtype, up to 255.
-  [[nodiscard]] std::uint64_t opaque_bytes() const {
-    return dtype() == DType::opaque ? call >> 16 & 0xFF : 0;
-  }
+  [[nodiscard]] std::uint64_t opaque_bytes() const { return dtype() == DType::opaque ? call >> 8 & 0xFF : 0; }
 
   friend bool operator==(const Signature&, const Signature&) = default;
 
  private:
   static constexpr std::uint64_t followed_bit = 0x80;  // in the kind's byte
+  static constexpr int origin_shift = 24;
+  static constexpr int root_shift = origin_shift + Origin::id_bits;
+  static constexpr std::uint64_t below_root = (std::uint64_t{1} << root_shift) - 1;
 
   /// Only what has a dtype is reduced, so the reduction and the size of anything else share a byte.
   static std::uint64_t detail_of(const Op& op) {
@@ -74,7 +77,7 @@ struct Signature {
     append(out, {", joined in ", rows + 1, " rows"});
   if (has_root(kind)) append(out, {" with root ", signature.root()});
   if (is_transfer(kind)) append(out, {kind == Kind::send ? " to rank " : " from rank ", signature.root()});
-  if (signature.origin() != Origin::itself) append(out, {" (for ", name_of(signature.origin()), ")"});
+  if (signature.origin_id() != 0) append(out, {" (for ", OriginNames::find(signature.origin_id()), ")"});
   if (signature.is_followed()) out += ", followed by more calls in its Group";
   return out;
 }

@@ -9,13 +9,13 @@
 namespace tutti::detail {
 
 /// A string or an integer in a message. One type for both keeps a message to one cheap call.
-class Piece {
+class TextPart {
  public:
-  constexpr Piece(const char* words) : words_{words} {}
-  constexpr Piece(std::string_view words) : words_{words} {}
-  Piece(const std::string& words) : words_{words} {}
+  constexpr TextPart(const char* words) : words_{words} {}
+  constexpr TextPart(std::string_view words) : words_{words} {}
+  TextPart(const std::string& words) : words_{words} {}
   template <std::integral Number>
-  constexpr Piece(Number number)
+  constexpr TextPart(Number number)
       : number_{static_cast<unsigned long long>(number)},
         form_{std::signed_integral<Number> ? Form::signed_number : Form::unsigned_number} {}
 
@@ -35,13 +35,13 @@ class Piece {
   Form form_ = Form::words;
 };
 
-using Pieces = std::initializer_list<Piece>;
+using TextParts = std::initializer_list<TextPart>;
 
-[[gnu::cold, gnu::noinline]] inline void append(std::string& out, Pieces pieces) {
-  for (const Piece& piece : pieces) piece.append_to(out);
+[[gnu::cold, gnu::noinline]] inline void append(std::string& out, TextParts pieces) {
+  for (const TextPart& piece : pieces) piece.append_to(out);
 }
 
-[[gnu::cold, gnu::noinline]] inline std::string text(Pieces pieces) {
+[[gnu::cold, gnu::noinline]] inline std::string text(TextParts pieces) {
   std::string out;
   append(out, pieces);
   return out;

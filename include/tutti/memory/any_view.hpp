@@ -64,10 +64,10 @@ struct Objection {
   const char* role;
   std::string_view call;
   Site site{};
-  const Team* team = nullptr;
+  const CommInfo* info = nullptr;
 
-  [[noreturn, gnu::cold]] void operator()(Pieces flaw) const {
-    if (team != nullptr) team->refuse(call, site, {"the ", role, " ", text(flaw)});
+  [[noreturn, gnu::cold]] void operator()(TextParts flaw) const {
+    if (info != nullptr) info->refuse(call, site, {"the ", role, " ", text(flaw)});
     refuse(call, site, {"the ", role, " ", text(flaw)});
   }
 };
@@ -139,8 +139,8 @@ template <Target To, Buffer In, Buffer Out>
 Op with_run_time_types(const To& to, Op op, In& in, Out& out) {
   auto& comm = state_at(to, op.site);
   const bool is_one = static_cast<const void*>(std::addressof(in)) == std::addressof(out);
-  const Objection to_input{is_one ? "tensor" : "input", name_of(op), op.site, &comm.team()};
-  const Objection to_output{is_one ? "tensor" : "output", name_of(op), op.site, &comm.team()};
+  const Objection to_input{is_one ? "tensor" : "input", name_of(op), op.site, &comm.info()};
+  const Objection to_output{is_one ? "tensor" : "output", name_of(op), op.site, &comm.info()};
   const Description source = describe(in, to_input);
   const Description result = describe(out, to_output);
   expect_reachable(source, BackendOf<To>::memory, comm.engine().device(), to_input);
@@ -233,8 +233,8 @@ template <OrderedTarget To, detail::CopyableOn<To> From, detail::CopyableOn<To> 
 void copy(To&& to, From&& from, Into&& into, Site site = Site::current()) {
   using namespace detail;
   auto& comm = state_at(to, site);
-  const Objection to_source{"source", "copy", site, &comm.team()};
-  const Objection to_destination{"destination", "copy", site, &comm.team()};
+  const Objection to_source{"source", "copy", site, &comm.info()};
+  const Objection to_destination{"destination", "copy", site, &comm.info()};
   const Description source = describe(from, to_source);
   const Description destination = describe(into, to_destination);
   if constexpr (BackendOf<To>::memory == Memory::host) {

@@ -104,8 +104,8 @@ struct SymmetricRequest {
 
 /// Checks that all ranks ask for as many bytes. True if they all would take the same block again.
 template <Backend B>
-bool agree_on(State<B>& comm, SymmetricRequest own, const Site& site) {
-  const auto requests = gather_values(comm, own, Origin::allocate_symmetric, site);
+bool agree_on(CommState<B>& comm, SymmetricRequest own, const Site& site) {
+  const auto requests = gather_values(comm, own, origin_named<"allocate_symmetric">(), site);
   bool reuse = own.reusable != 0;
   for (int rank = 0; const SymmetricRequest& request : requests) {
     if (request.bytes != requests[0].bytes) {
@@ -119,8 +119,8 @@ bool agree_on(State<B>& comm, SymmetricRequest own, const Site& site) {
 }
 
 template <Backend B>
-Allocation allocate_symmetric(State<B>& comm, std::size_t bytes, const Site& site) {
-  const typename State<B>::Turn turn{comm, "allocate_symmetric", site};
+Allocation allocate_symmetric(CommState<B>& comm, std::size_t bytes, const Site& site) {
+  const typename CommState<B>::CallGuard turn{comm, "allocate_symmetric", site};
   return bytes == 0 ? nullptr : comm.engine().allocate_symmetric(bytes, site);
 }
 

@@ -43,21 +43,21 @@ class Copier {
 template <OrderedTarget To, detail::CopyableOn<To> From, detail::CopyableOn<To> Into>
   requires Writable<Into> && SameElement<From, Into>
 void copy(To&& to, From&& from, Into&& into, Site site = Site::current()) {
-  const detail::Team& team = detail::state_at(to, site).team();
+  const detail::CommInfo& info = detail::state_at(to, site).info();
   if (!detail::is_contiguous(from) || !detail::is_contiguous(into))
-    team.refuse("copy", site, {detail::strided_buffer});
+    info.refuse("copy", site, {detail::strided_buffer});
   const detail::Region source = detail::region_of(from);
   const detail::Region destination = detail::region_of(into);
   if (source.bytes != destination.bytes) {
-    team.refuse("copy", site,
+    info.refuse("copy", site,
                 {"the source has ", detail::count_of(from), " elements and the destination ",
                  detail::count_of(into), ", but they must be equal"});
   }
   if (source.bytes != 0 && (source.data == nullptr || destination.data == nullptr)) {
-    team.refuse("copy", site, {"a buffer has elements, but its pointer is null"});
+    info.refuse("copy", site, {"a buffer has elements, but its pointer is null"});
   }
   if (source.data != destination.data && source.overlaps(destination))
-    team.refuse("copy", site, {"the buffers overlap"});
+    info.refuse("copy", site, {"the buffers overlap"});
   const detail::Copier copier{to, "copy", site};
   copier({destination.data, source.data, source.bytes});
   copier.finish();

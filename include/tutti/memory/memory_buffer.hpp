@@ -69,7 +69,7 @@ class [[gnu::visibility("default")]] MemoryBuffer {
                                           Site site = Site::current()) {
     const auto route = detail::Access::route(to, site);
     auto& engine = state_of(route).engine();
-    const int world_rank = engine.team().world_ranks[detail::to_size(route.rank())];
+    const int world_rank = engine.info().world_ranks[detail::to_size(route.rank())];
     return get_block<T>(
         {name, dtype_v<T>, engine.device(), {.rank = world_rank, .stream = engine.stream_id(route.stream())}},
         shape, site);
@@ -92,7 +92,7 @@ class [[gnu::visibility("default")]] MemoryBuffer {
     const Lookup key{name,
                      dtype_v<T>,
                      comm.device(),
-                     {.communicator = detail::mix(state.team().id, detail::to_size(comm.rank()))}};
+                     {.communicator = detail::mix(state.info().id, detail::to_size(comm.rank()))}};
     const auto found = find(key, bytes);
     if (detail::agree_on(state, {bytes, found ? found->serial : 0}, site)) return {found->block, shape};
     if (bytes == 0) return {nullptr, shape};

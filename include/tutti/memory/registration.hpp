@@ -27,13 +27,13 @@ template <Backend B, ReadableOn<Communicator<B>> T>
   requires detail::Lasting<T>
 Registration register_buffer(const Communicator<B>& comm, T&& buffer, Site site = Site::current()) {
   using namespace detail;
-  State<B>& state = state_at(comm, site);
-  Op op{.origin = Origin::register_buffer, .site = site};
-  op.in = checked_region(state.team(), op, buffer);
+  CommState<B>& state = state_at(comm, site);
+  Op op{.origin = origin_named<"register_buffer">(), .site = site};
+  op.in = checked_region(state.info(), op, buffer);
   state.engine().check(name_of(op), site);
-  Validation{op, state.team()}.run();
+  Validation{op, state.info()}.run();
   if constexpr (requires { state.engine().register_buffer(op); }) {
-    const typename State<B>::Turn turn{state, name_of(op), site};
+    const typename CommState<B>::CallGuard turn{state, name_of(op), site};
     if (op.in.bytes != 0) return Registration{state.engine().register_buffer(op)};
   }
   return {};

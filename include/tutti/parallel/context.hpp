@@ -130,15 +130,15 @@ class ParallelContext {
   }
 
   void expect_mesh_fits(const Site& site) const {
-    const detail::Team& team = detail::state_at(*world_, site).team();
+    const detail::CommInfo& info = detail::state_at(*world_, site).info();
     const std::int64_t ranks = detail::ranks_in(mesh_);
-    if (ranks == team.size) return;
-    team.refuse("ParallelContext", site,
+    if (ranks == info.size) return;
+    info.refuse("ParallelContext", site,
                 {"the mesh ", to_string(mesh_),
                  ranks == 0                        ? " has an extent below 1, and"
                  : ranks == detail::too_many_ranks ? " has 2^31 ranks or more, but"
                                                    : detail::text({" has ", ranks, " ranks, but"}),
-                 " the world has ", team.size});
+                 " the world has ", info.size});
   }
 
   void form_groups(const MeshOptions& given, const Site& site) {
@@ -156,7 +156,7 @@ class ParallelContext {
         detail::append(names[owner], {owner == group ? "" : ",", name_of_group(group)});
       detail::append(layout, {name_of_group(group), " with the Options of ", name_of_group(owner), "\n"});
     }
-    detail::expect_same_lines(*world_, layout, "the mesh", {detail::Origin::parallel_context, site});
+    detail::expect_same_lines(*world_, layout, "the mesh", {detail::origin_named<"ParallelContext">(), site});
 
     for (std::size_t group = 0; group < group_count; ++group) {
       if (owners[group] == group) {

@@ -19,7 +19,7 @@ struct Cause {
   Origin origin;
   Site site;
 
-  [[nodiscard]] const char* name() const { return name_of(origin); }
+  [[nodiscard]] const char* name() const { return origin.name; }
 };
 
 /// Stirs bytes into `seed`. Inputs that differ in one word always get different digests.

@@ -31,7 +31,7 @@ auto copy_locally(const To& to, Op op, const char* call) {
   const auto route = Access::route(to, op.site);
   auto& comm = state_of(route);
   comm.engine().check(call, op.site);
-  Validation{op, comm.team()}.run();
+  Validation{op, comm.info()}.run();
   comm.engine().inspect(op);
   const std::size_t width = op.out.bytes / op.in.rows;
   const std::size_t offset = op.kind == Kind::scatter ? width * to_size(op.root) : 0;
@@ -57,7 +57,7 @@ auto take_step(const To& to, In& in, Out& out, Dim dim, const Site& site) {
     return tutti::reduce_scatter(to, in, out, sum, dim, site);
   } else {
     const Op local{.kind = step == Step::split ? Kind::scatter : Kind::broadcast,
-                   .origin = Origin::mapping,
+                   .origin = origin_named<"a mapping">(),
                    .root = to.rank(),
                    .site = site};
     Op op = with_buffers(to, local, in, out);

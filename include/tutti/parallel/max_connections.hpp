@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <string>
 
-#include <tutti/launch/variables.hpp>
+#include <tutti/os/environment.hpp>
 
 // With one queue to the device, kernels start in the order of their launch, so a collective starts before the
 // matrix product that should overlap it. CUDA reads the variable once, when it starts.

@@ -123,7 +123,7 @@ struct Split {
     return info;
   }
 
-  [[noreturn]] void fail(Pieces reason) const {
+  [[noreturn]] void fail(TextParts reason) const {
     refuse(call, site,
            {"cannot split dimension ", config.split_dim, " of ", to_string(shape), " over ", size,
             " ranks: ", text(reason)});

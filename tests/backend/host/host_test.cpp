@@ -6,7 +6,7 @@
 
 using namespace support;
 namespace cpu = tutti::detail::cpu;
-namespace host = tutti::detail::host;
+namespace host = tutti::detail::shm;
 
 static_assert(one_pass_bytes(2) == host::Algorithms<>::one_pass_limit(2) &&
               one_pass_bytes(8) == host::Algorithms<>::one_pass_limit(8));

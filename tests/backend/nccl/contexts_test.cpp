@@ -12,7 +12,7 @@ TEST_CASE("calls from new threads touch only their rank's device") {
   const bool blocking = GENERATE(true, false);
   tutti::on_ranks(2, [&] {
     if (!blocking) setenv("NCCL_COMM_BLOCKING", "0", 1);
-    const int device = 3 + tutti::detail::Job{{}}.rank;
+    const int device = 3 + tutti::detail::JobConfig{{}}.rank;
     std::optional<Comm> started = start({.device = device});
     const Comm& world = *started;
     auto values = upload(world, Ints(4, 1));

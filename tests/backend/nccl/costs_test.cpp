@@ -72,7 +72,7 @@ TEST_CASE("the pool is keyed by device") {
 
 TEST_CASE("ranks that give different max_ctas all use the least") {
   tutti::on_ranks(3, [] {
-    const std::size_t rank = tutti::detail::to_size(tutti::detail::Job{{}}.rank);
+    const std::size_t rank = tutti::detail::to_size(tutti::detail::JobConfig{{}}.rank);
     const std::optional<int> for_world[] = {8, 4, std::nullopt};
     const std::optional<int> for_child[] = {std::nullopt, 3, 2};
     Comm world = start({.max_ctas = for_world[rank]});

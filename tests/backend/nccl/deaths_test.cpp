@@ -57,7 +57,7 @@ TEST_CASE("a rank dies in init, and the survivors keep no thread", "[faults]") {
   CAPTURE(blocking, victim);
   const auto body = [&] {
     setenv("NCCL_COMM_BLOCKING", blocking ? "1" : "0", 1);
-    if (tutti::detail::Job{{}}.rank == victim) doubled::die_in("ncclCommInitRankConfig");
+    if (tutti::detail::JobConfig{{}}.rank == victim) doubled::die_in("ncclCommInitRankConfig");
     check_throws<tutti::PeerError>([] { start(patient()); }, {"rank " + std::to_string(victim)});
     check_all_is_released(blocking);
   };

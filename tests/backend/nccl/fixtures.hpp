@@ -23,7 +23,7 @@ enum class Network {
 inline void use(Network network) {
   if (network == Network::sockets) setenv("TUTTI_SHM_DISABLE", "1", 1);
   if (network != Network::loopback) return;
-  setenv("NCCL_HOSTID", ("rank-" + std::to_string(tutti::detail::Job{{}}.rank)).c_str(), 1);
+  setenv("NCCL_HOSTID", ("rank-" + std::to_string(tutti::detail::JobConfig{{}}.rank)).c_str(), 1);
   setenv("NCCL_SOCKET_IFNAME", "lo", 1);
   setenv("NCCL_NET", "Socket", 1);
 }

@@ -2,20 +2,21 @@
 #include <cstdio>
 #include <exception>
 
-#include <tutti/launch/rendezvous.hpp>
+#include <tutti/bootstrap/rendezvous.hpp>
 
 using namespace tutti::detail;
 
 int main() try {
-  const Job job{tutti::Options{}};
-  const Meeting meeting =
+  const JobConfig job{tutti::Options{}};
+  const RendezvousResult rendezvous =
       Rendezvous{job, tutti::Site::current()}.meet({.port = job.rank}, text({"from ", job.rank}));
   for (int rank = 0; rank < job.size; ++rank) {
-    if (meeting.cards.at(to_size(rank)).port != rank)
+    if (rendezvous.peers.at(to_size(rank)).port != rank)
       raise(Fault::mismatch, {"card ", rank, " is another's"});
   }
   std::printf("rank %d of %d has a gift %s, and finds the first at %s and the last at %s\n", job.rank,
-              job.size, meeting.gift.c_str(), meeting.cards.front().host, meeting.cards.back().host);
+              job.size, rendezvous.root_payload.c_str(), rendezvous.peers.front().host,
+              rendezvous.peers.back().host);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

@@ -11,8 +11,8 @@
 #include <emmintrin.h>
 #endif
 
+#include <tutti/core/comm_info.hpp>
 #include <tutti/core/region.hpp>
-#include <tutti/core/team.hpp>
 
 // Copies between the user's buffers and a back end's.
 namespace tutti::detail::cpu {

@@ -29,7 +29,7 @@ class FirstCalls {
     Found found;
     for (const auto& call : calls) {
       FirstCalls& first = call.engine->first_calls_;
-      if (first.made_.empty() || !first.add(call.op, call.engine->team().rank)) [[likely]]
+      if (first.made_.empty() || !first.add(call.op, call.engine->info().rank)) [[likely]]
         continue;
       (is_transfer(call.op.kind) ? found.transfer : found.collective) = true;
     }

@@ -18,7 +18,7 @@
 
 #include <tutti/comm/backend.hpp>
 #include <tutti/core/signature.hpp>
-#include <tutti/launch/variables.hpp>
+#include <tutti/os/environment.hpp>
 
 namespace tutti::detail::cpu {
 
@@ -28,8 +28,8 @@ namespace tutti::detail::cpu {
 }
 
 /// The first line of the MismatchError for a deadlock, which each rank's call follows.
-[[gnu::cold]] inline std::string deadlock_summary(const Team& team, bool checks) {
-  return text({"ranks wait for each other on ", team.label(),
+[[gnu::cold]] inline std::string deadlock_summary(const CommInfo& info, bool checks) {
+  return text({"ranks wait for each other on ", info.label(),
                "; make calls in one order, and put sends and receives that depend on each other in one Group",
                checks ? ". The check follows NCCL: a send waits for its recv, and both must come after the "
                         "same collectives, those of their own Group included"
@@ -63,14 +63,14 @@ void run_in_nccl_order(std::span<const Call<Engine, Stream>> calls, RunCollectiv
   const auto least_id_above = [&](std::optional<std::uint64_t> floor) {
     std::optional<std::uint64_t> least;
     for (const auto& call : calls) {
-      const std::uint64_t id = call.engine->team().id;
+      const std::uint64_t id = call.engine->info().id;
       if ((!floor || id > *floor) && (!least || id < *least)) least = id;
     }
     return least;
   };
   for (auto id = least_id_above({}); id; id = least_id_above(id)) {
     const auto is_collective = [&](const auto& call) {
-      return call.engine->team().id == *id && !is_transfer(call.op.kind);
+      return call.engine->info().id == *id && !is_transfer(call.op.kind);
     };
     for (auto next = std::ranges::find_if(calls, is_collective); next != calls.end();) {
       const auto& call = *next;

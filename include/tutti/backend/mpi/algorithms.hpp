@@ -17,8 +17,8 @@ class Algorithms {
   explicit Algorithms(Link& link)
       : rounds{link},
         link_{link},
-        rank_{link.team.rank},
-        size_{link.team.size},
+        rank_{link.info.rank},
+        size_{link.info.size},
         piece_{piece_bytes(size_)},
         sources_(to_size(size_)) {}
 

@@ -29,7 +29,7 @@ namespace tutti::detail::mpi {
 }
 
 inline void expect(int code, const char* function) {
-  if (code != MPI_SUCCESS) raise(Fault::backend, {explain(code, function)});
+  if (code != MPI_SUCCESS) raise(ErrorKind::backend, {explain(code, function)});
 }
 
 inline bool is_finalised() {

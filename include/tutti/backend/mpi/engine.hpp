@@ -18,7 +18,8 @@
 #include <tutti/backend/cpu/task.hpp>
 #include <tutti/backend/mpi/algorithms.hpp>
 #include <tutti/backend/mpi/handles.hpp>
-#include <tutti/launch/trace.hpp>
+#include <tutti/comm/trace.hpp>
+#include <tutti/os/random.hpp>
 
 namespace tutti::detail::mpi {
 
@@ -31,8 +32,8 @@ class Engine : public cpu::EngineBase {
   using Calls = std::span<const Call<Engine, Stream>>;
   using Task = cpu::QueuedTask<Engine, Stream, Later>;
 
-  [[gnu::cold]] Engine(Session& session, Team team, const Handles& handles)
-      : session_{session}, link_{session.add(std::move(team), handles)} {}
+  [[gnu::cold]] Engine(Session& session, CommInfo info, const Handles& handles)
+      : session_{session}, link_{session.add(std::move(info), handles)} {}
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   [[gnu::cold]] ~Engine() { leave(); }
@@ -46,17 +47,17 @@ class Engine : public cpu::EngineBase {
                                                     const char* call, const Site& site) {
     const bool asks_for_check = cpu::asks_for_check(options);
     Session& session = Session::open(call, site);
-    Team team = team_of(session.threading, comm, options, name, call, site);
-    const MPI_Comm wire = duplicate(session, comm, team, call, site);
+    CommInfo info = team_of(session.threading, comm, options, name, call, site);
+    const MPI_Comm wire = duplicate(session, comm, info, call, site);
     if (comm == MPI_COMM_WORLD && session.wants_lifeline())
-      session.add(team, {comm, duplicate(session, wire, team, call, site)});
-    auto engine = std::make_unique<Engine>(session, std::move(team), Handles{comm, wire});
+      session.add(info, {comm, duplicate(session, wire, info, call, site)});
+    auto engine = std::make_unique<Engine>(session, std::move(info), Handles{comm, wire});
     engine->meet(asks_for_check, site);
-    engine->trace_ = Trace::open(engine->team());
+    engine->trace_ = Trace::open(engine->info());
     return engine;
   }
 
-  [[gnu::cold]] std::unique_ptr<Engine> split(const Team* child, int color, const Options& options,
+  [[gnu::cold]] std::unique_ptr<Engine> split(const CommInfo* child, int color, const Options& options,
                                               const Site& site) {
     try {
       const bool checks = commit_to_split(color, options.check.value_or(link_->checks), site);
@@ -80,9 +81,9 @@ class Engine : public cpu::EngineBase {
       "tutti::Mpi cannot go on without a rank, as MPI ends the job when one dies; start the job again from a "
       "checkpoint, or use tutti::Host or tutti::Nccl";
 
-  std::unique_ptr<Engine> shrink(const Site& site) { team().refuse("shrink", site, {cannot_shrink}); }
+  std::unique_ptr<Engine> shrink(const Site& site) { info().refuse("shrink", site, {cannot_shrink}); }
 
-  [[nodiscard]] const Team& team() const { return link_->team; }
+  [[nodiscard]] const CommInfo& info() const { return link_->info; }
 
   [[nodiscard]] MPI_Comm native_handle() const {
     const std::lock_guard lock{link_->mutex};
@@ -103,7 +104,7 @@ class Engine : public cpu::EngineBase {
   }
 
   void synchronize(const Site& site) {
-    const Op op{.origin = Origin::synchronize, .site = site};
+    const Op op{.origin = origin_named<"synchronize">(), .site = site};
     queue_.drain();
     look_for_failure();
     link_->check(op);
@@ -126,7 +127,7 @@ class Engine : public cpu::EngineBase {
   [[gnu::cold]] void fail(const Failure& failure) const {
     announce([&] { link_->fail(failure); });
   }
-  static void resign() {}
+  static void decline_shrink() {}
 
   [[gnu::cold]] void leave() {
     if (!session_.threading.is_own_process()) return;
@@ -154,7 +155,7 @@ class Engine : public cpu::EngineBase {
   [[gnu::cold]] void meet(bool asks_for_check, const Site& site) {
     Rounds& rounds = algorithms_.rounds;
     const Op met{.site = site};
-    std::uint64_t& id = link_->team.id;
+    std::uint64_t& id = link_->info.id;
     id = random_word();
     rounds.begin(met, {}, 0);
     std::byte* outbox = rounds.outbox_for_all(sizeof id + 1);
@@ -162,23 +163,23 @@ class Engine : public cpu::EngineBase {
     outbox[sizeof id] = static_cast<std::byte>(asks_for_check);
     rounds.post();
     rounds.collect();
-    if (team().rank != 0) std::memcpy(&id, rounds.inbox(0), sizeof id);
+    if (info().rank != 0) std::memcpy(&id, rounds.inbox(0), sizeof id);
     link_->checks = asks_for_check;
-    for (int peer = rounds.next(team().rank); peer != team().rank; peer = rounds.next(peer))
+    for (int peer = rounds.next(info().rank); peer != info().rank; peer = rounds.next(peer))
       link_->checks = link_->checks || rounds.inbox(peer)[sizeof id] != std::byte{0};
-    if (link_->checks) first_calls_.enable(team().size);
+    if (link_->checks) first_calls_.enable(info().size);
     rounds.flush(met);
   }
 
   /// The barrier before MPI_Comm_split. Returns whether any rank of this `color` asks for the check.
   [[gnu::cold]] bool commit_to_split(int color, bool asks_for_check, const Site& site) {
-    const Op commitment{.origin = Origin::split, .site = site};
+    const Op commitment{.origin = origin_named<"split or new_group">(), .site = site};
     const int request[] = {color, asks_for_check ? 1 : 0};
     const int asking[] = {color, 1};
     algorithms_.commit(commitment, std::as_bytes(std::span{request}));
     const Rounds& rounds = algorithms_.rounds;
     bool checks = asks_for_check;
-    for (int peer = rounds.next(team().rank); peer != team().rank; peer = rounds.next(peer))
+    for (int peer = rounds.next(info().rank); peer != info().rank; peer = rounds.next(peer))
       checks = checks || std::memcmp(rounds.inbox(peer), asking, sizeof asking) == 0;
     return checks;
   }
@@ -204,7 +205,7 @@ class Engine : public cpu::EngineBase {
 
   void expect_right_thread(const Op& op) const {
     if (!session_.threading.admits_this_thread()) [[unlikely]]
-      team().refuse(name_of(op), op.site, {Threading::wrong_thread});
+      info().refuse(name_of(op), op.site, {Threading::wrong_thread});
   }
 
   /// A thread of tutti's may call MPI only if any thread may at any time.
@@ -227,7 +228,7 @@ class Engine : public cpu::EngineBase {
           [[unlikely]]
         return first.run_checked(calls, may_wait);
       for (const auto& call : calls) first.enlist(call);
-      const Trace::Span span{first.trace_.get(), calls.front().op, first.team().size, calls.size()};
+      const Trace::Span span{first.trace_.get(), calls.front().op, first.info().size, calls.size()};
       Transfers transfers{first.transfers_};
       for (Engine* engine : first.engines_) {
         engine->algorithms_.rounds.meanwhile = &transfers;
@@ -250,7 +251,7 @@ class Engine : public cpu::EngineBase {
   /// Unless the launch `may_wait`, its calls finish as early as without the check.
   [[gnu::noinline]] void run_checked(Calls calls, bool may_wait) {
     for (const auto& call : calls) call.engine->link_->check(call.op);
-    const Trace::Span span{trace_.get(), calls.front().op, team().size, calls.size()};
+    const Trace::Span span{trace_.get(), calls.front().op, info().size, calls.size()};
     const auto run_collective = [&](const Call<Engine, Stream>& call, bool followed) {
       const bool checks = call.engine->link_->checks;
       call.engine->algorithms_.run(call.op, checks && followed);
@@ -259,14 +260,14 @@ class Engine : public cpu::EngineBase {
     const auto run_transfers = [&](std::uint64_t id) {
       transfers_.clear();
       for (const auto& call : calls) {
-        if (call.engine->team().id != id || !is_transfer(call.op.kind)) continue;
+        if (call.engine->info().id != id || !is_transfer(call.op.kind)) continue;
         Link& link = *call.engine->link_;
         call.engine->algorithms_.rounds.try_to_settle_in(call.op);
         transfers_.emplace_back(link, call.op, link.checks && may_wait);
       }
       Transfers{transfers_}.finish();
       for (const auto& call : calls) {
-        if (call.engine->team().id == id) call.engine->algorithms_.rounds.flush(call.op);
+        if (call.engine->info().id == id) call.engine->algorithms_.rounds.flush(call.op);
       }
     };
     cpu::run_in_nccl_order(calls, run_collective, run_transfers);
@@ -276,7 +277,7 @@ class Engine : public cpu::EngineBase {
     Engine* engine = call.engine;
     engine->latest_ = &call.op;
     auto place = engines_.begin();
-    while (place != engines_.end() && *place != engine && (*place)->team().id <= engine->team().id) ++place;
+    while (place != engines_.end() && *place != engine && (*place)->info().id <= engine->info().id) ++place;
     if (place == engines_.end() || *place != engine) {
       engine->link_->check(call.op);
       engines_.insert(place, engine);

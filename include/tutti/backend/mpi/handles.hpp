@@ -7,7 +7,7 @@
 #include <string>
 
 #include <tutti/backend/mpi/session.hpp>
-#include <tutti/launch/job.hpp>
+#include <tutti/bootstrap/job_config.hpp>
 
 // How the MPI communicators beneath one of tutti's come to be.
 namespace tutti::detail::mpi {
@@ -35,27 +35,27 @@ class ReturnedErrors {
 };
 
 /// Collective. A communicator of the same ranks, whose messages no other sees and whose errors are returned.
-[[gnu::cold]] inline MPI_Comm duplicate(Session& session, MPI_Comm comm, const Team& team, const char* call,
-                                        const Site& site) {
+[[gnu::cold]] inline MPI_Comm duplicate(Session& session, MPI_Comm comm, const CommInfo& info,
+                                        const char* call, const Site& site) {
   session.sweep();  // MPI has only so many communicators
   Threading& threading = session.threading;
   const ReturnedErrors returned{threading, comm};
   auto* copy = new MPI_Comm{MPI_COMM_NULL};  // stays MPI's if this wait is given up
   MPI_Request request = MPI_REQUEST_NULL;
   int done = 0;
-  for (Pauses pauses; pauses.waited() < team.timeout; pauses.take()) {
+  for (Pauses pauses; pauses.waited() < info.timeout; pauses.take()) {
     const auto turn = threading.turn();
     int code = request == MPI_REQUEST_NULL ? MPI_Comm_idup(comm, copy, &request) : MPI_SUCCESS;
     if (code == MPI_SUCCESS) code = MPI_Test(&request, &done, MPI_STATUS_IGNORE);
     if (code == MPI_SUCCESS && done == 0) continue;
     const std::unique_ptr<MPI_Comm> finished{copy};
-    if (code != MPI_SUCCESS) team.raise(Fault::backend, call, site, {explain(code, "MPI_Comm_idup")});
+    if (code != MPI_SUCCESS) info.raise(ErrorKind::backend, call, site, {explain(code, "MPI_Comm_idup")});
     MPI_Comm_set_errhandler(*finished, MPI_ERRORS_RETURN);
     return *finished;
   }
   session.never_finalise();
-  team.raise(Fault::timeout, call, site,
-             {"not all ranks of ", team.label(), " came within ", to_text(team.timeout),
+  info.raise(ErrorKind::timeout, call, site,
+             {"not all ranks of ", info.label(), " came within ", to_text(info.timeout),
               "; MPI does not tell which are missing"});
 }
 
@@ -88,26 +88,26 @@ class ReturnedErrors {
           "); start it with that MPI's mpirun, or set Options::size to 1 to run alone"});
 }
 
-/// The team of a user's communicator, as yet without an id.
-[[gnu::cold]] inline Team team_of(Threading& threading, MPI_Comm comm, const Options& options,
-                                  const char* name, const char* call, const Site& site) {
+/// The communicator of a user's communicator, as yet without an id.
+[[gnu::cold]] inline CommInfo team_of(Threading& threading, MPI_Comm comm, const Options& options,
+                                      const char* name, const char* call, const Site& site) {
   if (comm == MPI_COMM_NULL || comm == MPI_Comm{}) refuse(call, site, {"the MPI_Comm is null"});
   const auto turn = threading.turn();
-  Team team{.name = options.name.empty() ? name : options.name, .timeout = options.timeout};
+  CommInfo info{.name = options.name.empty() ? name : options.name, .timeout = timeout_of(options)};
   int joins_two = 0;
   expect(MPI_Comm_test_inter(comm, &joins_two), "MPI_Comm_test_inter");
   if (joins_two != 0)
     refuse(call, site, {"the MPI_Comm is an intercommunicator; MPI_Intercomm_merge makes one group of it"});
-  expect(MPI_Comm_rank(comm, &team.rank), "MPI_Comm_rank");
-  expect(MPI_Comm_size(comm, &team.size), "MPI_Comm_size");
-  if (comm == MPI_COMM_WORLD && team.size == 1 && !options.size) expect_own_launcher(call, site);
-  if (options.size.value_or(team.size) != team.size)
-    refuse(call, site, {"Options::size is ", *options.size, ", but MPI has ", team.size, " ranks"});
-  if (options.rank.value_or(team.rank) != team.rank)
-    refuse(call, site, {"Options::rank is ", *options.rank, ", but this is MPI's rank ", team.rank});
-  team.world_ranks.resize(to_size(team.size));
-  std::iota(team.world_ranks.begin(), team.world_ranks.end(), 0);
-  return team;
+  expect(MPI_Comm_rank(comm, &info.rank), "MPI_Comm_rank");
+  expect(MPI_Comm_size(comm, &info.size), "MPI_Comm_size");
+  if (comm == MPI_COMM_WORLD && info.size == 1 && !options.size) expect_own_launcher(call, site);
+  if (options.size.value_or(info.size) != info.size)
+    refuse(call, site, {"Options::size is ", *options.size, ", but MPI has ", info.size, " ranks"});
+  if (options.rank.value_or(info.rank) != info.rank)
+    refuse(call, site, {"Options::rank is ", *options.rank, ", but this is MPI's rank ", info.rank});
+  info.world_ranks.resize(to_size(info.size));
+  std::iota(info.world_ranks.begin(), info.world_ranks.end(), 0);
+  return info;
 }
 
 }  // namespace tutti::detail::mpi

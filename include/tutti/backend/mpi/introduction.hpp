@@ -12,8 +12,9 @@
 #include <sys/stat.h>
 
 #include <tutti/backend/mpi/engine.hpp>
-#include <tutti/launch/store_client.hpp>
-#include <tutti/launch/store_server.hpp>
+#include <tutti/bootstrap/store_client.hpp>
+#include <tutti/bootstrap/store_server.hpp>
+#include <tutti/os/random.hpp>
 
 namespace tutti::detail::mpi {
 
@@ -24,16 +25,16 @@ class Introduction {
   Introduction(Engine<Later>& engine, const Site& site) : engine_{engine}, site_{site} {}
 
   /// Collective. The job of these ranks, which meets at an address of rank 0's that all of them reach.
-  [[gnu::cold]] Job job_for(Options options) {
-    options.rank = engine_.team().rank;
-    options.size = engine_.team().size;
+  [[gnu::cold]] JobConfig job_for(Options options) {
+    options.rank = engine_.info().rank;
+    options.size = engine_.info().size;
     try {
       if (options.size != 1 && options.address.empty()) choose_address(options);
     } catch (const Error& error) {
-      engine_.fail({Fault::peer, text({"rank ", *options.rank, " cannot go on: ", reason_of(error)})});
+      engine_.fail({ErrorKind::peer, text({"rank ", *options.rank, " cannot go on: ", reason_of(error)})});
       throw;
     }
-    Job job{options, site_};
+    JobConfig job{options, site_};
     // The ranks may be only some of a machine's, and those of two communicators must not take the same
     // devices.
     if (const Launcher* launcher = detect_launcher())
@@ -87,13 +88,13 @@ class Introduction {
   void share(Offer& offer) {
     const Region region{reinterpret_cast<std::byte*>(&offer), sizeof offer};
     engine_.run({.kind = Kind::broadcast,
-                 .in = engine_.team().rank == 0 ? region : Region{},
+                 .in = engine_.info().rank == 0 ? region : Region{},
                  .out = region,
                  .site = site_});
   }
 
   bool all_say(bool own) {
-    std::vector<std::byte> answers(to_size(engine_.team().size));
+    std::vector<std::byte> answers(to_size(engine_.info().size));
     std::byte answer{own};
     engine_.run({.kind = Kind::all_gather, .in = {&answer, 1}, .out = region_of(answers), .site = site_});
     return std::ranges::count(answers, std::byte{0}) == 0;
@@ -106,7 +107,7 @@ class Introduction {
     const bool one_machine = all_say(offer.network == network);
 
     std::optional<StoreServer> greeter;
-    if (engine_.team().rank == 0) {
+    if (engine_.info().rank == 0) {
       Descriptor listener = listen_at({one_machine ? "127.0.0.1" : "::", options.port.value_or(0)});
       if (!listener) raise_errno({"listen for the other ranks"});
       offer.port = Address::of(listener).numeric().port;
@@ -125,14 +126,14 @@ class Introduction {
     std::string tried;
     for (const char* address : std::span{offer.addresses, to_size(offer.count)}) {
       StoreClient client{{address, offer.port},
-                         Deadline{std::min(Milliseconds{3000}, engine_.team().timeout / 2)}};
+                         Deadline{std::min(Milliseconds{3000}, engine_.info().timeout / 2)}};
       client.say_hello(text({offer.password}));
       client.await_greeting();
       if (all_say(client.is_open())) return address;
       append(tried, {tried.empty() ? "" : ", ", address});
     }
-    engine_.team().raise(
-        Fault::backend, "init", site_,
+    engine_.info().raise(
+        ErrorKind::backend, "init", site_,
         {"no address of rank 0's (", tried, ") is in reach of all ranks on port ", offer.port,
          "; open a port and give it as Options::port, or give Options::address too"});
   }

@@ -10,9 +10,9 @@
 #include <vector>
 
 #include <tutti/backend/mpi/mail.hpp>
+#include <tutti/bootstrap/wire.hpp>
 #include <tutti/core/recorder.hpp>
-#include <tutti/launch/system.hpp>
-#include <tutti/launch/wire.hpp>
+#include <tutti/os/descriptor.hpp>
 
 namespace tutti::detail::mpi {
 
@@ -44,13 +44,13 @@ class Link {
   /// The first byte of a notice.
   enum Notice : char { used = 'u', failure = 'f', farewell = 'l' };
 
-  Link(Threading& rules, Team members, const Handles& handles)
+  Link(Threading& rules, CommInfo members, const Handles& handles)
       : threading{rules},
         mutex{rules.mutex_or(own_mutex_)},
-        team{std::move(members)},
-        mail{handles.wire, team.size},
+        info{std::move(members)},
+        mail{handles.wire, info.size},
         handles_{handles},
-        peers_(to_size(team.size)) {}
+        peers_(to_size(info.size)) {}
 
   Peer& peer(int rank) { return peers_[to_size(rank)]; }
   [[nodiscard]] MPI_Comm native() const { return out_of_reach_ ? MPI_COMM_NULL : handles_.native; }
@@ -59,11 +59,11 @@ class Link {
   [[nodiscard]] bool has_failed() const { return failed_.load(std::memory_order_acquire); }
   void check(std::string_view what, const Site& site) const {
     if (has_failed()) [[unlikely]]
-      team.raise(failure_.fault, what, site, {failure_.message});
+      info.raise(failure_.kind, what, site, {failure_.message});
   }
   void check(const Op& op) const { check(name_of(op), op.site); }
 
-  [[nodiscard]] bool has_timed_out() const { return has_failed() && failure_.fault == Fault::timeout; }
+  [[nodiscard]] bool has_timed_out() const { return has_failed() && failure_.kind == ErrorKind::timeout; }
   [[nodiscard]] bool may_call_mpi() const { return !out_of_reach_ && threading.admits_this_thread(); }
 
   /// Reads the mail, and sends what another thread could not.
@@ -92,27 +92,27 @@ class Link {
   }
 
   /// Throws the failure that stands, which is this one unless another came first.
-  [[noreturn, gnu::cold]] void fail_in(const Op& op, Fault fault, Pieces message) {
+  [[noreturn, gnu::cold]] void fail_in(const Op& op, ErrorKind fault, TextParts message) {
     catch_up();
     fail({fault, text(message)});
-    team.raise(failure_.fault, name_of(op), op.site, {failure_.message});
+    info.raise(failure_.kind, name_of(op), op.site, {failure_.message});
   }
 
   /// What the others hear of a trouble that is this rank's alone. It needs no mutex.
   [[gnu::cold]] [[nodiscard]] Failure excuse(std::string_view reason) const {
-    return {Fault::peer, text({team.who(team.rank), " of ", team.label(), " cannot go on: ", reason})};
+    return {ErrorKind::peer, text({info.who(info.rank), " of ", info.label(), " cannot go on: ", reason})};
   }
 
   /// `call` is 0 in a send or a receive.
   [[gnu::cold]] [[nodiscard]] std::string awaited_call(const Header& own, std::uint64_t call) const {
-    return call == 0 ? text({"rank ", team.rank, "'s ", describe(own.signature)})
+    return call == 0 ? text({"rank ", info.rank, "'s ", describe(own.signature)})
                      : text({"call ", call, ", ", describe(own.signature)});
   }
 
   [[noreturn, gnu::cold]] void fail_for_leaver(const Op& op, int rank, const Header& own,
                                                std::uint64_t call) {
-    fail_in(op, Fault::peer,
-            {team.who(rank), " of ", team.label(), " left before ", awaited_call(own, call), story_of(rank)});
+    fail_in(op, ErrorKind::peer,
+            {info.who(rank), " of ", info.label(), " left before ", awaited_call(own, call), story_of(rank)});
   }
 
   /// What a rank did last, as far as this one knows.
@@ -126,13 +126,13 @@ class Link {
   /// This rank will call nothing more. Its peers hear of that after all else that it has sent.
   [[gnu::cold]] void leave(std::string_view reason) {
     if (!std::exchange(leaving_, true)) last_calls_ = recorder.history();
-    set_failure({Fault::backend, std::string{reason}}, {});
+    set_failure({ErrorKind::backend, std::string{reason}}, {});
     if (may_call_mpi()) tell();
   }
 
   /// Whether MPI has taken all that this rank has sent to those who still listen.
   [[nodiscard]] bool has_sent_all() const {
-    for (int rank = 0; !mail.is_idle() && rank < team.size; ++rank) {
+    for (int rank = 0; !mail.is_idle() && rank < info.size; ++rank) {
       if (is_sending_to(rank)) return false;
     }
     return true;
@@ -146,7 +146,7 @@ class Link {
   [[gnu::cold]] bool try_to_close() {
     if (!leaving_) return false;
     poll();
-    if (farewells_ != team.size || !mail.is_idle() || !may_call_mpi()) return false;
+    if (farewells_ != info.size || !mail.is_idle() || !may_call_mpi()) return false;
     MPI_Comm_free(&handles_.wire);
     if (handles_.owns_native) MPI_Comm_free(&handles_.native);
     out_of_reach_ = true;
@@ -158,7 +158,7 @@ class Link {
 
   Threading& threading;
   std::mutex& mutex;
-  Team team;
+  CommInfo info;
   Mail mail;
   Recorder recorder;
   /// Whether calls must keep to NCCL's order; see cpu/order_check.hpp. It is set before the first call.
@@ -172,7 +172,7 @@ class Link {
     failure_ = std::move(own);
     if (!for_peers.message.empty()) {
       put(untold_, Notice::failure);
-      put(untold_, for_peers.fault);
+      put(untold_, for_peers.kind);
       untold_ += for_peers.message;
     }
     failed_.store(true, std::memory_order_release);
@@ -180,19 +180,19 @@ class Link {
 
   /// Every rank passes a failure on, so nobody sees a rank go without having heard why.
   [[gnu::cold]] void tell() {
-    if (!mail.error.empty()) set_failure({Fault::backend, mail.error}, excuse(mail.error));
+    if (!mail.error.empty()) set_failure({ErrorKind::backend, mail.error}, excuse(mail.error));
     if (!untold_.empty()) tell_all(std::exchange(untold_, {}));
     if (leaving_ && !std::exchange(has_left_, true)) tell_all(char{Notice::farewell} + last_calls_);
   }
 
   [[gnu::cold]] void tell_all(std::string_view notice) {
     Parcel* parcel = mail.wrap(notice);
-    for (int rank = 0; rank < team.size; ++rank) mail.send(rank, Tag::notice, parcel);
+    for (int rank = 0; rank < info.size; ++rank) mail.send(rank, Tag::notice, parcel);
     mail.parcels.drop(parcel);
   }
 
   [[gnu::noinline]] void read_notices() {
-    for (int rank = 0; rank < team.size && mail.unread != 0; ++rank) {
+    for (int rank = 0; rank < info.size && mail.unread != 0; ++rank) {
       for (const Tag tag : {Tag::notice, Tag::query}) {
         for (Tray& tray = mail.tray(rank, tag); tray.front() != nullptr; --mail.unread) {
           Parcel* parcel = tray.pop();
@@ -209,7 +209,7 @@ class Link {
     switch (notice.take<Notice>()) {
       case Notice::used: sender.unanswered -= notice.take<std::size_t>(); break;
       case Notice::failure: {
-        const auto fault = notice.take<Fault>();
+        const auto fault = notice.take<ErrorKind>();
         const Failure cause{fault, std::string{notice.rest()}};
         sender.has_failed = true;
         set_failure(cause, cause);

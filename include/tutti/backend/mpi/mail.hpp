@@ -10,7 +10,7 @@
 
 #include <tutti/backend/mpi/api.hpp>
 #include <tutti/backend/mpi/parcel.hpp>
-#include <tutti/core/team.hpp>
+#include <tutti/core/comm_info.hpp>
 
 namespace tutti::detail::mpi {
 

@@ -11,7 +11,7 @@
 
 #include <tutti/backend/cpu/order_check.hpp>
 #include <tutti/backend/mpi/link.hpp>
-#include <tutti/launch/job.hpp>
+#include <tutti/bootstrap/job_config.hpp>
 
 namespace tutti::detail::mpi {
 
@@ -71,7 +71,7 @@ class Patience : public Pauses {
   /// The caller holds the link's mutex, and has polled in vain.
   [[gnu::cold]] void look(const Wait& wait) {
     next_look_ = waited() + between_looks;
-    if (waited() >= wait.link.team.timeout) fail_for_absentees(wait);
+    if (waited() >= wait.link.info.timeout) fail_for_absentees(wait);
     look_for_deadlock(wait);
   }
 
@@ -91,22 +91,22 @@ class Patience : public Pauses {
   [[gnu::cold]] void look_for_deadlock(const Wait& wait) {
     Link& link = wait.link;
     const auto queries = std::exchange(link.queries, {});
-    const std::uint64_t stall = mix(mix(link.team.id, link.mail.activity()), to_size(wait.absent[0]));
+    const std::uint64_t stall = mix(mix(link.info.id, link.mail.activity()), to_size(wait.absent[0]));
     if (std::exchange(stall_, stall) != stall || !link.mail.is_quiet()) return;
     for (const auto& [sender, words] : queries) {
       Reader reader{words};
       const auto query = reader.take<Query>();
       if (query.received != link.mail.with(sender).sent) continue;
-      if (query.asker == link.team.rank && query.stall == stall) {
-        link.fail_in(wait.op, Fault::mismatch,
-                     {cpu::deadlock_summary(link.team, link.checks), reader.rest()});
+      if (query.asker == link.info.rank && query.stall == stall) {
+        link.fail_in(wait.op, ErrorKind::mismatch,
+                     {cpu::deadlock_summary(link.info, link.checks), reader.rest()});
       }
-      if (query.asker != link.team.rank && query.hops < link.team.size) pass_on(wait, query, reader.rest());
+      if (query.asker != link.info.rank && query.hops < link.info.size) pass_on(wait, query, reader.rest());
     }
     // Ever more rarely, since they pile up at a rank that is only late.
     if (waited() < next_query_) return;
     next_query_ = 2 * waited();
-    pass_on(wait, {link.team.rank, 0, stall, 0}, {});
+    pass_on(wait, {link.info.rank, 0, stall, 0}, {});
   }
 
   [[gnu::cold]] static void pass_on(const Wait& wait, const Query& query, std::string_view calls) {
@@ -116,7 +116,7 @@ class Patience : public Pauses {
     put(words, Query{query.asker, query.hops + 1, query.stall, wait.link.mail.with(awaited).received});
     words += calls;
     if (query.hops < most_calls)
-      append(words, {"\n  rank ", wait.link.team.rank, " waits for rank ", awaited, ": ", wait.own.call()});
+      append(words, {"\n  rank ", wait.link.info.rank, " waits for rank ", awaited, ": ", wait.own.call()});
     wait.link.mail.send(awaited, Tag::query, words);
   }
 
@@ -126,9 +126,9 @@ class Patience : public Pauses {
     std::string stories;
     for (const int rank : wait.absent.first(std::min(wait.absent.size(), most_stories)))
       stories += link.story_of(rank);
-    link.fail_in(wait.op, Fault::timeout,
-                 {link.team.who(wait.absent), " of ", link.team.label(), " did not arrive within ",
-                  to_text(link.team.timeout), " for ", link.awaited_call(wait.own, wait.call), stories,
+    link.fail_in(wait.op, ErrorKind::timeout,
+                 {link.info.who(wait.absent), " of ", link.info.label(), " did not arrive within ",
+                  to_text(link.info.timeout), " for ", link.awaited_call(wait.own, wait.call), stories,
                   cpu::timeout_advice(link.checks)});
   }
 

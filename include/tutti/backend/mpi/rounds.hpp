@@ -18,8 +18,8 @@ class Rounds {
  public:
   explicit Rounds(Link& link)
       : link_{link},
-        rank_{link.team.rank},
-        size_{link.team.size},
+        rank_{link.info.rank},
+        size_{link.info.size},
         outboxes_(to_size(size_)),
         inboxes_(to_size(size_)) {}
 
@@ -158,7 +158,7 @@ class Rounds {
                        inbox != nullptr || rank == rank_ ? theirs.call() : "has not made this call yet"});
       }
     }
-    link_.fail_in(*op_, Fault::mismatch, {link_.team.disagreement(call_), calls, advice});
+    link_.fail_in(*op_, ErrorKind::mismatch, {link_.info.disagreement(call_), calls, advice});
   }
 
   Link& link_;

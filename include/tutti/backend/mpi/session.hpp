@@ -30,9 +30,9 @@ class Session {
 
   Threading threading;
 
-  [[gnu::cold]] std::shared_ptr<Link> add(Team team, const Handles& handles) {
+  [[gnu::cold]] std::shared_ptr<Link> add(CommInfo info, const Handles& handles) {
     const std::lock_guard lock{mutex_};
-    return links_.emplace_back(std::make_shared<Link>(threading, std::move(team), handles));
+    return links_.emplace_back(std::make_shared<Link>(threading, std::move(info), handles));
   }
 
   /// Lets go of the links that all of their ranks have left.
@@ -101,7 +101,7 @@ class Session {
         link->leave("MPI has been finalised, or the process is ending");
         const bool in_trouble = failing || misses_a_rank_ || link->has_timed_out();
         const bool overdue =
-            pauses.waited() >= std::min(link->team.timeout, in_trouble ? grace : link->team.timeout);
+            pauses.waited() >= std::min(link->info.timeout, in_trouble ? grace : link->info.timeout);
         troubled = troubled || (in_trouble && overdue);
         waiting = waiting || (!overdue && link->may_call_mpi());
       }

@@ -24,7 +24,7 @@ class Transfer {
   Transfer(Link& link, const Op& op, bool synchronous = false)
       : link_{&link},
         op_{&op},
-        header_{op, link.team.size},
+        header_{op, link.info.size},
         way_{op.kind == Kind::send ? 0 : 1},
         place_{link.peer(op.root).begun[way_]++},
         synchronous_{synchronous && op.kind == Kind::send} {
@@ -100,9 +100,9 @@ class Transfer {
   }
 
   [[noreturn, gnu::cold]] void fail_for_mismatch(const Header& sent) const {
-    link_->fail_in(*op_, Fault::mismatch,
-                   {link_->team.disagreement(0), "\n  rank ", op_->root, ": ", sent.call(), "\n  rank ",
-                    link_->team.rank, ": ", header_.call()});
+    link_->fail_in(*op_, ErrorKind::mismatch,
+                   {link_->info.disagreement(0), "\n  rank ", op_->root, ": ", sent.call(), "\n  rank ",
+                    link_->info.rank, ": ", header_.call()});
   }
 
   Link* link_;

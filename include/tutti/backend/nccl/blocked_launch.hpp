@@ -9,9 +9,9 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/backend/nccl/call_log.hpp>
 #include <tutti/backend/nccl/connector.hpp>
-#include <tutti/backend/nccl/last_calls.hpp>
+#include <tutti/backend/nccl/watchdog/call_log.hpp>
+#include <tutti/backend/nccl/watchdog/last_calls.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -20,9 +20,9 @@ namespace tutti::detail::nccl {
 /// each process uses tutti, as another thread could still make the missing call.
 class BlockedLaunch {
  public:
-  BlockedLaunch(const Team& team, ControlChannel& channel, const Connector& connector, const CallLog& log,
+  BlockedLaunch(const CommInfo& info, ControlChannel& channel, const Connector& connector, const CallLog& log,
                 const LastCalls& last_calls)
-      : team_{team}, channel_{channel}, connector_{connector}, log_{log}, last_calls_{last_calls} {
+      : info_{info}, channel_{channel}, connector_{connector}, log_{log}, last_calls_{last_calls} {
     channel.serve(Topic::blocked_launch, [this](int sender, Reader body) {
       const std::vector<int> peers = connector_.awaited_peers();
       const bool awaits_sender = peers.empty() ? body.take<std::uint64_t>() < log_.collectives()
@@ -53,16 +53,16 @@ class BlockedLaunch {
   [[nodiscard]] std::optional<Failure> find_cycle_with(const BlockedLaunch& other) const {
     if (other.channel_.plane() != channel_.plane()) return std::nullopt;
     for (const int peer : awaited_peers()) {
-      const std::vector<int>& members = other.team_.world_ranks;
-      const auto member = std::ranges::find(members, team_.world_ranks[to_size(peer)]);
+      const std::vector<int>& members = other.info_.world_ranks;
+      const auto member = std::ranges::find(members, info_.world_ranks[to_size(peer)]);
       if (member == members.end()) continue;
       const Reply reply = other.channel_.call_once(static_cast<int>(member - members.begin()),
                                                    Topic::blocked_launch, bytes_of(other.log_.collectives()));
       if (reply.bytes.empty()) continue;
-      return Failure{Fault::mismatch,
-                     text({"ranks wait for each other on ", team_.label(), " and ", other.team_.label(), "; ",
-                           advice, "\n on ", in_quotes(team_.name), ":", last_calls_.own(), "\n on ",
-                           in_quotes(other.team_.name), ":", reply.bytes})};
+      return Failure{ErrorKind::mismatch,
+                     text({"ranks wait for each other on ", info_.label(), " and ", other.info_.label(), "; ",
+                           advice, "\n on ", in_quotes(info_.name), ":", last_calls_.own(), "\n on ",
+                           in_quotes(other.info_.name), ":", reply.bytes})};
     }
     return std::nullopt;
   }
@@ -85,7 +85,7 @@ class BlockedLaunch {
     return {last_calls_.successor()};
   }
 
-  const Team& team_;
+  const CommInfo& info_;
   const ControlChannel& channel_;
   const Connector& connector_;
   const CallLog& log_;

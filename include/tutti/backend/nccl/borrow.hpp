@@ -51,75 +51,76 @@ inline std::string address_for_peers() {
       if (std::string host = address.numeric().host; host.find('%') == std::string::npos) return host;
     }
   }
-  raise(Fault::backend,
+  raise(ErrorKind::backend,
         {"no network interface has an address for the other ranks; name one in NCCL_SOCKET_IFNAME"});
 }
 
 /// Every rank's card. The call is detached, since NCCL may block in it and the handle is not tutti's to
 /// abort.
-inline std::vector<Card> gather_cards(Handle& handle, const Team& team, const Card& own, const Site& site) {
-  const auto cards = std::make_shared<std::vector<Card>>(to_size(team.size), own);
-  const std::size_t bytes = cards->size() * sizeof(Card);
+inline std::vector<PeerInfo> gather_cards(Handle& handle, const CommInfo& info, const PeerInfo& own,
+                                          const Site& site) {
+  const auto peers = std::make_shared<std::vector<PeerInfo>>(to_size(info.size), own);
+  const std::size_t bytes = peers->size() * sizeof(PeerInfo);
   const std::shared_ptr stream = make_stream({});
   const Allocation memory = allocate_on_device(bytes, handle.device());
   const auto gathering = handle.detach(
       handle.try_lock_until(Deadline{Milliseconds::max()}),
-      [=, &handle, offset = to_size(team.rank) * sizeof(Card)](ncclComm_t comm) {
+      [=, &handle, offset = to_size(info.rank) * sizeof(PeerInfo)](ncclComm_t comm) {
         const auto copy = [&](void* to, const void* from) {
           return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.get()) == cudaSuccess &&
                  cudaStreamSynchronize(stream.get()) == cudaSuccess;
         };
-        if (!copy(memory.get(), cards->data())) return ncclUnhandledCudaError;
-        const ncclResult_t result = handle.complete(
-            comm,
-            ncclAllGather(memory.get() + offset, memory.get(), sizeof(Card), ncclUint8, comm, stream.get()));
-        return result != ncclSuccess || copy(cards->data(), memory.get()) ? result : ncclUnhandledCudaError;
+        if (!copy(memory.get(), peers->data())) return ncclUnhandledCudaError;
+        const ncclResult_t result =
+            handle.complete(comm, ncclAllGather(memory.get() + offset, memory.get(), sizeof(PeerInfo),
+                                                ncclUint8, comm, stream.get()));
+        return result != ncclSuccess || copy(peers->data(), memory.get()) ? result : ncclUnhandledCudaError;
       });
-  gathering->await(Deadline{team.timeout});
+  gathering->await(Deadline{info.timeout});
   if (!gathering->done()) {
-    team.raise(Fault::timeout, "borrow", site,
-               {"not all ranks called borrow within ", to_text(team.timeout),
+    info.raise(ErrorKind::timeout, "borrow", site,
+               {"not all ranks called borrow within ", to_text(info.timeout),
                 "; where one thread has several of them, or some make only raw calls, use borrow_unchecked"});
   }
   if (const auto result = static_cast<ncclResult_t>(gathering->result()); result != ncclSuccess)
-    team.raise(Fault::backend, "borrow", site, {"NCCL failed in borrow: ", explain(result)});
-  return *cards;
+    info.raise(ErrorKind::backend, "borrow", site, {"NCCL failed in borrow: ", explain(result)});
+  return *peers;
 }
 
 inline std::unique_ptr<Engine> Engine::borrow(ncclComm_t comm, bool checked, const Options& options,
                                               const Site& site) {
   if (comm == nullptr) refuse("borrow", site, {"the ncclComm_t is null"});
   expect_matching_library();
-  Team team{.id = hash_of(launch_id()),
-            .name = options.name.empty() ? "borrowed" : options.name,
-            .timeout = options.timeout};
+  CommInfo info{.id = hash_of(launch_id()),
+                .name = options.name.empty() ? "borrowed" : options.name,
+                .timeout = timeout_of(options)};
   int device = 0;
-  for (const ncclResult_t result : {ncclCommUserRank(comm, &team.rank), ncclCommCount(comm, &team.size),
+  for (const ncclResult_t result : {ncclCommUserRank(comm, &info.rank), ncclCommCount(comm, &info.size),
                                     ncclCommCuDevice(comm, &device)}) {
-    if (result != ncclSuccess) raise(Fault::backend, {"cannot borrow the ncclComm_t: ", explain(result)});
+    if (result != ncclSuccess) raise(ErrorKind::backend, {"cannot borrow the ncclComm_t: ", explain(result)});
   }
-  team.world_ranks.resize(to_size(team.size));
-  std::iota(team.world_ranks.begin(), team.world_ranks.end(), 0);
+  info.world_ranks.resize(to_size(info.size));
+  std::iota(info.world_ranks.begin(), info.world_ranks.end(), 0);
   const DeviceScope scope{device};
   const auto handle = std::make_shared<Handle>(device, comm);
   Settings settings = Settings{}.with(options);
-  if (!checked) return std::make_unique<Engine>(std::move(team), nullptr, handle, settings);
+  if (!checked) return std::make_unique<Engine>(std::move(info), nullptr, handle, settings);
 
-  Card own = describe_this_rank(settings);
-  const bool one_machine =
-      std::ranges::count(gather_cards(*handle, team, own, site), own.machine, &Card::machine) == team.size;
+  PeerInfo own = describe_this_rank(settings);
+  const bool one_machine = std::ranges::count(gather_cards(*handle, info, own, site), own.machine,
+                                              &PeerInfo::machine) == info.size;
   (one_machine ? "127.0.0.1" : address_for_peers()).copy(own.host, sizeof own.host - 1);
   const auto plane = std::make_shared<ControlPlane>(one_machine, own);
-  plane->peers = gather_cards(*handle, team, own, site);
-  for (Card& peer : plane->peers) {
+  plane->peers = gather_cards(*handle, info, own, site);
+  for (PeerInfo& peer : plane->peers) {
     peer.host[sizeof peer.host - 1] = '\0';
     settings.merge(peer);
   }
-  team.id = hash_of(bytes_of(plane->peers[0]));
-  auto engine = std::make_unique<Engine>(std::move(team), plane, handle, settings);
+  info.id = hash_of(bytes_of(plane->peers[0]));
+  auto engine = std::make_unique<Engine>(std::move(info), plane, handle, settings);
   engine->map_logs(*engine->transport_, "borrow", site);
   // No rank goes on, and perhaps leaves, before all can answer requests and have mapped the logs.
-  gather_cards(*handle, engine->team(), own, site);
+  gather_cards(*handle, engine->info(), own, site);
   return engine;
 }
 

@@ -10,9 +10,9 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/backend/nccl/control_channel.hpp>
 #include <tutti/backend/nccl/enqueue.hpp>
 #include <tutti/backend/nccl/handle.hpp>
+#include <tutti/backend/nccl/watchdog/control_channel.hpp>
 
 // NCCL connects two ranks at their first transfer, in a handshake that blocks both hosts and covers every new
 // peer and direction of the launch. Launches that do not mirror each other hang, or read each other's
@@ -33,11 +33,11 @@ class Connector {
   static constexpr Directions receiving = 2;
 
   /// `scratch` is two bytes on the device, which are never touched.
-  Connector(const Team& team, ControlChannel& channel, Handle& handle, std::byte* scratch)
-      : team_{team}, channel_{channel}, handle_{handle}, scratch_{scratch}, connected_(to_size(team.size)) {
+  Connector(const CommInfo& info, ControlChannel& channel, Handle& handle, std::byte* scratch)
+      : info_{info}, channel_{channel}, handle_{handle}, scratch_{scratch}, connected_(to_size(info.size)) {
     // With no channel there is no one to agree with, and NCCL's own rule holds.
     if (!channel) assume_all_connected();
-    connected_[to_size(team.rank)] = both;
+    connected_[to_size(info.rank)] = both;
     channel.serve(Topic::connect_request, [this](int peer, Reader body) {
       const std::lock_guard lock{mutex_};
       requests_[peer] = body.take<Request>();
@@ -166,7 +166,7 @@ class Connector {
       const auto& [peer, request] = next != requests_.end() ? *next : *requests_.begin();
       last_chosen_ = peer;
       const auto own = wanted_.find(peer);
-      if (own != wanted_.end() && peer < team_.rank) continue;
+      if (own != wanted_.end() && peer < info_.rank) continue;
       // The lock comes first, since the thread that has it may be waiting for this very peer.
       handle_lock_ = handle_.try_lock();
       if (!handle_lock_) return;
@@ -226,7 +226,7 @@ class Connector {
     return result == ncclInProgress ? ncclInvalidUsage : result;
   }
 
-  const Team& team_;
+  const CommInfo& info_;
   const ControlChannel& channel_;
   Handle& handle_;
   std::byte* scratch_;

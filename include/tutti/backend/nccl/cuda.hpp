@@ -16,9 +16,9 @@
 // the runtime may have unloaded.
 namespace tutti::detail::nccl {
 
-[[noreturn, gnu::cold]] inline void raise_cuda(cudaError_t result, Pieces attempt) {
+[[noreturn, gnu::cold]] inline void raise_cuda(cudaError_t result, TextParts attempt) {
   cudaGetLastError();  // or the user's next check would find it
-  raise(Fault::backend,
+  raise(ErrorKind::backend,
         {"cannot ", text(attempt), ": ", cudaGetErrorString(result), " (", cudaGetErrorName(result), ")"});
 }
 

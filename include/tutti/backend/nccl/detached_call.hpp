@@ -6,7 +6,7 @@
 #include <thread>
 #include <utility>
 
-#include <tutti/launch/system.hpp>
+#include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -31,7 +31,7 @@ class DetachedCall {
   [[nodiscard]] int result() const { return result_->load(); }
 
   void await(const Deadline& deadline) const {
-    for (Naps naps; !done() && !deadline.passed();) naps.take();
+    for (Backoff backoff; !done() && !deadline.passed();) backoff.pause();
   }
 
  private:

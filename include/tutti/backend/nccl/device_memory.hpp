@@ -9,6 +9,7 @@
 
 #include <tutti/backend/nccl/raw_group.hpp>
 #include <tutti/backend/nccl/transport.hpp>
+#include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -31,7 +32,7 @@ bool call_when_idle(int device, Call call) noexcept try {
   const Clock::time_point start = Clock::now();
   Clock::time_point all_healthy_at = start;
   bool connecting = false;
-  for (Naps naps{Milliseconds{1}}; !detached.done() || connecting; naps.take()) {
+  for (Backoff backoff{Milliseconds{1}}; !detached.done() || connecting; backoff.pause()) {
     bool can_end = false;
     for (const auto& transport : transports) {
       if (!is_busy(transport)) continue;

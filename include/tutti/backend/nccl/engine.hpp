@@ -20,7 +20,7 @@
 #include <tutti/backend/nccl/stream_events.hpp>
 #include <tutti/backend/nccl/stream_id.hpp>
 #include <tutti/backend/nccl/survivors.hpp>
-#include <tutti/launch/trace.hpp>
+#include <tutti/comm/trace.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -31,11 +31,11 @@ class Engine {
   class Task;
 
   /// The handle's device is the current one.
-  Engine(Team team, std::shared_ptr<ControlPlane> plane, const std::shared_ptr<Handle>& handle,
+  Engine(CommInfo info, std::shared_ptr<ControlPlane> plane, const std::shared_ptr<Handle>& handle,
          const Settings& settings)
       : settings_{settings},
         scratch_{allocate(2, handle->device())},
-        transport_{std::make_shared<Transport>(std::move(team), std::move(plane), handle, scratch_.get())} {
+        transport_{std::make_shared<Transport>(std::move(info), std::move(plane), handle, scratch_.get())} {
     BlockedLaunch::note_thread();
     Transport::start(transport_);
   }
@@ -44,14 +44,14 @@ class Engine {
   ~Engine();
 
   static std::unique_ptr<Engine> connect(const Options& options, const Site& site);
-  static std::unique_ptr<Engine> connect(const Job& job, const Options& options, const Site& site);
+  static std::unique_ptr<Engine> connect(const JobConfig& job, const Options& options, const Site& site);
   static std::unique_ptr<Engine> borrow(ncclComm_t comm, bool checked, const Options& options,
                                         const Site& site);
-  std::unique_ptr<Engine> split(const Team* child, int color, const Options& options, const Site& site);
+  std::unique_ptr<Engine> split(const CommInfo* child, int color, const Options& options, const Site& site);
   std::unique_ptr<Engine> shrink(const Site& site);
   void leave() noexcept;
 
-  [[nodiscard]] const Team& team() const { return transport_->team; }
+  [[nodiscard]] const CommInfo& info() const { return transport_->info; }
   [[nodiscard]] int device() const { return transport_->device(); }
   [[nodiscard]] ncclComm_t native_handle() const { return transport_->handle->expose(); }
   [[nodiscard]] StreamId stream_id(cudaStream_t stream) const { return identify_stream(stream, device()); }
@@ -82,10 +82,10 @@ class Engine {
       has_device = true;
       BlockedLaunch::note_thread();
     }
-    if (reduces(op.kind) && is_float8(op.dtype)) expect_float8_reductions(team(), op, device());
+    if (reduces(op.kind) && is_float8(op.dtype)) expect_float8_reductions(info(), op, device());
     if (settings_.checks) [[unlikely]] {
-      expect_on_device(team(), op, op.in, "input", device());
-      expect_on_device(team(), op, op.out, "output", device());
+      expect_on_device(info(), op, op.in, "input", device());
+      expect_on_device(info(), op, op.out, "output", device());
     }
   }
 
@@ -103,7 +103,7 @@ class Engine {
     if (!lock || busy || transport_->health.has_failed() || settings_.checks || !is_one_nccl_call(op) ||
         is_log_half_full(op)) [[unlikely]]
       return false;
-    const Trace::Span span{trace_.get(), op, team().size};
+    const Trace::Span span{trace_.get(), op, info().size};
     const Range range{names_.of(op.kind)};
     log_alone(op, stream);
     enqueue_alone(op, stream, lock);
@@ -116,7 +116,7 @@ class Engine {
   /// `note_own_work`.
   template <std::invocable Launcher>
   void run_by(const Op& op, cudaStream_t stream, Launcher launch) {
-    const Trace::Span span{trace_.get(), op, team().size};
+    const Trace::Span span{trace_.get(), op, info().size};
     const Range range{names_.of(op.kind)};
     if (is_log_half_full(op)) make_room(is_transfer(op.kind) ? 0 : 1, is_transfer(op.kind) ? 1 : 0, op);
     log_alone(op, stream);
@@ -147,7 +147,7 @@ class Engine {
   void check(std::string_view what, const Site& site) const { transport_->health.check(what, site); }
   void look_for_failure();
   void fail(const Failure& failure) { transport_->health.fail(failure); }
-  void resign() { election_.resign(); }
+  void decline_shrink() { election_.decline_shrink(); }
 
   static Allocation allocate(std::size_t bytes, int device) { return allocate_on_device(bytes, device); }
   Allocation allocate_symmetric(std::size_t bytes, const Site& site);
@@ -157,7 +157,7 @@ class Engine {
  private:
   class Launch;
 
-  static std::unique_ptr<Engine> create(Team team, const std::shared_ptr<ControlPlane>& plane, int device,
+  static std::unique_ptr<Engine> create(CommInfo info, const std::shared_ptr<ControlPlane>& plane, int device,
                                         const Settings& settings, const ncclUniqueId& id, const Site& site);
   void map_logs(Transport& waiter, std::string_view what, const Site& site);
   void end_handle();
@@ -189,7 +189,7 @@ class Engine {
   }
 
   [[gnu::always_inline]] bool is_one_nccl_call(const Op& op) {
-    return !Staging::is_needed_for(op) && op.kind != Kind::all_to_all && team().size != 1 &&
+    return !Staging::is_needed_for(op) && op.kind != Kind::all_to_all && info().size != 1 &&
            raw_group.depth == 0 && !(is_transfer(op.kind) && transport_->connector.lacks(op));
   }
 
@@ -200,7 +200,7 @@ class Engine {
 
   [[gnu::always_inline]] void enqueue_alone(const Op& op, cudaStream_t stream, const Handle::Lock& lock) {
     // The call's name is made only if it fails.
-    if (const ncclResult_t result = enqueue(op, team(), lock->get(), stream); result != ncclSuccess)
+    if (const ncclResult_t result = enqueue(op, info(), lock->get(), stream); result != ncclSuccess)
         [[unlikely]]
       transport_->complete(result, name_of(op), op.site);
     note_enqueued(op, stream);
@@ -209,7 +209,7 @@ class Engine {
   /// Logs a launch of one call, for which the log has room.
   [[gnu::always_inline]] void log_alone(const Op& op, cudaStream_t stream) {
     Transport& transport = *transport_;
-    const Signature signature{op, team().size};
+    const Signature signature{op, info().size};
     const std::uint64_t launch = begin_launch();
     note_use_of(stream);
     transport.last_calls.recorder.record(signature, op.site);
@@ -229,7 +229,7 @@ class Engine {
 
   void expect_no_raw_group(std::string_view what, const Site& site) const {
     if (raw_group.depth != 0) [[unlikely]]
-      team().refuse(what, site,
+      info().refuse(what, site,
                     {"this call copies, waits or is asynchronous, so it cannot be between ncclGroupStart and "
                      "ncclGroupEnd; use a tutti::Group, or end NCCL's group first"});
   }
@@ -238,14 +238,14 @@ class Engine {
   Allocation scratch_;  // two bytes, for transfers whose data does not matter
   // Before the staging memory, so that it goes later: it times the wait for the device when memory is freed.
   std::shared_ptr<Transport> transport_;
-  SurvivorElection election_{transport_->team, transport_->channel};
-  Staging staging_{device(), team().size};
+  SurvivorElection election_{transport_->info, transport_->channel};
+  Staging staging_{device(), info().size};
   OwnedStream side_stream_ = make_stream(settings_.stream_priority);
   Event fork_ = make_event();
   Event default_stream_reached_ = make_event();
   StreamEvents own_work_;
-  std::unique_ptr<Trace> trace_ = Trace::open(team());
-  RangeNames names_{team().name};
+  std::unique_ptr<Trace> trace_ = Trace::open(info());
+  RangeNames names_{info().name};
   std::vector<std::uint32_t> windows_;  // those that all ranks had after the last allocate_symmetric
   std::uint32_t windows_made_ = 0;
   std::atomic<bool> has_left_{false};

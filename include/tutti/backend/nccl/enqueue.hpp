@@ -5,22 +5,22 @@
 
 #include <tutti/backend/nccl/dtype.hpp>
 #include <tutti/backend/nccl/scaled_sum.hpp>
+#include <tutti/core/comm_info.hpp>
 #include <tutti/core/op.hpp>
-#include <tutti/core/team.hpp>
 
 // An Op as NCCL's own calls. What is only moved goes as bytes, which every NCCL can do.
 namespace tutti::detail::nccl {
 
 /// A gather, a scatter or an all-to-all as sends and receives.
-inline ncclResult_t exchange_parts(const Op& op, const Team& team, ncclComm_t comm, cudaStream_t stream) {
-  const std::size_t part = part_bytes(op, team.size);
+inline ncclResult_t exchange_parts(const Op& op, const CommInfo& info, ncclComm_t comm, cudaStream_t stream) {
+  const std::size_t part = part_bytes(op, info.size);
   const bool everyone = op.kind == Kind::all_to_all;
   ncclResult_t result = pncclGroupStart();
-  for (int peer = 0; peer < team.size && result == ncclSuccess; ++peer) {
+  for (int peer = 0; peer < info.size && result == ncclSuccess; ++peer) {
     const std::byte* from = op.in.data;
     std::byte* to = op.out.data;
-    const bool sends = everyone || (op.kind == Kind::gather ? peer : team.rank) == op.root;
-    const bool receives = everyone || (op.kind == Kind::gather ? team.rank : peer) == op.root;
+    const bool sends = everyone || (op.kind == Kind::gather ? peer : info.rank) == op.root;
+    const bool receives = everyone || (op.kind == Kind::gather ? info.rank : peer) == op.root;
     if (sends && op.kind != Kind::gather) from += to_size(peer) * part;
     if (receives && op.kind != Kind::scatter) to += to_size(peer) * part;
     if (from == to) continue;  // the root's own part, in place
@@ -40,17 +40,17 @@ inline ncclResult_t exchange_a_byte(ncclComm_t comm, int peer, std::byte* scratc
 }
 
 /// `op` is contiguous. A barrier brings a byte of its own to reduce.
-[[gnu::always_inline]] inline ncclResult_t enqueue(const Op& op, const Team& team, ncclComm_t comm,
+[[gnu::always_inline]] inline ncclResult_t enqueue(const Op& op, const CommInfo& info, ncclComm_t comm,
                                                    cudaStream_t stream) {
   const std::byte* in = op.in.data;
   std::byte* out = op.out.data;
-  const std::size_t bytes = part_bytes(op, team.size);
+  const std::size_t bytes = part_bytes(op, info.size);
   if (bytes == 0 && !is_transfer(op.kind)) return ncclSuccess;
   const std::size_t count = bytes >> std::countr_zero(size_of(op.dtype));
   switch (op.kind) {
     case Kind::all_reduce:
       if (op.kernel.scaling != nullptr) [[unlikely]]
-        return enqueue_scaled_sum(op, team, comm, stream);
+        return enqueue_scaled_sum(op, info, comm, stream);
       return ncclAllReduce(in, out, count, native(op.dtype), native(op.reduction), comm, stream);
     case Kind::reduce:
       return ncclReduce(in, out, count, native(op.dtype), native(op.reduction), op.root, comm, stream);
@@ -67,7 +67,7 @@ inline ncclResult_t exchange_a_byte(ncclComm_t comm, int peer, std::byte* scratc
 #endif
     // ncclGather and ncclScatter make the same sends and receives, but on copy engines and with
     // NCCL_CHECK_POINTERS=1 they need the root's buffer on every rank.
-    default: return exchange_parts(op, team, comm, stream);
+    default: return exchange_parts(op, info, comm, stream);
   }
 }
 

@@ -12,6 +12,7 @@
 #include <tutti/backend/nccl/library.hpp>
 #include <tutti/backend/nccl/registrations.hpp>
 #include <tutti/backend/nccl/teardown.hpp>
+#include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -65,7 +66,7 @@ class Handle : public std::enable_shared_from_this<Handle> {
 
   [[nodiscard]] Lock try_lock_until(const Deadline& deadline) {
     Lock lock = try_lock();
-    for (Naps naps{Milliseconds{1}}; !lock && !deadline.passed(); lock = try_lock()) naps.take();
+    for (Backoff backoff{Milliseconds{1}}; !lock && !deadline.passed(); lock = try_lock()) backoff.pause();
     return lock;
   }
 
@@ -88,7 +89,7 @@ class Handle : public std::enable_shared_from_this<Handle> {
   /// some report too early.
   ncclResult_t complete(ncclComm_t comm, ncclResult_t result) {
     if (result == ncclInProgress) is_non_blocking_ = true;
-    for (Naps naps; result == ncclSuccess || result == ncclInProgress; naps.take()) {
+    for (Backoff backoff; result == ncclSuccess || result == ncclInProgress; backoff.pause()) {
       if (const ncclResult_t asked = ncclCommGetAsyncError(comm, &result); asked != ncclSuccess) return asked;
       if (result != ncclInProgress || is_ending_) break;
     }
@@ -198,8 +199,8 @@ class Handle : public std::enable_shared_from_this<Handle> {
     if (is_non_blocking_) ncclCommGetAsyncError(made_, &state);
     if (state != ncclSuccess) return false;
     state = ncclCommRevoke(made_, NCCL_REVOKE_DEFAULT);
-    for (Naps naps; state == ncclInProgress && ncclCommGetAsyncError(made_, &state) == ncclSuccess;)
-      naps.take();
+    for (Backoff backoff; state == ncclInProgress && ncclCommGetAsyncError(made_, &state) == ncclSuccess;)
+      backoff.pause();
     return true;
   }
 #else

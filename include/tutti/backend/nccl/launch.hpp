@@ -30,7 +30,7 @@ class Engine::Launch {
 
   void run() {
     const Op& lead = calls_.front().op;
-    const Trace::Span span{first_.trace_.get(), lead, first_.team().size, calls_.size()};
+    const Trace::Span span{first_.trace_.get(), lead, first_.info().size, calls_.size()};
     const Range range{first_.names_.of(lead.kind, calls_.size())};
     // These can fail for this rank alone, and then the calls must take no place in the order.
     for (Engine* engine : engines_) expect_within_limits(*engine);
@@ -63,7 +63,7 @@ class Engine::Launch {
     std::vector<Call<Engine, cudaStream_t>> joining, later;
     for (const auto& call : calls) {
       const auto& [engine, stream, op] = call;
-      const bool joins = !engine->channel() && engine->team().size != 1;
+      const bool joins = !engine->channel() && engine->info().size != 1;
       if (joins && op.kind != Kind::barrier && Staging::is_needed_for(op))
         engine->expect_no_raw_group(name_of(op), op.site);
       (joins ? joining : later).push_back(call);
@@ -77,12 +77,12 @@ class Engine::Launch {
  private:
   enum class Part { collectives, transfers, all };
 
-  static std::uint64_t id_of(const Engine* engine) { return engine->team().id; }
+  static std::uint64_t id_of(const Engine* engine) { return engine->info().id; }
   static bool is_in_exchange(const Op& op) {
-    return is_transfer(op.kind) && op.origin == Origin::all_to_all_v;
+    return is_transfer(op.kind) && op.origin == origin_named<"all_to_all_v">();
   }
-  static bool ends_exchange(const Op& op, const Team& team) {
-    return is_in_exchange(op) && op.kind == Kind::recv && op.root == team.size - 1;
+  static bool ends_exchange(const Op& op, const CommInfo& info) {
+    return is_in_exchange(op) && op.kind == Kind::recv && op.root == info.size - 1;
   }
 
   /// ncclGroupEnd cannot throw, so an error stays with the communicators.
@@ -104,12 +104,12 @@ class Engine::Launch {
   /// Its peers would wait for the rest of the launch.
   static void fail_too(Engine& engine, const std::exception& error) {
     engine.transport_->inherit_failures();
-    engine.fail({Fault::backend, error.what()});
+    engine.fail({ErrorKind::backend, error.what()});
   }
 
   /// One rank's collectives are copies: NCCL's average on one rank loses the end of the buffer.
   static bool is_copy(const Call<Engine, cudaStream_t>& call) {
-    return call.engine->team().size == 1 && !is_transfer(call.op.kind) && call.op.kernel.scaling == nullptr;
+    return call.engine->info().size == 1 && !is_transfer(call.op.kind) && call.op.kernel.scaling == nullptr;
   }
 
   static Op pack(const Call<Engine, cudaStream_t>& call) {
@@ -121,14 +121,14 @@ class Engine::Launch {
   static void unpack(const Call<Engine, cudaStream_t>& call, const Op& staged) {
     Engine& engine = *call.engine;
     engine.note_enqueued(call.op, call.stream);
-    if (engine.team().size != 1 && !Staging::is_needed_for(call.op)) return;
+    if (engine.info().size != 1 && !Staging::is_needed_for(call.op)) return;
     const DeviceScope scope{engine.device()};
     if (is_copy(call)) {
       enqueue_copy({call.op.out.data, call.op.in.data, call.op.in.bytes}, call.stream);
     } else if (Staging::is_needed_for(call.op)) {
       engine.staging_.unpack(call.op, staged, call.stream);
     }
-    if (engine.team().size == 1 || call.op.out.rows != 1) engine.note_own_work(call.stream);
+    if (engine.info().size == 1 || call.op.out.rows != 1) engine.note_own_work(call.stream);
   }
 
   template <std::predicate<const Op&> Chosen>
@@ -142,7 +142,7 @@ class Engine::Launch {
   }
 
   [[nodiscard]] std::size_t count_exchanges(const Engine& engine) const {
-    return count(engine, [&](const Op& op) { return ends_exchange(op, engine.team()); });
+    return count(engine, [&](const Op& op) { return ends_exchange(op, engine.info()); });
   }
 
   /// A launch's transfers are logged as a whole.
@@ -151,7 +151,7 @@ class Engine::Launch {
     if (!agreement || calls_.size() <= SharedLog::max_unconfirmed_collectives) return;
     if (count_transfers(engine) > agreement->log.transfer_capacity() ||
         count_exchanges(engine) > SharedLog::max_unconfirmed_collectives) {
-      engine.team().refuse(
+      engine.info().refuse(
           "a group", calls_.front().op.site,
           {"a group takes at most ", agreement->log.transfer_capacity(), " sends and receives and ",
            SharedLog::max_unconfirmed_collectives, " calls of all_to_all_v on one communicator"});
@@ -166,7 +166,7 @@ class Engine::Launch {
     std::size_t collectives = count(engine, [](const Op& op) { return !is_transfer(op.kind); });
     for (const auto& [owner, stream, op] : calls_) {
       if (owner != &engine) continue;
-      const Signature signature{op, engine.team().size};
+      const Signature signature{op, engine.info().size};
       engine.note_use_of(stream);
       transport.last_calls.recorder.record(signature, op.site);
       if (log == nullptr || is_transfer(op.kind)) continue;
@@ -181,9 +181,9 @@ class Engine::Launch {
         engine.make_room(exchanges, transfers, calls_.front().op);
       for (const auto& [owner, stream, op] : calls_) {
         if (owner != &engine || !is_transfer(op.kind)) continue;
-        const Signature signature{op, engine.team().size};
-        if (op.root != engine.team().rank) log->add_transfer(signature, launch, op.site);
-        if (ends_exchange(op, engine.team())) log->add_exchange(signature, launch, op.site);
+        const Signature signature{op, engine.info().size};
+        if (op.root != engine.info().rank) log->add_transfer(signature, launch, op.site);
+        if (ends_exchange(op, engine.info())) log->add_exchange(signature, launch, op.site);
       }
       log->publish();
     }
@@ -234,7 +234,7 @@ class Engine::Launch {
         if (is_transfer(op.kind) != (next == Part::transfers) || id_of(engine) != id_of(engines.front()) ||
             is_copy(calls_[index]))
           continue;
-        result = enqueue(staged_[index], engine->team(), engine->transport_->handle->get(), stream);
+        result = enqueue(staged_[index], engine->info(), engine->transport_->handle->get(), stream);
         if (result == ncclInProgress) result = ncclSuccess;
         if (is_in_exchange(op) || (op.kind == Kind::all_to_all && op.in.bytes != 0))
           engine->transport_->connector.assume_all_connected();

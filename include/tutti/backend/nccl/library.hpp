@@ -28,7 +28,7 @@ namespace tutti::detail::nccl {
   constexpr int least =
       std::max(NCCL_VERSION_CODE / 100 * 100, NCCL_VERSION_CODE >= with_revoke ? with_revoke : 0);
   if (version < least) {
-    raise(Fault::backend,
+    raise(ErrorKind::backend,
           {"this program was compiled with NCCL ", version_text(NCCL_VERSION_CODE), ", but has loaded ",
            version_text(version),
            "; put the newer libnccl.so first on LD_LIBRARY_PATH, or compile with the older nccl.h"});
@@ -38,7 +38,7 @@ namespace tutti::detail::nccl {
 inline ncclUniqueId make_unique_id() {
   ncclUniqueId id{};
   if (const ncclResult_t result = ncclGetUniqueId(&id); result != ncclSuccess)
-    raise(Fault::backend, {"cannot start NCCL: ", explain(result)});
+    raise(ErrorKind::backend, {"cannot start NCCL: ", explain(result)});
   return id;
 }
 

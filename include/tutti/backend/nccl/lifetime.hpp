@@ -16,47 +16,48 @@
 namespace tutti::detail::nccl {
 
 inline std::unique_ptr<Engine> Engine::connect(const Options& options, const Site& site) {
-  return connect(Job{options, site}, options, site);
+  return connect(JobConfig{options, site}, options, site);
 }
 
-inline std::unique_ptr<Engine> Engine::connect(const Job& job, const Options& options, const Site& site) {
+inline std::unique_ptr<Engine> Engine::connect(const JobConfig& job, const Options& options,
+                                               const Site& site) {
   Settings settings = Settings{}.with(options);
   count_devices();
   expect_matching_library();
-  Card own = describe_this_rank(settings);
+  PeerInfo own = describe_this_rank(settings);
   const auto plane = std::make_shared<ControlPlane>(job.one_machine == true, own);
   const ncclUniqueId own_id = job.rank == 0 ? make_unique_id() : ncclUniqueId{};
-  Meeting meeting = Rendezvous{job, site}.meet(own, bytes_of(own_id));
-  plane->peers = std::move(meeting.cards);
-  for (const Card& peer : plane->peers) settings.merge(peer);
+  RendezvousResult rendezvous = Rendezvous{job, site}.meet(own, bytes_of(own_id));
+  plane->peers = std::move(rendezvous.peers);
+  for (const PeerInfo& peer : plane->peers) settings.merge(peer);
 
   const int device = choose_device(options, job, plane->peers, site);
   expect(cudaSetDevice(device), "select the CUDA device");
-  return create(std::move(meeting.team), plane, device, settings, Reader{meeting.gift}.take<ncclUniqueId>(),
-                site);
+  return create(std::move(rendezvous.info), plane, device, settings,
+                Reader{rendezvous.root_payload}.take<ncclUniqueId>(), site);
 }
 
 /// It comes before NCCL's communicator is made, which no rank finishes before all have begun.
 inline void Engine::map_logs(Transport& waiter, std::string_view what, const Site& site) {
   if (!transport_->agreement) return;
-  const Deadline deadline{waiter.team.timeout};
+  const Deadline deadline{waiter.info.timeout};
   waiter.await(what, site, [&] {
     check(what, site);
     const std::optional<int> missing = transport_->agreement->map_logs();
     if (missing && deadline.passed())
-      waiter.health.fail(transport_->agreement->diagnosis.of_late_rank(*missing, what, waiter.team.timeout));
+      waiter.health.fail(transport_->agreement->diagnosis.of_late_rank(*missing, what, waiter.info.timeout));
     return !missing;
   });
 }
 
-inline std::unique_ptr<Engine> Engine::create(Team team, const std::shared_ptr<ControlPlane>& plane,
+inline std::unique_ptr<Engine> Engine::create(CommInfo info, const std::shared_ptr<ControlPlane>& plane,
                                               int device, const Settings& settings, const ncclUniqueId& id,
                                               const Site& site) {
   const auto handle = std::make_shared<Handle>(device);
-  auto engine = std::make_unique<Engine>(std::move(team), plane, handle, settings);
+  auto engine = std::make_unique<Engine>(std::move(info), plane, handle, settings);
   Transport& transport = *engine->transport_;
   engine->map_logs(transport, "init", site);
-  const auto creation = handle->create(transport.team.size, id, transport.team.rank, settings.config());
+  const auto creation = handle->create(transport.info.size, id, transport.info.rank, settings.config());
   try {
     transport.complete(*creation, "init", site);
   } catch (const PeerError&) {
@@ -68,7 +69,7 @@ inline std::unique_ptr<Engine> Engine::create(Team team, const std::shared_ptr<C
   return engine;
 }
 
-inline std::unique_ptr<Engine> Engine::split(const Team* child, int color, const Options& options,
+inline std::unique_ptr<Engine> Engine::split(const CommInfo* child, int color, const Options& options,
                                              const Site& site) {
   const DeviceScope scope{device()};
   const Settings settings = settings_.with(options);
@@ -88,7 +89,7 @@ inline std::unique_ptr<Engine> Engine::split(const Team* child, int color, const
     const Failure failure = transport_->health.has_failed() ? transport_->health.failure()
                             : engine && engine->transport_->health.has_failed()
                                 ? engine->transport_->health.failure()
-                                : Failure{Fault::backend, reason_of(error)};
+                                : Failure{ErrorKind::backend, reason_of(error)};
     fail(failure);
     if (engine) engine->fail(failure);
     handle->abort(Deadline{Milliseconds{0}});
@@ -99,19 +100,19 @@ inline std::unique_ptr<Engine> Engine::split(const Team* child, int color, const
 
 inline std::unique_ptr<Engine> Engine::shrink(const Site& site) {
   if (!channel())
-    team().refuse(
+    info().refuse(
         "shrink", site,
         {"ranks that come from borrow_unchecked have no way to find each other; use tutti::borrow"});
-  if (election_.has_resigned()) team().raise(Fault::peer, "shrink", site, {left_behind});
+  if (election_.has_resigned()) info().raise(ErrorKind::peer, "shrink", site, {left_behind});
   const DeviceScope scope{device()};
   // Now, or they would fail later and take the new communicator with them.
   transport_->fail_device();
   for (constexpr std::size_t attempts = 8;;) {
     const Survivors survivors = election_.run();
-    if (std::ranges::find(survivors.ranks, team().rank) == survivors.ranks.end())
-      team().raise(Fault::peer, "shrink", site, {left_behind});
+    if (std::ranges::find(survivors.ranks, info().rank) == survivors.ranks.end())
+      info().raise(ErrorKind::peer, "shrink", site, {left_behind});
     try {
-      return create(team().subset(survivors.ranks, ~survivors.attempt), channel().plane(), device(),
+      return create(info().subset(survivors.ranks, ~survivors.attempt), channel().plane(), device(),
                     settings_, survivors.id, site);
     } catch (const PeerError&) {  // one of them has died since
       if (survivors.attempt >= attempts) throw;
@@ -143,13 +144,13 @@ inline void Engine::leave() noexcept {
       return (finished = is_drained() && transport_->try_confirm(UINT64_MAX)) || patience.passed();
     });
     if (!finished)
-      fail({Fault::peer, text({team().who(team().rank), " of ", team().label(),
-                               " left with an exception, before its calls had finished"})});
+      fail({ErrorKind::peer, text({info().who(info().rank), " of ", info().label(),
+                                   " left with an exception, before its calls had finished"})});
   } catch (const std::exception& error) {  // it has failed, or CUDA has unloaded
-    if (!transport_->has_confirmed(UINT64_MAX)) fail({Fault::backend, error.what()});
+    if (!transport_->has_confirmed(UINT64_MAX)) fail({ErrorKind::backend, error.what()});
   }
   // No call is left to throw it. The communicator on which it began reports it, and no other.
-  if (!user_knows && health.has_failed() && health.failure().fault == Fault::mismatch &&
+  if (!user_knows && health.has_failed() && health.failure().kind == ErrorKind::mismatch &&
       !transport_->has_inherited_failure())
     std::fprintf(stderr, "tutti::MismatchError: %s\n", health.failure().message.c_str());
   transport_->leave();
@@ -164,7 +165,7 @@ inline Engine::~Engine() {
 }
 
 inline bool Engine::uses_network() const {
-  for (int rank = 0; channel() && rank < team().size; ++rank) {
+  for (int rank = 0; channel() && rank < info().size; ++rank) {
     if (channel().peer(rank).nccl_host != channel().peer(0).nccl_host) return true;
   }
   return false;
@@ -176,7 +177,7 @@ inline void Engine::end_handle() {
   if (!uses_network()) return transport_->handle->destroy(Deadline{Milliseconds{250}}, Milliseconds{0});
   // NCCL's proxy thread frees the network's pinned buffers, which would spoil a capture that begins
   // meanwhile.
-  transport_->handle->destroy(Deadline{std::chrono::seconds{2}}, team().timeout);
+  transport_->handle->destroy(Deadline{std::chrono::seconds{2}}, info().timeout);
 }
 
 }  // namespace tutti::detail::nccl

@@ -11,7 +11,8 @@
 #include <unistd.h>
 
 #include <tutti/backend/nccl/settings.hpp>
-#include <tutti/launch/shared_memory.hpp>
+#include <tutti/os/random.hpp>
+#include <tutti/os/shared_memory.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -27,8 +28,9 @@ inline std::uint64_t machine_id() {
 }
 
 /// What this rank tells the others of its settings and of what it shares with them.
-inline Card describe_this_rank(const Settings& settings) {
-  Card card{.machine = machine_id(), .max_ctas = settings.max_ctas.value_or(0), .checks = settings.checks};
+inline PeerInfo describe_this_rank(const Settings& settings) {
+  PeerInfo card{
+      .machine = machine_id(), .max_ctas = settings.max_ctas.value_or(0), .checks = settings.checks};
   const std::uint64_t host = mix(card.machine, hash_of(variable("NCCL_HOSTID").value_or("")));
   card.nccl_host = variable("NCCL_SHM_DISABLE") == "1" ? random_word() : host;
 

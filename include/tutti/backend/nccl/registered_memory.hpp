@@ -82,7 +82,7 @@ inline void Engine::align_windows(const Site& site) {
   const Region flags = region_of(is_kept);
   if (!windows_.empty()) {
     run_on_host({.kind = Kind::all_reduce,
-                 .origin = Origin::allocate_symmetric,
+                 .origin = origin_named<"allocate_symmetric">(),
                  .reduction = Reduction::min,
                  .dtype = DType::uint8,
                  .in = flags,
@@ -99,7 +99,7 @@ inline void Engine::align_windows(const Site& site) {
 
 inline std::shared_ptr<void> Engine::register_buffer(const Op& op) {
   const DeviceScope scope{device()};
-  expect_on_device(team(), op, op.in, "buffer", device());
+  expect_on_device(info(), op, op.in, "buffer", device());
   const std::shared_ptr<Handle>& handle = transport_->handle;
   std::shared_ptr<void> registration;  // its destructor needs the lock
   const Handle::Lock lock = transport_->lock(op);
@@ -117,7 +117,7 @@ inline Allocation Engine::allocate_symmetric(std::size_t bytes, const Site& /*si
 }
 
 inline std::shared_ptr<void> Engine::register_buffer(const Op& op) {
-  expect_on_device(team(), op, op.in, "buffer", device());
+  expect_on_device(info(), op, op.in, "buffer", device());
   return nullptr;
 }
 

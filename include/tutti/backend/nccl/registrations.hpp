@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/backend/nccl/call_log.hpp>
 #include <tutti/backend/nccl/dtype.hpp>
+#include <tutti/backend/nccl/watchdog/call_log.hpp>
 #include <tutti/comm/backend.hpp>
 
 namespace tutti::detail::nccl {

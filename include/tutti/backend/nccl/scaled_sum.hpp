@@ -3,13 +3,13 @@
 #include <cstddef>
 
 #include <tutti/backend/nccl/dtype.hpp>
+#include <tutti/core/comm_info.hpp>
 #include <tutti/core/op.hpp>
-#include <tutti/core/team.hpp>
 
 namespace tutti::detail::nccl {
 
 /// An all-reduce with a Scaling. NCCL takes the factor in the buffer's own dtype.
-[[gnu::noinline]] inline ncclResult_t enqueue_scaled_sum(const Op& op, const Team& team, ncclComm_t comm,
+[[gnu::noinline]] inline ncclResult_t enqueue_scaled_sum(const Op& op, const CommInfo& info, ncclComm_t comm,
                                                          cudaStream_t stream) {
   double wide = op.kernel.scaling->factor;
   auto single = static_cast<float>(wide);
@@ -31,7 +31,7 @@ namespace tutti::detail::nccl {
   };
   // On one rank NCCL 2.28.9 gives a block of threads to each 16 KiB, and loses what does not divide among
   // the blocks. A whole number of such pieces does divide, and the rest is one block's.
-  const std::size_t rest = team.size == 1 ? op.in.bytes % (std::size_t{16} << 10) : 0;
+  const std::size_t rest = info.size == 1 ? op.in.bytes % (std::size_t{16} << 10) : 0;
   reduce(0, op.in.bytes - rest);
   reduce(op.in.bytes - rest, op.in.bytes);
   // A call has copied its operator by the time it returns, in a group too.

@@ -6,7 +6,7 @@
 
 #include <tutti/backend/nccl/cuda.hpp>
 #include <tutti/backend/nccl/dtype.hpp>
-#include <tutti/launch/rendezvous.hpp>
+#include <tutti/bootstrap/rendezvous.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -22,7 +22,7 @@ struct Settings {
   }
 
   /// Ranks must not differ in these, so any rank's check and the least limit hold for all.
-  void merge(const Card& peer) {
+  void merge(const PeerInfo& peer) {
     checks |= peer.checks != 0;
     if (peer.max_ctas != 0) max_ctas = std::min(peer.max_ctas, max_ctas.value_or(peer.max_ctas));
   }
@@ -42,12 +42,12 @@ inline int count_devices() {
 }
 
 /// The device of a rank: the one asked for, else by its local rank, else by its place on its machine.
-inline int choose_device(const Options& options, const Job& job, std::span<const Card> cards,
+inline int choose_device(const Options& options, const JobConfig& job, std::span<const PeerInfo> peers,
                          const Site& site) {
   const int devices = count_devices();
   int place = 0;
-  for (const Card& card : cards.first(to_size(job.rank)))
-    place += card.machine == cards[to_size(job.rank)].machine ? 1 : 0;
+  for (const PeerInfo& card : peers.first(to_size(job.rank)))
+    place += card.machine == peers[to_size(job.rank)].machine ? 1 : 0;
   // A launcher may show each rank only its own device.
   const int device = options.device.value_or(devices == 1 ? 0 : job.local_rank.value_or(place));
   if (device < 0 || device >= devices) {

@@ -8,8 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/backend/nccl/control_channel.hpp>
 #include <tutti/backend/nccl/library.hpp>
+#include <tutti/backend/nccl/watchdog/control_channel.hpp>
+#include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -24,7 +25,7 @@ struct Survivors {
 /// ranks too.
 class SurvivorElection {
  public:
-  SurvivorElection(const Team& team, ControlChannel& channel) : team_{team}, channel_{channel} {
+  SurvivorElection(const CommInfo& info, ControlChannel& channel) : info_{info}, channel_{channel} {
     channel.serve(Topic::shrink_state, [this](int /*sender*/, Reader /*body*/) {
       return std::string{bytes_of(has_resigned_ ? resigned : attempt_.load())};
     });
@@ -37,13 +38,13 @@ class SurvivorElection {
   }
 
   /// This rank will not take part.
-  void resign() { has_resigned_ = true; }
+  void decline_shrink() { has_resigned_ = true; }
   [[nodiscard]] bool has_resigned() const { return has_resigned_; }
 
   Survivors run() {
     Survivors survivors{.ranks = {}, .attempt = ++attempt_};
-    deadline_ = Deadline{team_.timeout};
-    for (int leader = 0; decision().empty() && leader != team_.rank; ++leader) follow(leader);
+    deadline_ = Deadline{info_.timeout};
+    for (int leader = 0; decision().empty() && leader != info_.rank; ++leader) follow(leader);
     if (decision().empty()) lead();
     const std::string decided = decision();
     Reader in{decided};
@@ -76,16 +77,17 @@ class SurvivorElection {
 
   /// A leader that is shrinking has a deadline of its own, and one that stops answering is out.
   void follow(int leader) {
-    for (Naps naps; decision().empty() && standing_of(leader) != Standing::out;) naps.take();
+    for (Backoff backoff; decision().empty() && standing_of(leader) != Standing::out;) backoff.pause();
   }
 
   void lead() {
     std::string message{bytes_of(attempt_.load())};
     put(message, make_unique_id());
-    for (int rank = team_.rank; rank < team_.size; ++rank) {
+    for (int rank = info_.rank; rank < info_.size; ++rank) {
       Standing standing = standing_of(rank);
-      for (Naps naps; standing == Standing::undecided && decision().empty(); standing = standing_of(rank))
-        naps.take();
+      for (Backoff backoff; standing == Standing::undecided && decision().empty();
+           standing = standing_of(rank))
+        backoff.pause();
       if (standing == Standing::shrinking) put(message, rank);
     }
     if (!decision().empty()) return;  // this rank came late, and another has led
@@ -94,7 +96,7 @@ class SurvivorElection {
     decisions_.emplace(attempt_, message.substr(sizeof(std::uint64_t)));
   }
 
-  const Team& team_;
+  const CommInfo& info_;
   const ControlChannel& channel_;
   std::atomic<std::uint64_t> attempt_{0};
   std::atomic<bool> has_resigned_{false};

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <tutti/backend/nccl/engine.hpp>
+#include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -44,8 +45,8 @@ class Engine::Task {
     for (const Join& join : joins()) {
       const cudaError_t result = cudaStreamWaitEvent(stream, join.event.get(), 0);
       if (result != cudaSuccess && result != cudaErrorCudartUnloading)  // after `main`, nothing follows
-        join.engine->fail(
-            {Fault::backend, text({"cannot make a stream wait: ", cudaGetErrorString(cudaGetLastError())})});
+        join.engine->fail({ErrorKind::backend,
+                           text({"cannot make a stream wait: ", cudaGetErrorString(cudaGetLastError())})});
     }
   }
 
@@ -60,7 +61,8 @@ class Engine::Task {
                             [](const Join& join) { return join.engine->transport_->health.has_failed(); }))
       return true;
     if (!std::ranges::all_of(joins(), [this](const Join& join) { return has_finished(join); })) {
-      for (Naps naps; Transport::advance_connectors();) naps.take();  // a loop over this call is a wait too
+      for (Backoff backoff; Transport::advance_connectors();)
+        backoff.pause();  // a loop over this call is a wait too
       return false;
     }
     verify("Work::done");

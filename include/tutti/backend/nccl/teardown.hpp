@@ -6,8 +6,8 @@
 #include <memory>
 #include <mutex>
 
-#include <tutti/launch/exit_hooks.hpp>
-#include <tutti/launch/system.hpp>
+#include <tutti/os/backoff.hpp>
+#include <tutti/os/exit_hooks.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -45,7 +45,7 @@ class Teardowns {
   }
 
   void await(Deadline Teardown::* deadline) {
-    for (Naps naps; process_ == ::getpid(); naps.take()) {
+    for (Backoff backoff; process_ == ::getpid(); backoff.pause()) {
       const std::lock_guard lock{mutex_};
       if (std::ranges::all_of(under_way_, [&](const Teardown& teardown) {
             return teardown.alive.expired() || (teardown.*deadline).passed();

@@ -16,8 +16,9 @@
 
 #include <tutti/backend/nccl/blocked_launch.hpp>
 #include <tutti/backend/nccl/connector.hpp>
-#include <tutti/backend/nccl/peer_watch.hpp>
-#include <tutti/backend/nccl/polling_thread.hpp>
+#include <tutti/backend/nccl/watchdog/peer_watch.hpp>
+#include <tutti/backend/nccl/watchdog/polling_thread.hpp>
+#include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -54,16 +55,16 @@ class Transport : public std::enable_shared_from_this<Transport> {
   static constexpr Milliseconds abort_delay{150};
 
   /// With no control plane, the ranks' calls are not compared. `scratch` is the Connector's.
-  Transport(Team members, std::shared_ptr<ControlPlane> plane, std::shared_ptr<Handle> communicator,
+  Transport(CommInfo members, std::shared_ptr<ControlPlane> plane, std::shared_ptr<Handle> communicator,
             std::byte* scratch)
-      : team{std::move(members)},
+      : info{std::move(members)},
         handle{std::move(communicator)},
-        channel{std::move(plane), team},
-        connector{team, channel, *handle, scratch} {
-    if (!channel || team.size == 1) return;
-    agreement.emplace(team, channel, health, last_calls, [this] { watchdog_.wake(); });
-    peer_watch_.emplace(team, channel, health, last_calls, *agreement);
-    blocked_launch_.emplace(team, channel, connector, agreement->log, last_calls);
+        channel{std::move(plane), info},
+        connector{info, channel, *handle, scratch} {
+    if (!channel || info.size == 1) return;
+    agreement.emplace(info, channel, health, last_calls, [this] { watchdog_.wake(); });
+    peer_watch_.emplace(info, channel, health, last_calls, *agreement);
+    blocked_launch_.emplace(info, channel, connector, agreement->log, last_calls);
   }
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
@@ -98,7 +99,7 @@ class Transport : public std::enable_shared_from_this<Transport> {
     watchdog_.stop();
     if (health.has_failed()) {
       fail_device();
-      if (peer_watch_) health.pass_on_to(last_calls.predecessor_of(team.rank));
+      if (peer_watch_) health.pass_on_to(last_calls.predecessor_of(info.rank));
       if (peer_watch_ && launches.may_be_unfinished())
         std::this_thread::sleep_until(health.failed_at() + abort_delay);
     } else if (peer_watch_) {
@@ -106,7 +107,7 @@ class Transport : public std::enable_shared_from_this<Transport> {
     }
     has_left_ = !health.has_failed();
     stop();
-    health.fail_locally({Fault::peer, "this rank has left the communicator, as its process is ending"});
+    health.fail_locally({ErrorKind::peer, "this rank has left the communicator, as its process is ending"});
   }
 
   /// Whether its failure began on another communicator, of this rank or of a peer.
@@ -152,7 +153,7 @@ class Transport : public std::enable_shared_from_this<Transport> {
   template <std::predicate Ready>
   void await(std::string_view what, const Site& site, const Ready& ready) {
     const Clock::time_point start = Clock::now();
-    Naps naps{Milliseconds{1}};
+    Backoff backoff{Milliseconds{1}};
     for (bool done = ready(), connecting = false; !done || connecting; done = done || ready()) {
       health.check(what, site);
       const auto waited = Clock::now() - start;
@@ -163,7 +164,7 @@ class Transport : public std::enable_shared_from_this<Transport> {
       }
       if (!handle->can_poll_in_background()) poll_nccl();
       connecting = advance_connectors();
-      naps.take();
+      backoff.pause();
     }
     // An abort ends the wait too, with the results unfinished. A peer tells of its own before it begins.
     health.check(what, site);
@@ -207,9 +208,9 @@ class Transport : public std::enable_shared_from_this<Transport> {
     for (const auto& other : health.has_failed() ? List{} : all(device())) {
       if (other->health.has_failed() || other->has_confirmed(UINT64_MAX)) continue;
       const Agreement::Snapshot snapshot = other->agreement->begin_snapshot();
-      for (Naps naps;
+      for (Backoff backoff;
            !other->agreement->is_consistent(snapshot) && !other->health.has_failed() && !deadline.passed();)
-        naps.take();
+        backoff.pause();
     }
     inherit_failures();
   }
@@ -227,8 +228,8 @@ class Transport : public std::enable_shared_from_this<Transport> {
   bool has_finished(cudaError_t query, std::string_view what, const Site& site) const {
     if (query == cudaSuccess || query == cudaErrorNotReady) return query == cudaSuccess;
     cudaGetLastError();
-    team.raise(
-        Fault::backend, what, site,
+    info.raise(
+        ErrorKind::backend, what, site,
         {"cannot wait for the device: ", cudaGetErrorString(query), " (", cudaGetErrorName(query), ")"});
   }
 
@@ -236,16 +237,16 @@ class Transport : public std::enable_shared_from_this<Transport> {
   [[nodiscard]] bool has_outlasted_timeout(Clock::duration waited) const {
     const Milliseconds head_start =
         std::chrono::seconds{1} + (peer_watch_ ? peer_watch_->stagger() : Milliseconds{0});
-    return std::chrono::duration_cast<Milliseconds>(waited) - head_start > team.timeout;
+    return std::chrono::duration_cast<Milliseconds>(waited) - head_start > info.timeout;
   }
 
   [[gnu::cold]] void fail_for_stall() {
     if (health.has_failed()) return;
-    std::vector<int> ranks(to_size(team.size));
+    std::vector<int> ranks(to_size(info.size));
     std::iota(ranks.begin(), ranks.end(), 0);
-    health.fail(
-        {Fault::timeout, text({"calls on ", team.label(), " did not finish within ", to_text(team.timeout),
-                               channel ? last_calls.of(ranks) : last_calls.own()})});
+    health.fail({ErrorKind::timeout,
+                 text({"calls on ", info.label(), " did not finish within ", to_text(info.timeout),
+                       channel ? last_calls.of(ranks) : last_calls.own()})});
   }
 
   /// Fails the communicator if NCCL has met an error while it ran earlier calls.
@@ -280,11 +281,11 @@ class Transport : public std::enable_shared_from_this<Transport> {
     Transport& transport_;
   };
 
-  const Team team;
+  const CommInfo info;
   const std::shared_ptr<Handle> handle;
   ControlChannel channel;
-  Health health{team, channel, [this] { spread_failure(); }};
-  LastCalls last_calls{team, channel};
+  Health health{info, channel, [this] { spread_failure(); }};
+  LastCalls last_calls{info, channel};
   Launches launches;
   Connector connector;
   std::optional<Agreement> agreement;  ///< empty on one rank, and with no control plane
@@ -330,9 +331,9 @@ class Transport : public std::enable_shared_from_this<Transport> {
         !other.launches.may_be_unfinished() || other.health.failed_at() < created_at_)
       return;
     const Failure& cause = other.health.failure();
-    health.fail({cause.fault,
-                 text({cause.message, "\n  so ", team.label(), inherited, team.who(team.rank),
-                       " had unfinished calls of ", in_quotes(other.team.name), " on the same device"})});
+    health.fail(
+        {cause.kind, text({cause.message, "\n  so ", info.label(), inherited, info.who(info.rank),
+                           " had unfinished calls of ", in_quotes(other.info.name), " on the same device"})});
   }
 
   /// An error of NCCL's is often only the consequence of a rank's death, which takes a moment to show.
@@ -340,15 +341,15 @@ class Transport : public std::enable_shared_from_this<Transport> {
     const std::string explanation = explain(result);
     for (const Deadline grace{2 * tick}; result != ncclInvalidArgument && channel;) {
       const bool last_round = grace.passed();
-      for (int rank = 0; rank < team.size && !health.has_failed(); ++rank) {
+      for (int rank = 0; rank < info.size && !health.has_failed(); ++rank) {
         if (channel.call_once(rank, Topic::collective_count).state == Reply::State::gone)
-          health.fail(
-              {Fault::peer, text({team.who(rank), " of ", team.label(), " died or left: ", explanation})});
+          health.fail({ErrorKind::peer,
+                       text({info.who(rank), " of ", info.label(), " died or left: ", explanation})});
       }
       if (last_round || health.has_failed()) break;
       std::this_thread::sleep_for(tick);
     }
-    health.fail({Fault::backend, text({"NCCL failed ", during, ": ", explanation})});
+    health.fail({ErrorKind::backend, text({"NCCL failed ", during, ": ", explanation})});
   }
 
   /// The watchdog thread. After a failure it aborts NCCL's kernels, so that the user's own waits come back.
@@ -360,7 +361,7 @@ class Transport : public std::enable_shared_from_this<Transport> {
         if (at_tick) look_for_failure();
         if (agreement) agreement->advance_waves(at_tick);
       } catch (const std::exception& error) {
-        health.fail({Fault::backend, text({"the watchdog failed: ", error.what()})});
+        health.fail({ErrorKind::backend, text({"the watchdog failed: ", error.what()})});
       }
       if (at_tick) next = Clock::now() + tick;
     }

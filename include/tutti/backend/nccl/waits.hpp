@@ -63,7 +63,7 @@ inline void Engine::verify_all_launches(std::string_view what, const Site& site)
 inline std::function<bool()> Engine::begin_drain(std::string_view what, const Site& site) {
   Transport& transport = *transport_;
   if (is_capturing(side_stream_.get()))
-    team().refuse(what, site,
+    info().refuse(what, site,
                   {"an asynchronous call of this communicator is being captured; end the capture first"});
 
   const bool can_use_default = can_use_default_stream();
@@ -85,7 +85,7 @@ inline std::function<bool()> Engine::begin_drain(std::string_view what, const Si
   }
   if (is_elsewhere) {
     const Handle::Lock lock = transport.lock(what, site);
-    transport.complete(exchange_a_byte(lock->get(), team().rank, scratch_.get(), side_stream_.get()), what,
+    transport.complete(exchange_a_byte(lock->get(), info().rank, scratch_.get(), side_stream_.get()), what,
                        site);
   }
   return [=, this, &transport] {
@@ -100,7 +100,7 @@ inline std::function<bool()> Engine::begin_drain(std::string_view what, const Si
 inline void Engine::run_on_host(const Op& op) {
   const char* what = name_of(op);
   expect_no_raw_group(what, op.site);
-  if (reduces(op.kind) && is_float8(op.dtype)) expect_float8_reductions(team(), op, device());
+  if (reduces(op.kind) && is_float8(op.dtype)) expect_float8_reductions(info(), op, device());
   const DeviceScope scope{device()};
   const RelaxedCapture relaxed;
   cudaStream_t stream = side_stream_.get();

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include <tutti/backend/nccl/fast_path/visit.hpp>
+
+namespace tutti::detail::fast_path {
+
+template <Object To, Object From>
+TUTTI_IN_KERNEL To with_bits_of(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+/// The first or the second value in a word.
+template <DType dtype, ThreadBlock Block>
+TUTTI_IN_KERNEL float value_in(const Block& block, std::uint32_t word, std::uint32_t which) {
+  const std::uint32_t half = which == 0 ? word & 0xFFFF : word >> 16;
+  if constexpr (dtype == DType::float16) {
+    return block.from_float16(static_cast<std::uint16_t>(half));
+  } else {
+    return with_bits_of<float>(dtype == DType::float32 ? word : half << 16);
+  }
+}
+
+/// Rounds to nearest, ties to even.
+template <DType dtype, ThreadBlock Block>
+TUTTI_IN_KERNEL std::uint32_t bits_of(const Block& block, float value) {
+  if constexpr (dtype == DType::float16) {
+    return block.to_float16(value);
+  } else {
+    const auto bits = with_bits_of<std::uint32_t>(value);
+    const bool is_nan = (bits & 0x7FFF'FFFF) > 0x7F80'0000;
+    return dtype == DType::float32 ? bits : is_nan ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+}
+
+/// Adds in float32 and in rank order, and rounds once, so that all ranks get the same bits.
+template <DType dtype, ThreadBlock Block>
+TUTTI_IN_KERNEL Pack sum_of(const Block& block, const Job& job, const Pack (&packs)[max_ranks]) {
+  constexpr std::uint32_t values_per_word = dtype == DType::float32 ? 1 : 2;
+  Pack sum{};
+  for (std::uint32_t value = 0; value < 4 * values_per_word; ++value) {
+    const std::uint32_t word = value / values_per_word;
+    const std::uint32_t which = value % values_per_word;
+    float total = value_in<dtype>(block, packs[0].words[word], which);
+    for (std::uint32_t rank = 1; rank < max_ranks; ++rank) {
+      if (rank < job.wiring.ranks) total += value_in<dtype>(block, packs[rank].words[word], which);
+    }
+    if (job.plan.averages) total /= static_cast<float>(job.wiring.ranks);
+    sum.words[word] |= bits_of<dtype>(block, total) << 16 * which;
+  }
+  return sum;
+}
+
+/// The sum of one pack of every rank's slab.
+template <ThreadBlock Block>
+TUTTI_IN_KERNEL Pack sum_over_ranks(const Block& block, const Job& job, const Visit<Block>& visit,
+                                    std::uint32_t index) {
+  // All loads are under way before the first is needed. A constant bound keeps them in registers.
+  Pack packs[max_ranks]{};
+  for (std::uint32_t rank = 0; rank < max_ranks; ++rank) {
+    if (rank < job.wiring.ranks) packs[rank] = visit.slab_of(rank)[index];
+  }
+  if (job.plan.dtype == DType::float16) return sum_of<DType::float16>(block, job, packs);
+  if (job.plan.dtype == DType::bfloat16) return sum_of<DType::bfloat16>(block, job, packs);
+  return sum_of<DType::float32>(block, job, packs);
+}
+
+}  // namespace tutti::detail::fast_path

@@ -1,0 +1,328 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <tutti/backend/nccl/watchdog/diagnosis.hpp>
+
+namespace tutti::detail::nccl {
+
+/// Compares this rank's CallLog with the other ranks', confirms what matches, and fails the communicator on
+/// what does not. Ranks of one machine map each other's logs. Otherwise collectives are compared in Waves,
+/// and transfers by a request to the peer. Any thread may call it, and no member waits for a rank to arrive.
+class Agreement {
+ public:
+  /// Reading more logs than this takes longer than a wave.
+  static constexpr int max_mapped_logs = 128;
+
+  /// A comparison with what the other ranks have logged since a given moment.
+  struct Snapshot {
+    std::uint64_t collectives;  ///< this rank's, at that moment
+    std::uint64_t wave;         ///< the first that is certain to start after it
+  };
+
+  /// `wake` has the watchdog call `advance_waves` soon.
+  Agreement(const CommInfo& info, ControlChannel& channel, Health& health, const LastCalls& last_calls,
+            std::function<void()> wake)
+      : log{info},
+        diagnosis{info, channel, health, last_calls, log, mutex_},
+        info_{info},
+        channel_{channel},
+        health_{health},
+        last_calls_{last_calls} {
+    bool shares_memory = info.size <= max_mapped_logs && channel.peer(0).shm_domain != 0;
+    for (int rank = 1; rank < info.size && shares_memory; ++rank)
+      shares_memory = channel.peer(rank).shm_domain == channel.peer(0).shm_domain;
+    if (!shares_memory) waves_.emplace(info, channel, log, mutex_, std::move(wake));
+    channel.serve(Topic::log_locator, [this](int /*sender*/, Reader /*body*/) {
+      return std::string{bytes_of(log.memory().locator())};
+    });
+    channel.serve(Topic::pair_log, [this](int peer, Reader body) {
+      const auto exchange = body.take<std::uint64_t>();
+      const std::lock_guard lock{mutex_};
+      // The peer may leave as soon as it has this reply, so this rank confirms the same transfers now.
+      if (exchange == 0) match_transfers(peer, decode(body));
+      return encode(log.pair_log(peer, exchange));
+    });
+  }
+
+  CallLog log;
+  Diagnosis diagnosis;
+
+  /// Maps the logs of the ranks that have made theirs. Returns the first that is missing; none may be when
+  /// the first call is logged.
+  std::optional<int> map_logs() {
+    for (int rank = static_cast<int>(mapped_.size()); !waves_ && rank < info_.size; ++rank) {
+      const Reply reply = channel_.call_once(rank, Topic::log_locator);
+      if (reply.state == Reply::State::gone) lose(rank);
+      if (!reply.answered()) return rank;
+      SharedMemory memory =
+          SharedMemory::attach(Reader{reply.bytes}.take<Locator>(), SharedLog::bytes_for(info_.size));
+      // A dying process loses its files before its server.
+      if (!memory && ++failed_mappings_ > 200) {
+        health_.fail({ErrorKind::backend,
+                      text({"cannot map the memory of ", info_.who(rank), "; set TUTTI_SHM_DISABLE=1"})});
+      }
+      if (!memory) return rank;
+      mapped_.emplace_back(std::move(memory), info_.size);
+    }
+    return std::nullopt;
+  }
+
+  /// Whether all calls of the launches up to `launch` are confirmed.
+  [[nodiscard]] bool has_confirmed(std::uint64_t launch) {
+    const std::lock_guard lock{mutex_};
+    const std::uint64_t retired = retire_transfers();
+    return (log.confirmed() == log.collectives() || log.collective(log.confirmed() + 1).launch > launch) &&
+           (retired == log.header().transfers || log.transfer(retired).launch > launch);
+  }
+
+  /// Compares now, for a thread that waits for confirmation.
+  void hurry() {
+    compare_collectives();
+    compare_transfers();
+    if (!waves_) return;
+    // While a rank is late, ever fewer waves are urgent, and then only the root's ticks start them.
+    const std::lock_guard lock{mutex_};
+    const Clock::time_point now = Clock::now();
+    const std::pair state{log.confirmed(), log.collectives()};
+    if (std::exchange(hurried_, state) != state) hurried_since_ = next_hurry_ = now;
+    if (state.first == state.second || now < next_hurry_ || now - hurried_since_ > Milliseconds{50}) return;
+    next_hurry_ = now + (now - hurried_since_) + std::chrono::microseconds{200};
+    waves_->request(waves_->state().started + 1, true);
+  }
+
+  /// The same for the watchdog's tick. Returns the oldest unconfirmed transfer with each peer.
+  std::map<int, std::uint64_t> tick() {
+    compare_collectives();
+    compare_transfers();
+    if (!waves_) compare_transfers(Probe::yes);
+    const std::lock_guard lock{mutex_};
+    if (waves_ && log.confirmed() != log.collectives()) waves_->request(waves_->state().started + 1, false);
+    return oldest_transfers();
+  }
+
+  void advance_waves(bool at_tick) {
+    if (!waves_) return;
+    // A transfer of this rank's may have met a peer's collective, and that peer relies on the wave to say so.
+    if (const auto disagreement = waves_->advance(at_tick, [this] { return compare_transfers(); }))
+      health_.fail(diagnosis.of(*disagreement));
+  }
+
+  Snapshot begin_snapshot() {
+    const std::lock_guard lock{mutex_};
+    const Snapshot snapshot{log.collectives(), waves_ ? waves_->state().started + 2 : 0};
+    if (waves_ && log.confirmed() < snapshot.collectives) waves_->request(snapshot.wave, true);
+    return snapshot;
+  }
+
+  /// True once it is known that nothing which the ranks had logged at that moment disagrees with this rank's
+  /// calls. A kernel that had finished by then cannot have met a mismatched one.
+  bool is_consistent(const Snapshot& snapshot) {
+    if (!compare_collectives() || !compare_transfers()) return false;
+    if (log.confirmed() < snapshot.collectives && !compare_peers_transfers()) return false;
+    const std::lock_guard lock{mutex_};
+    return !waves_ || log.confirmed() >= snapshot.collectives || waves_->state().finished >= snapshot.wave;
+  }
+
+  /// A rank has left after that many collectives, which it had confirmed.
+  void confirm_through(std::uint64_t number) {
+    const std::lock_guard lock{mutex_};
+    log.header().confirmed.store(std::max(log.confirmed(), std::min(number, log.collectives())));
+  }
+
+  /// For a rank that leaves. A peer that has missed the reply which confirmed their last transfers would
+  /// find it gone and them unmatched.
+  void send_confirmed_positions() const {
+    for (int peer = 0; waves_ && peer < info_.size; ++peer) {
+      if (log.confirmed_position(peer, 0) != 0 || log.confirmed_position(peer, 1) != 0)
+        channel_.call_once(peer, Topic::pair_log, request_for(peer));
+    }
+  }
+
+  /// Fails the communicator for a rank that is no longer there.
+  void lose(int rank) {
+    health_.fail(diagnosis.of_lost(rank, " died or left, and is missed by ", last_calls_.of(rank)));
+  }
+
+ private:
+  /// Whether to ask a peer if it is there, which its mapped log does not show.
+  enum class Probe { no, yes };
+
+  [[nodiscard]] std::string request_for(int peer) const {
+    return text({bytes_of(std::uint64_t{0}), encode(log.pair_log(peer))});
+  }
+
+  static std::string encode(const PairLog& pair) {
+    std::string bytes{bytes_of(pair.state)};
+    for (const LoggedTransfer& transfer : pair.transfers) put(bytes, transfer);
+    return bytes;
+  }
+
+  static PairLog decode(Reader bytes) {
+    PairLog pair{bytes.take<PairLog::State>(), {}};
+    while (bytes.fine() && !bytes.rest().empty()) pair.transfers.push_back(bytes.take<LoggedTransfer>());
+    return pair;
+  }
+
+  /// False if ranks disagree.
+  bool compare_collectives() {
+    if (log.confirmed() == log.collectives()) return true;
+    std::unique_lock lock{mutex_};
+    const std::optional<Disagreement> disagreement = waves_ ? std::nullopt : compare_mapped_logs();
+    if (waves_) unbalanced_ = waves_->state().unbalanced;
+    const std::uint64_t unbalanced = unbalanced_;
+    const bool to_examine = unbalanced != 0 && !std::exchange(has_examined_, true);
+    lock.unlock();
+    if (disagreement) health_.fail(diagnosis.of(*disagreement));
+    if (to_examine) examine_exchange(unbalanced);
+    return !disagreement && unbalanced == 0;
+  }
+
+  std::optional<Disagreement> compare_mapped_logs() {
+    const std::uint64_t confirmed = log.confirmed();
+    const std::uint64_t own = log.collectives();
+    std::uint64_t common = own;
+    for (int rank = 0; const SharedLog& peer : mapped_) {
+      const std::uint64_t shared = std::min(own, peer.collectives());
+      common = std::min(common, shared);
+      const auto differs = [&](std::uint64_t number) {
+        return peer.digest(number).hash != log.digest(number).hash && peer.confirmed() < number;
+      };
+      if (shared > confirmed && differs(shared)) {
+        std::uint64_t number = confirmed + 1;
+        while (!differs(number)) ++number;
+        return Disagreement{number, info_.rank, rank};
+      }
+      ++rank;
+    }
+    if (common <= confirmed) return std::nullopt;
+    if (is_balanced(common)) {
+      log.header().confirmed.store(common);
+    } else {
+      for (unbalanced_ = confirmed + 1; is_balanced(unbalanced_);) ++unbalanced_;
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] bool is_balanced(std::uint64_t number) const {
+    if (log.header().exchanges == 0) return true;
+    std::uint64_t sum = 0;
+    for (const SharedLog& peer : mapped_) {
+      sum += peer.digest(number).balance;
+      if (peer.confirmed() >= number) return true;
+    }
+    return sum == 0;
+  }
+
+  /// Every rank looks for the pair at fault among its own transfers.
+  [[gnu::cold]] void examine_exchange(std::uint64_t number) {
+    for (int peer = 0; peer < info_.size && !health_.has_failed(); ++peer) {
+      const Reply reply = channel_.call_once(peer, Topic::pair_log, bytes_of(number));
+      PairLog own = log.pair_log(peer, number);
+      PairLog theirs = decode(Reader{reply.bytes});
+      own.state.epoch = theirs.state.epoch = 0;  // later calls are no concern here
+      const TransferMatch match{own, theirs};
+      if (match.conflict != TransferMatch::Conflict::none) health_.fail(diagnosis.of(match, peer));
+    }
+  }
+
+  /// False if ranks disagree, or one does not answer.
+  bool compare_transfers(Probe probe = Probe::no) {
+    if (log.header().retired == log.header().transfers) return true;
+    std::unique_lock lock{mutex_};
+    const std::map<int, std::uint64_t> oldest = oldest_transfers();
+    lock.unlock();
+    bool consistent = true;
+    for (const auto& [peer, index] : oldest)
+      consistent = !health_.has_failed() && compare_transfers_with(peer, probe) && consistent;
+    return consistent;
+  }
+
+  /// NCCL makes some collectives of sends and receives, so one may have met a peer's transfer.
+  bool compare_peers_transfers() {
+    for (int peer = 0; to_size(peer) < mapped_.size(); ++peer) {
+      const SharedLog::Header& theirs = mapped_[to_size(peer)].header();
+      if (peer != info_.rank && theirs.retired != theirs.transfers &&
+          !compare_transfers_with(peer, Probe::no))
+        return false;
+    }
+    return true;
+  }
+
+  bool compare_transfers_with(int peer, Probe probe) {
+    Reply reply{Reply::State::answered};
+    if (waves_) reply = channel_.call(peer, Topic::pair_log, request_for(peer));
+    if (probe == Probe::yes) reply = channel_.call_once(peer, Topic::collective_count);
+    if (reply.state == Reply::State::silent) return false;
+    const PairLog theirs = waves_ ? decode(Reader{reply.bytes}) : mapped_[to_size(peer)].pair_log(info_.rank);
+
+    std::unique_lock lock{mutex_};
+    const TransferMatch match = match_transfers(peer, theirs);
+    lock.unlock();
+    if (match.conflict != TransferMatch::Conflict::none) {
+      health_.fail(diagnosis.of(match, peer));
+    } else if (match.own_call && (reply.is_absent() || theirs.state.has_left != 0)) {
+      lose(peer);
+    }
+    return !health_.has_failed();
+  }
+
+  // The rest need the mutex.
+
+  TransferMatch match_transfers(int peer, const PairLog& theirs) {
+    TransferMatch match{log.pair_log(peer), theirs};
+    for (const std::size_t direction : {0U, 1U})
+      log.confirmed_position(peer, direction).store(match.confirmed[direction]);
+    return match;
+  }
+
+  [[nodiscard]] bool is_confirmed(const LoggedTransfer& transfer) const {
+    return transfer.exchange != 0
+               ? transfer.exchange <= log.confirmed()
+               : transfer.position <= log.confirmed_position(transfer.signature.root(), transfer.direction());
+  }
+
+  /// Frees the oldest entries that are confirmed, and returns the index of the next.
+  std::uint64_t retire_transfers() {
+    std::uint64_t index = log.header().retired;
+    const std::uint64_t end = log.header().transfers;
+    if (index == end) return index;
+    while (index < end && is_confirmed(log.transfer(index))) ++index;
+    return log.header().retired = index;
+  }
+
+  /// The index of the oldest unconfirmed transfer with each peer, exchanges apart.
+  std::map<int, std::uint64_t> oldest_transfers() {
+    std::map<int, std::uint64_t> oldest;
+    for (std::uint64_t index = retire_transfers(), end = log.header().transfers; index < end; ++index) {
+      const LoggedTransfer& transfer = log.transfer(index);
+      if (transfer.exchange == 0 && !is_confirmed(transfer)) oldest.emplace(transfer.signature.root(), index);
+    }
+    return oldest;
+  }
+
+  const CommInfo& info_;
+  const ControlChannel& channel_;
+  Health& health_;
+  const LastCalls& last_calls_;
+  std::mutex mutex_;               // guards what is confirmed, and so keeps the log's other entries in place
+  std::vector<SharedLog> mapped_;  // by rank
+  int failed_mappings_ = 0;
+  std::optional<Waves> waves_;
+  std::uint64_t unbalanced_ = 0;
+  bool has_examined_ = false;
+  std::pair<std::uint64_t, std::uint64_t> hurried_;
+  Clock::time_point hurried_since_{}, next_hurry_{};
+};
+
+}  // namespace tutti::detail::nccl

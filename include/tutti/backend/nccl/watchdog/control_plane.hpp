@@ -1,0 +1,201 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <tutti/bootstrap/rendezvous.hpp>
+#include <tutti/os/close_on_fork.hpp>
+#include <tutti/os/random.hpp>
+
+// NCCL tells a rank nothing about the others, so ranks also exchange requests over TCP. Each hosts a server
+// for them. No rank is special, so any may die.
+namespace tutti::detail::nccl {
+
+/// What a request is about. Each has one handler on a communicator.
+enum class Topic : std::uint32_t {
+  failure,
+  leave,
+  last_calls,
+  last_calls_of_successor,
+  log_locator,
+  collective_count,
+  describe_collective,
+  describe_transfer,
+  pair_log,
+  wave_request,
+  wave_state,
+  wave_report,
+  connect_request,
+  connect_proposal,
+  blocked_launch,
+  shrink_state,
+  survivors,
+};
+
+struct RequestHeader {
+  std::uint64_t communicator;
+  Topic topic;
+  std::int32_t sender;  ///< its rank in that communicator
+};
+
+struct Reply {
+  enum class State {
+    answered,
+    unknown,  ///< the rank has not made the communicator yet, or has left it
+    gone,     ///< its process has ended, or has left the job
+    silent,   ///< it is stopped, slow or out of reach
+  };
+
+  State state;
+  std::string bytes{};
+
+  [[nodiscard]] bool answered() const { return state == State::answered; }
+  [[nodiscard]] bool is_absent() const { return state == State::unknown || state == State::gone; }
+};
+
+/// This rank's server, and its connections to the others'. All communicators of a job share it, and any
+/// thread may call it.
+class ControlPlane final : Service {
+ public:
+  using Handler = std::function<std::string(const RequestHeader&, std::string_view body)>;
+
+  /// How long one request may take. A rank that is slower is asked again.
+  static constexpr Milliseconds request_timeout{300};
+
+  /// Listens, and writes how to reach it into `own`.
+  ControlPlane(bool one_machine, PeerInfo& own) : server_{text({own.secret = random_word()}), this} {
+    Descriptor listener = listen_at({one_machine ? "127.0.0.1" : "::", 0});
+    if (!listener) raise_errno({"listen for the other ranks"});
+    own.port = Address::of(listener).numeric().port;
+    const int descriptor = listener.get();
+    server_.start(std::move(listener));
+    listener_.emplace(descriptor);
+  }
+
+  /// By world rank. It is set once, before the first request.
+  std::vector<PeerInfo> peers;
+
+  /// This rank's keys, which the others read through `dial`.
+  StoreServer& store() { return server_; }
+
+  void attach(std::uint64_t communicator, Handler handler) {
+    const std::lock_guard lock{handlers_mutex_};
+    for (const auto& [header, body] : early_failures_) {
+      if (header.communicator == communicator) handler(header, body);
+    }
+    handlers_[communicator] = std::move(handler);
+    ++communicators_;
+  }
+
+  /// The handler is not running when this returns.
+  void detach(std::uint64_t communicator) {
+    const std::lock_guard lock{handlers_mutex_};
+    if (handlers_.erase(communicator) != 0) --communicators_;
+  }
+
+  [[nodiscard]] StoreClient dial(int world_rank) const {
+    const PeerInfo& peer = peers[to_size(world_rank)];
+    StoreClient client{{peer.host, peer.port}, Deadline{request_timeout}};
+    client.say_hello(text({peer.secret}));
+    return client;
+  }
+
+  /// `keep` leaves the connection open for the next request.
+  Reply call(int world_rank, const RequestHeader& header, std::string_view body, bool keep) {
+    StoreClient client = take_connection(world_rank);
+    keep = keep || client.is_open();
+    std::string bytes;
+    // A server under load may drop a connection, so only a second one shows that it has gone.
+    for (int attempt = 0; attempt < 2 && bytes.empty() && client.state() != StoreClient::State::silent;
+         ++attempt) {
+      if (!client.is_open()) client = dial(world_rank);
+      client.begin_call(bytes_of(header), body);
+      bytes = client.finish_get();
+    }
+    if (!client.is_open())
+      return {client.state() == StoreClient::State::silent ? Reply::State::silent : Reply::State::gone};
+    if (keep) keep_connection(world_rank, std::move(client));
+    return bytes.starts_with(handled) ? Reply{Reply::State::answered, bytes.substr(1)}
+                                      : Reply{Reply::State::unknown};
+  }
+
+  /// Sends a request and waits for no reply. False if it could not be sent.
+  bool post(int world_rank, const RequestHeader& header, std::string_view body) {
+    StoreClient client = take_connection(world_rank);
+    if (!client.is_open()) (client = dial(world_rank)).await_greeting();
+    client.post(bytes_of(header), body);
+    if (!client.is_open()) return false;
+    keep_connection(world_rank, std::move(client));
+    return true;
+  }
+
+  /// Calls many ranks at a time, so that stopped ones do not delay the rest. Those get it when they resume.
+  void call_all(std::span<const int> world_ranks, const RequestHeader& header, std::string_view body) const {
+    constexpr std::size_t at_once = 128;
+    for (; !world_ranks.empty(); world_ranks = world_ranks.subspan(std::min(at_once, world_ranks.size()))) {
+      std::vector<StoreClient> clients;
+      for (const int rank : world_ranks.first(std::min(at_once, world_ranks.size())))
+        clients.emplace_back(dial(rank)).begin_call(bytes_of(header), body);
+      for (const Deadline deadline{request_timeout}; StoreClient & client : clients)
+        client.until(deadline).finish_get();
+    }
+  }
+
+ private:
+  static constexpr char handled = '+';
+  static constexpr std::size_t connections_per_communicator = 12;
+  static constexpr std::size_t most_early_failures = 64;
+
+  using Connection = std::pair<int, StoreClient>;
+
+  std::string handle(std::string_view key, std::string_view body) override {
+    const auto header = Reader{key}.take<RequestHeader>();
+    const std::lock_guard lock{handlers_mutex_};
+    if (const auto found = handlers_.find(header.communicator); found != handlers_.end())
+      return handled + found->second(header, body);
+    if (header.topic == Topic::failure) early_failures_.emplace_back(header, body);
+    if (early_failures_.size() > most_early_failures) early_failures_.pop_front();
+    return "-";
+  }
+
+  /// A closed client if there is none.
+  StoreClient take_connection(int world_rank) {
+    const std::lock_guard lock{connections_mutex_};
+    const auto found = std::ranges::find(connections_, world_rank, &Connection::first);
+    if (found == connections_.end()) return {};
+    StoreClient client = std::move(found->second.until(Deadline{request_timeout}));
+    connections_.erase(found);
+    return client;
+  }
+
+  /// Keeps one connection to a rank, and closes those that were used longest ago.
+  void keep_connection(int world_rank, StoreClient client) {
+    const std::lock_guard lock{connections_mutex_};
+    if (std::ranges::find(connections_, world_rank, &Connection::first) == connections_.end())
+      connections_.emplace_back(world_rank, std::move(client));
+    while (connections_.size() > connections_per_communicator * communicators_) connections_.pop_front();
+  }
+
+  std::mutex handlers_mutex_;
+  std::map<std::uint64_t, Handler> handlers_;
+  std::deque<std::pair<RequestHeader, std::string>> early_failures_;  // of communicators not yet made here
+  std::atomic<std::size_t> communicators_{0};
+  std::mutex connections_mutex_;
+  std::deque<Connection> connections_;
+  StoreServer server_;  // after what its thread uses
+  std::optional<CloseOnFork> listener_;
+};
+
+}  // namespace tutti::detail::nccl

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include <tutti/backend/nccl/watchdog/control_channel.hpp>
+
+namespace tutti::detail::nccl {
+
+/// Whether a communicator has failed, and why. Any thread may call it.
+class Health {
+ public:
+  /// `on_failure` runs once, before any peer is told. It must not block.
+  Health(const CommInfo& info, ControlChannel& channel, std::function<void()> on_failure)
+      : info_{info}, channel_{channel}, on_failure_{std::move(on_failure)} {
+    channel.serve(Topic::failure, [this](int /*sender*/, Reader body) {
+      const auto fault = body.take<ErrorKind>();
+      fail_locally({fault, std::string{body.rest()}});
+      return std::string{};
+    });
+  }
+
+  [[nodiscard]] bool has_failed() const { return failed_.load(std::memory_order_acquire); }
+
+  /// True already while the peers are being told.
+  [[nodiscard]] bool has_cause() const { return has_cause_; }
+
+  /// The first failure, and when it came. They may be read once `has_cause`.
+  [[nodiscard]] const Failure& failure() const { return failure_; }
+  [[nodiscard]] Clock::time_point failed_at() const { return failed_at_; }
+
+  void check(std::string_view what, const Site& site) const {
+    if (has_failed()) [[unlikely]]
+      raise(what, site);
+  }
+
+  /// Whether `check` has thrown.
+  [[nodiscard]] bool was_thrown() const { return was_thrown_; }
+
+  /// Fails on all ranks, unless it already has. The others are told first, since this rank may abort its
+  /// kernels or exit as soon as it knows.
+  [[gnu::cold]] void fail(const Failure& failure) {
+    const std::lock_guard lock{telling_};
+    if (claim(failure) && channel_) channel_.call_others(Topic::failure, for_peers());
+    failed_.store(true, std::memory_order_release);
+  }
+
+  /// The same without telling the others.
+  void fail_locally(const Failure& failure) {
+    claim(failure);
+    failed_.store(true, std::memory_order_release);
+  }
+
+  /// For a rank that leaves after a failure. One that has yet to hear of that would take it for dead.
+  void pass_on_to(int rank) const { channel_.call_once(rank, Topic::failure, for_peers()); }
+
+ private:
+  [[noreturn, gnu::noinline]] void raise(std::string_view what, const Site& site) const {
+    was_thrown_ = true;
+    info_.raise(failure_.kind, what, site, {failure_.message});
+  }
+
+  /// CUDA or NCCL refusing this rank is, to the others, a peer that cannot go on.
+  [[nodiscard]] std::string for_peers() const {
+    if (failure_.kind != ErrorKind::backend && failure_.kind != ErrorKind::argument)
+      return text({bytes_of(failure_.kind), failure_.message});
+    return text({bytes_of(ErrorKind::peer), info_.who(info_.rank), " of ", info_.label(),
+                 " cannot go on: ", failure_.message});
+  }
+
+  /// True if `failure` is the first.
+  bool claim(const Failure& failure) {
+    const std::lock_guard lock{mutex_};
+    if (has_cause_) return false;
+    failure_ = failure;
+    failed_at_ = Clock::now();
+    has_cause_ = true;
+    on_failure_();
+    return true;
+  }
+
+  const CommInfo& info_;
+  const ControlChannel& channel_;
+  std::function<void()> on_failure_;
+  std::mutex telling_;
+  std::mutex mutex_;
+  Failure failure_;  // written once, before the flags
+  Clock::time_point failed_at_{};
+  std::atomic<bool> has_cause_{false};
+  std::atomic<bool> failed_{false};
+  mutable std::atomic<bool> was_thrown_{false};
+};
+
+}  // namespace tutti::detail::nccl

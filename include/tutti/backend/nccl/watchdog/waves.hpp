@@ -1,0 +1,214 @@
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <tutti/backend/nccl/watchdog/call_log.hpp>
+#include <tutti/backend/nccl/watchdog/control_channel.hpp>
+#include <tutti/backend/nccl/watchdog/rank_tree.hpp>
+
+// Ranks that share no memory compare their collectives in waves, over a tree.
+//
+// A rank that has unconfirmed collectives sends a request up the tree. The root then starts a wave, one at a
+// time, by sending its state down. Each rank merges the digests of its unconfirmed collectives with its
+// children's reports, and reports the result to its parent. The root confirms what all ranks have logged, and
+// sends its state down again. Requests merge on the way, so a rank's traffic does not depend on the number of
+// ranks. An urgent request starts a wave at once, and any other at the root's next tick.
+namespace tutti::detail::nccl {
+
+/// Collective `number` differs on two ranks.
+struct Disagreement {
+  std::uint64_t number;
+  int first, second;
+};
+
+class Waves {
+ public:
+  /// What the root tells all ranks. Each word only grows.
+  struct State {
+    std::uint64_t started = 0;
+    std::uint64_t finished = 0;
+    std::uint64_t confirmed = 0;
+    std::uint64_t unbalanced = 0;  ///< the number of an exchange whose balances do not sum to zero
+
+    friend bool operator==(const State&, const State&) = default;
+  };
+
+  /// `mutex` guards the log's confirmed calls and this object. `wake` has a thread call `advance` soon.
+  Waves(const CommInfo& info, ControlChannel& channel, const CallLog& log, std::mutex& mutex,
+        std::function<void()> wake)
+      : rank_{info.rank}, tree_{info}, channel_{channel}, log_{log}, mutex_{mutex}, wake_{std::move(wake)} {
+    serve(Topic::wave_request, [this](int /*child*/, Reader body) { merge(body.take<Request>()); });
+    serve(Topic::wave_state, [this](int /*parent*/, Reader body) {
+      const auto told = body.take<State>();
+      state_ = {std::max(state_.started, told.started), std::max(state_.finished, told.finished),
+                std::max(state_.confirmed, told.confirmed), std::max(state_.unbalanced, told.unbalanced)};
+      confirm(state_.confirmed);
+    });
+    serve(Topic::wave_report, [this](int child, Reader body) {
+      Report& report = reports_[child] = {body.take<Report::Header>(), {}};
+      while (body.fine() && !body.rest().empty()) report.digests.push_back(body.take<Digest>());
+    });
+  }
+
+  // These three need the mutex.
+  [[nodiscard]] const State& state() const { return state_; }
+
+  /// Asks for waves until wave `number` has finished.
+  void request(std::uint64_t number, bool urgent) {
+    merge({number, urgent ? number : 0});
+    if (urgent) wake_();
+  }
+
+  void confirm(std::uint64_t number) const {
+    log_.header().confirmed.store(std::max(log_.confirmed(), number));
+  }
+
+  /// Sends whatever is due. One thread calls it, without the mutex. This rank reports in a wave only after
+  /// `may_report`, which is called after the wave has started and without the mutex.
+  template <std::predicate MayReport>
+  std::optional<Disagreement> advance(bool at_tick, MayReport may_report) {
+    for (bool again = true; again; at_tick = false) {
+      std::unique_lock lock{mutex_};
+      const std::uint64_t due = at_tick ? requested_.any : requested_.urgent;
+      if (tree_.is_root() && state_.started == state_.finished && due > state_.started) ++state_.started;
+      std::optional<Report> report;
+      const auto is_allowed = [&] {
+        lock.unlock();
+        const bool allowed = may_report();
+        lock.lock();
+        return allowed;
+      };
+      if (can_report() && is_allowed() && can_report()) {
+        report = own_report();
+        for (auto& [child, theirs] : reports_) {
+          if (const auto disagreement = merge(*report, theirs)) return disagreement;
+        }
+      }
+      again = report && tree_.is_root();
+      if (again) finish(*report);
+      const State state = state_;
+      const Request requested = requested_;
+      lock.unlock();
+      send(state, requested, report);
+    }
+    return std::nullopt;
+  }
+
+ private:
+  /// The latest waves that anyone in a subtree waits for.
+  struct Request {
+    std::uint64_t any = 0;
+    std::uint64_t urgent = 0;
+
+    friend bool operator==(const Request&, const Request&) = default;
+  };
+
+  /// A subtree's collectives since the last confirmed one.
+  struct Report {
+    struct Header {
+      std::uint64_t wave;
+      std::uint64_t common;  ///< how many of them all of its ranks have logged
+      std::int64_t rank;     ///< one that has logged them all
+    };
+
+    Header header;
+    std::vector<Digest> digests;  ///< with the sum of the ranks' balances, up to `common`
+  };
+
+  template <std::invocable<int, Reader> Handler>
+  void serve(Topic topic, Handler handler) {
+    channel_.serve(topic, [this, handler](int sender, Reader body) {
+      const std::lock_guard lock{mutex_};
+      handler(sender, body);
+      wake_();
+      return std::string{};
+    });
+  }
+
+  void merge(const Request& request) {
+    requested_ = {std::max(requested_.any, request.any), std::max(requested_.urgent, request.urgent)};
+  }
+
+  /// More than the root's state is confirmed only after a rank has left, and then no wave can finish.
+  [[nodiscard]] bool can_report() const {
+    return state_.started > std::max(reported_, state_.finished) && log_.confirmed() == state_.confirmed &&
+           std::ranges::all_of(tree_.children, [this](int child) {
+             return reports_.contains(child) && reports_.at(child).header.wave == state_.started;
+           });
+  }
+
+  [[nodiscard]] Report own_report() const {
+    Report report{{state_.started, log_.collectives() - state_.confirmed, rank_}, {}};
+    for (std::uint64_t index = 1; index <= report.header.common; ++index)
+      report.digests.push_back(log_.digest(state_.confirmed + index));
+    return report;
+  }
+
+  std::optional<Disagreement> merge(Report& merged, const Report& other) const {
+    const std::size_t shared = std::min(merged.digests.size(), other.digests.size());
+    for (std::size_t index = 0; index < shared; ++index) {
+      if (merged.digests[index].hash != other.digests[index].hash)
+        return Disagreement{state_.confirmed + index + 1, static_cast<int>(merged.header.rank),
+                            static_cast<int>(other.header.rank)};
+      merged.digests[index].balance += other.digests[index].balance;
+    }
+    merged.header.common = std::min(merged.header.common, other.header.common);
+    if (other.digests.size() > shared) merged.header.rank = other.header.rank;
+    merged.digests.insert(merged.digests.end(), other.digests.begin() + static_cast<std::ptrdiff_t>(shared),
+                          other.digests.end());
+    return std::nullopt;
+  }
+
+  /// A wave that finds an unbalanced exchange never finishes.
+  void finish(const Report& report) {
+    reported_ = state_.started;
+    for (std::size_t index = 0; index < report.header.common && state_.unbalanced == 0; ++index) {
+      if (report.digests[index].balance != 0) state_.unbalanced = state_.confirmed + index + 1;
+    }
+    if (state_.unbalanced != 0) return;
+    state_.finished = state_.started;
+    confirm(state_.confirmed += report.header.common);
+  }
+
+  /// What cannot be sent stays due.
+  void send(const State& state, const Request& requested, const std::optional<Report>& report) {
+    for (const int child : tree_.children) {
+      if (told_[child] != state && channel_.post(child, Topic::wave_state, bytes_of(state)))
+        told_[child] = state;
+    }
+    if (tree_.is_root()) return;
+    if (requested != forwarded_ && channel_.post(tree_.parent, Topic::wave_request, bytes_of(requested)))
+      forwarded_ = requested;
+    if (!report) return;
+    std::string body{bytes_of(report->header)};
+    for (const Digest& digest : report->digests) put(body, digest);
+    if (channel_.post(tree_.parent, Topic::wave_report, body)) reported_ = report->header.wave;
+  }
+
+  int rank_;
+  RankTree tree_;
+  ControlChannel& channel_;
+  const CallLog& log_;
+  std::mutex& mutex_;
+  std::function<void()> wake_;
+  State state_;
+  Request requested_;
+  std::map<int, Report> reports_;  // the latest of each child
+
+  // What has been sent. Only the thread in `advance` uses these.
+  std::map<int, State> told_;
+  Request forwarded_;
+  std::uint64_t reported_ = 0;
+};
+
+}  // namespace tutti::detail::nccl

@@ -1,0 +1,173 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include <tutti/bootstrap/wire.hpp>
+#include <tutti/os/socket.hpp>
+
+namespace tutti::detail {
+
+/// One connection to a store. It never throws for the other side's sake: after the first trouble,
+/// `state()` says what it was, and every request answers with nothing.
+class StoreClient {
+ public:
+  enum class State {
+    open,
+    absent,       ///< nobody listens there
+    closed,       ///< the other side hung up
+    silent,       ///< the deadline passed
+    foreign,      ///< what answered is no store
+    wrong_token,  ///< the store is another job's
+  };
+
+  StoreClient() = default;
+
+  /// Connects without waiting for an answer. That is all that torchrun's store needs.
+  [[gnu::cold]] StoreClient(const Endpoint& endpoint, const Deadline& deadline)
+      : socket_{connect_to(endpoint, deadline)}, deadline_{deadline} {
+    state_ = socket_ ? State::open : errno == ECONNREFUSED ? State::absent : State::silent;
+    if (socket_ && belongs_to_stranger(socket_)) state_ = State::foreign;
+    request(Opcode::validate, {}, bytes_of(validation_word));
+  }
+
+  /// Shows the token to one of tutti's stores. The next answer that is read waits for the verdict.
+  void say_hello(std::string_view token) {
+    request(Opcode::hello, {token});
+    greeting_due_ = true;
+  }
+
+  /// Waits for the verdict on the token.
+  [[gnu::cold]] void await_greeting() {
+    if (!std::exchange(greeting_due_, false)) return;
+    const auto greeting = receive<Greeting>();
+    if (is_open() && greeting != Greeting::welcome) {
+      state_ = greeting == Greeting::wrong_token ? State::wrong_token : State::foreign;
+    }
+  }
+
+  [[nodiscard]] State state() const { return state_; }
+  [[nodiscard]] bool is_open() const { return state_ == State::open; }
+  [[nodiscard]] const Descriptor& socket() const { return socket_; }
+
+  /// Bounds the requests that follow.
+  StoreClient& until(const Deadline& deadline) {
+    deadline_ = deadline;
+    return *this;
+  }
+
+  void set(std::string_view key, std::string_view value) { request(Opcode::set, {key, value}); }
+
+  /// The key's value. tutti's store answers for an absent key with nothing; torchrun's must have it.
+  [[gnu::cold]] std::string get(std::string_view key) {
+    begin_get(key);
+    return finish_get();
+  }
+
+  // Requests may be sent ahead of their answers, which come in order.
+  void begin_get(std::string_view key) { request(Opcode::get, {key}); }
+  std::string finish_get() { return receive_string(); }
+
+  /// Asks to be told once the key is set, which makes the socket readable. `finish_wait` comes next.
+  void begin_wait(std::string_view key) { request(Opcode::wait, {key}); }
+
+  /// Waits until the key is set, and returns its value.
+  [[gnu::cold]] std::string finish_wait(std::string_view key) {
+    receive<std::uint8_t>();
+    return get(key);
+  }
+
+  /// Has one of tutti's stores propose this value when the connection ends.
+  void leave_will(std::string_view key, std::string_view value) { request(Opcode::will, {key, value}); }
+
+  [[gnu::cold]] bool has(std::string_view key) {
+    begin_has(key);
+    return finish_has();
+  }
+
+  void begin_has(std::string_view key) { request(Opcode::check, {key}); }
+  bool finish_has() { return receive<std::uint8_t>() == 0 && is_open(); }
+
+  /// Sets the key unless it has a value, and returns the value that it then has.
+  [[gnu::cold]] std::string propose(std::string_view key, std::string_view value) {
+    begin_proposal(key, value);
+    return finish_proposal();
+  }
+
+  void begin_proposal(std::string_view key, std::string_view value) {
+    request(Opcode::compare_set, {key, "", value});
+  }
+  std::string finish_proposal() { return receive_string(); }
+
+  /// Requests for the Service of one of tutti's stores. `finish_get` takes the answer to a call.
+  void begin_call(std::string_view key, std::string_view value) { request(Opcode::call, {key, value}); }
+  void post(std::string_view key, std::string_view value) { request(Opcode::post, {key, value}); }
+
+  /// Adds to a counter, and returns it.
+  [[gnu::cold]] std::int64_t increment(std::string_view key, std::int64_t step = 1) {
+    request(Opcode::add, {key}, bytes_of(step));
+    return receive<std::int64_t>();
+  }
+
+  void erase(std::string_view key) {
+    request(Opcode::erase, {key});
+    receive<std::int64_t>();
+  }
+
+ private:
+  [[gnu::cold]] void request(Opcode opcode, std::initializer_list<std::string_view> strings,
+                             std::string_view word = {}) {
+    std::string message{bytes_of(opcode)};
+    if (opcode == Opcode::check || opcode == Opcode::wait) put<std::uint64_t>(message, strings.size());
+    for (const std::string_view string : strings) put_string(message, string);
+    message += word;
+    for (std::string_view rest = message; is_open() && !rest.empty();) {
+      rest.remove_prefix(moved(::send(socket_.get(), rest.data(), rest.size(), MSG_NOSIGNAL), POLLOUT));
+    }
+  }
+
+  template <Plain T>
+  T receive() {
+    T value{};
+    receive_bytes(reinterpret_cast<char*>(&value), sizeof value);
+    return is_open() ? value : T{};
+  }
+
+  [[gnu::cold]] std::string receive_string() {
+    const auto length = receive<std::uint64_t>();
+    if (length > max_value_bytes) state_ = State::foreign;
+    std::string value(is_open() ? length : 0, '\0');
+    receive_bytes(value.data(), value.size());
+    if (!is_open()) value.clear();
+    return value;
+  }
+
+  [[gnu::cold]] void receive_bytes(char* into, std::size_t count) {
+    await_greeting();
+    for (std::size_t done = 0; is_open() && done < count;) {
+      done += moved(::recv(socket_.get(), into + done, count - done, 0), POLLIN);
+    }
+  }
+
+  /// The bytes that a send or a recv moved. If none, it waits until the socket is ready.
+  [[gnu::cold]] std::size_t moved(ssize_t result, short event) {
+    if (result > 0) return static_cast<std::size_t>(result);
+    if (result == 0 || (errno != EAGAIN && errno != EINTR)) {
+      state_ = State::closed;
+    } else if (!socket_.await(event, deadline_)) {
+      state_ = State::silent;
+    }
+    return 0;
+  }
+
+  Descriptor socket_;
+  Deadline deadline_{Milliseconds{0}};
+  State state_ = State::absent;
+  bool greeting_due_ = false;
+};
+
+}  // namespace tutti::detail

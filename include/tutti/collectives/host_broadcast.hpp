@@ -1,0 +1,119 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <string>
+#include <string_view>
+
+#include <tutti/comm/submit.hpp>
+#include <tutti/os/environment.hpp>
+
+namespace tutti {
+
+/// The most bytes that an object, a list of objects, or a dictionary without its tensors, takes on its way.
+inline constexpr std::size_t max_object_bytes = std::size_t{64} << 20;
+
+namespace detail {
+
+/// Brings what only a root knows to the hosts of all ranks, in two launches: either its bytes, or the
+/// ArgumentError that kept it from making them.
+template <Backend B>
+class HostBroadcast {
+ public:
+  HostBroadcast(CommState<B>& comm, int root, Origin origin, const Site& site)
+      : comm_{comm}, info_{comm.info()}, root_{root}, origin_{origin}, site_{site} {
+    Op call = broadcast_of({});
+    Validation{call, info_}.run();
+  }
+
+  /// The bytes that `prepare` returns on the root. `type` says what this rank takes them for.
+  template <std::invocable Prepare>
+  std::string share(std::string_view type, Prepare prepare) const {
+    std::string bytes;
+    std::exception_ptr refusal;
+    if (info_.rank == root_) {
+      or_fail([&] {
+        try {
+          bytes = prepare();
+        } catch (const ArgumentError& error) {
+          refusal = std::current_exception();
+          bytes = std::string_view{reason_of(error)}.substr(0, longest_refusal);
+        }
+      });
+    }
+    const Heading roots = agree_on(type, bytes.size(), refusal != nullptr);
+    or_fail([&] { bytes.resize(roots.bytes); });
+    run_on_host(comm_, broadcast_of(region_of(bytes)));
+    if (refusal) std::rethrow_exception(refusal);
+    if (roots.refused != 0) info_.refuse(origin_.name, site_, {"the root's input is bad: ", bytes});
+    return bytes;
+  }
+
+  /// Runs a step between two launches. If it throws, the other ranks must not wait for this one.
+  template <std::invocable Step>
+  void or_fail(Step step) const {
+    try {
+      step();
+    } catch (const std::exception& error) {
+      comm_.engine().fail({ErrorKind::peer, text({info_.who(info_.rank), " of ", info_.label(),
+                                                  " cannot go on: ", error.what()})});
+      throw;
+    }
+  }
+
+  /// The root has sent what no root sends.
+  void fail_as_malformed() const {
+    comm_.fail_for_mismatch(origin_.name, site_,
+                            {info_.who(info_.rank), " of ", info_.label(), " cannot read what ",
+                             info_.who(root_), " sent; do they run the same program?"});
+  }
+
+ private:
+  static constexpr std::size_t longest_refusal = 4000;
+
+  struct Heading {
+    std::uint64_t bytes;
+    std::uint64_t type_digest;
+    std::int32_t root;
+    std::uint32_t refused;
+    char type[104];  // its beginning, for messages
+
+    [[nodiscard]] std::string describe() const {
+      const std::string_view name{type, sizeof type};
+      return text({name.substr(0, name.find('\0')), " with root ", root});
+    }
+  };
+
+  [[nodiscard]] Op broadcast_of(Region bytes) const {
+    return {
+        .kind = Kind::broadcast, .origin = origin_, .root = root_, .in = bytes, .out = bytes, .site = site_};
+  }
+
+  /// Checks that all ranks expect one type from one root, and returns the root's heading.
+  [[nodiscard]] Heading agree_on(std::string_view type, std::size_t bytes, bool refused) const {
+    Heading own{.bytes = bytes, .type_digest = 0, .root = root_, .refused = refused, .type = {}};
+    type.copy(own.type, sizeof own.type);
+    for (const char letter : type) own.type_digest = mix(own.type_digest, static_cast<unsigned char>(letter));
+    const auto headings = gather_values(comm_, own, origin_, site_);
+    for (int rank = 0; const Heading& heading : headings) {
+      if (heading.type_digest != headings[0].type_digest || heading.root != headings[0].root) {
+        comm_.fail_for_disagreement(origin_.name, site_, origin_.name, headings[0].describe(), rank,
+                                    heading.describe());
+      }
+      ++rank;
+    }
+    if (headings[to_size(root_)].bytes > max_object_bytes) fail_as_malformed();
+    return headings[to_size(root_)];
+  }
+
+  CommState<B>& comm_;
+  const CommInfo& info_;
+  int root_;
+  Origin origin_;
+  Site site_;
+};
+
+}  // namespace detail
+}  // namespace tutti

@@ -1,0 +1,125 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <tutti/comm/backend.hpp>
+#include <tutti/comm/work.hpp>
+#include <tutti/os/exit_hooks.hpp>
+
+namespace tutti::detail {
+
+/// What a Communicator owns. Targets point here, so they survive its being moved.
+template <Backend B>
+class CommState : public std::enable_shared_from_this<CommState<B>> {
+ public:
+  using Engine = typename B::Engine;
+
+  explicit CommState(std::unique_ptr<Engine> engine) : engine_{std::move(engine)} {}
+
+  [[nodiscard]] Engine& engine() const { return *engine_; }
+  [[nodiscard]] const CommInfo& info() const { return engine_->info(); }
+
+  /// The right to call the engine, which one thread has at a time.
+  class CallGuard {
+   public:
+    CallGuard(CommState& state, std::string_view what, const Site& site) : busy_{&state.busy_} {
+      if (!state.try_take_turn()) [[unlikely]] {
+        state.info().refuse(what, site,
+                            {"another thread is in a call on this communicator; give each thread its own, "
+                             "with split, or let them take turns"});
+      }
+    }
+    CallGuard(CallGuard&& other) noexcept : busy_{std::exchange(other.busy_, nullptr)} {}
+    ~CallGuard() {
+      if (busy_ != nullptr) busy_->store(false, std::memory_order_release);
+    }
+
+   private:
+    std::atomic<bool>* busy_;
+  };
+
+  /// Takes the turn, and runs `op` in the order of `stream`.
+  [[gnu::always_inline]] void run(const Op& op, typename B::Stream stream, std::string_view what) {
+    if constexpr (LockingEngine<Engine, typename B::Stream>) {
+      if (engine_->try_run(op, stream, busy_)) [[likely]]
+        return;
+    }
+    const CallGuard turn{*this, what, op.site};
+    engine_->run(op, stream);
+  }
+
+  /// Differs for each communicator that is made from this one, and is the same on all ranks.
+  std::uint64_t next_salt() { return ++salt_; }
+
+  void adopt(const std::shared_ptr<CommState>& child) {
+    const std::lock_guard lock{mutex_};
+    std::erase_if(children_, [](const std::weak_ptr<CommState>& known) { return known.expired(); });
+    children_.push_back(child);
+  }
+
+  /// Fails this communicator and all that were split from it, so that no peer waits on in one of those.
+  [[gnu::cold]] void fail_with_children(const Failure& failure, bool resigning) {
+    if (resigning) engine_->decline_shrink();
+    engine_->fail(failure);
+    const std::lock_guard lock{mutex_};
+    for (const std::weak_ptr<CommState>& known : children_) {
+      if (const auto child = known.lock()) child->fail_with_children(failure, resigning);
+    }
+  }
+
+  /// Fails the communicator with a MismatchError, and throws that.
+  [[gnu::cold]] void fail_for_mismatch(std::string_view what, const Site& site, TextParts message) const {
+    engine_->fail({ErrorKind::mismatch, text(message)});
+    engine_->check(what, site);
+  }
+
+  /// The same where rank 0 has `first` for `subject`, and `rank` has `other`.
+  [[gnu::cold]] void fail_for_disagreement(std::string_view what, const Site& site, TextPart subject,
+                                           TextPart first, TextPart rank, TextPart other) const {
+    fail_for_mismatch(what, site,
+                      {"ranks disagree about ", subject, " on ", info().label(), "\n  rank 0: ", first,
+                       "\n  rank ", rank, ": ", other});
+  }
+
+  /// Finished launches are kept for their storage, so that the next ones allocate nothing.
+  std::unique_ptr<Pending> take_spare() {
+    const std::lock_guard lock{mutex_};
+    if (spares_.empty()) return nullptr;
+    std::unique_ptr<Pending> spare = std::move(spares_.back());
+    spares_.pop_back();
+    return spare;
+  }
+
+  void keep_spare(std::unique_ptr<Pending> spare) {
+    const std::lock_guard lock{mutex_};
+    spares_.push_back(std::move(spare));
+  }
+
+ private:
+  bool try_take_turn() {
+    if (busy_.exchange(true)) return false;
+    if constexpr (LockingEngine<Engine, typename B::Stream>) {
+      if (engine_->is_running()) {
+        busy_ = false;
+        return false;
+      }
+    }
+    return true;
+  }
+
+  std::unique_ptr<Engine> engine_;
+  std::atomic<bool> busy_{false};
+  std::uint64_t salt_ = 0;
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<CommState>> children_;
+  std::vector<std::unique_ptr<Pending>> spares_;
+  ExitHook farewell_{[](void* own) { static_cast<Engine*>(own)->leave(); }, engine_.get()};
+};
+
+}  // namespace tutti::detail

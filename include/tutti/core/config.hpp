@@ -1,0 +1,34 @@
+#pragma once
+
+// The two ways to build. By default every file compiles all that it uses. With TUTTI_SEPARATE_COMPILATION,
+// only the file that also defines TUTTI_IMPLEMENTATION compiles the functions that are marked TUTTI_INLINE.
+//
+// Such a function is declared in one header and defined in another, which is included under
+// `#if TUTTI_DEFINITIONS`. What only those definitions use is ordinary inline code, and other files never
+// read it.
+
+#if !defined(TUTTI_SEPARATE_COMPILATION)
+#ifdef TUTTI_IMPLEMENTATION
+#error "TUTTI_IMPLEMENTATION needs TUTTI_SEPARATE_COMPILATION, in this file and in all others"
+#endif
+#define TUTTI_DEFINITIONS 1
+#define TUTTI_INLINE inline
+#elif defined(TUTTI_IMPLEMENTATION)
+#define TUTTI_DEFINITIONS 1
+#define TUTTI_INLINE
+#else
+#define TUTTI_DEFINITIONS 0
+#define TUTTI_INLINE
+#endif
+
+namespace tutti::detail {
+
+// Files that mix the two ways fail to link, since linkers refuse a symbol that is thread-local in only some.
+#ifdef TUTTI_SEPARATE_COMPILATION
+[[gnu::used, gnu::visibility("hidden")]] inline char define_TUTTI_SEPARATE_COMPILATION_in_all_files_or_none;
+#else
+[[gnu::used,
+  gnu::visibility("hidden")]] inline thread_local char define_TUTTI_SEPARATE_COMPILATION_in_all_files_or_none;
+#endif
+
+}  // namespace tutti::detail

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+#include <memory>
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <tutti/os/descriptor.hpp>
+
+namespace tutti::detail {
+
+/// How another process of this user finds shared memory while its creator offers it.
+struct Locator {
+  std::int32_t process = 0;
+  std::int32_t descriptor = -1;
+  std::uint64_t inode = 0;
+};
+
+/// Zeroed memory that several processes map. It has no name and takes no room in /dev/shm, so it is gone
+/// with the last of them, however they end.
+class SharedMemory {
+ public:
+  SharedMemory() = default;
+
+  [[gnu::cold]] static SharedMemory create(std::size_t bytes) {
+    Descriptor file{::memfd_create("tutti", MFD_CLOEXEC)};
+    struct stat facts{};
+    if (!file || ::fchmod(file.get(), 0600) != 0 || ::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||
+        ::fstat(file.get(), &facts) != 0) {
+      raise_errno({"create ", bytes, " bytes of shared memory"});
+    }
+    SharedMemory memory{file, bytes};
+    memory.locator_ = {::getpid(), file.get(), facts.st_ino};
+    memory.offered_ = std::move(file);
+    return memory;
+  }
+
+  /// Null if the creator has gone, or is not a process that this one can see.
+  [[gnu::cold]] static SharedMemory attach(const Locator& locator, std::size_t bytes) {
+    const std::string path = text({"/proc/", locator.process, "/fd/", locator.descriptor});
+    struct stat facts{};
+    // In another container the path may be some other process's file, which must not even be opened.
+    if (::stat(path.c_str(), &facts) != 0 || facts.st_ino != locator.inode ||
+        static_cast<std::size_t>(facts.st_size) != bytes)
+      return {};
+    const Descriptor file{::open(path.c_str(), O_RDWR | O_CLOEXEC)};
+    if (!file && errno == ENOENT) return {};
+    if (!file) raise_errno({"open shared memory at ", path});
+    return {file, bytes};
+  }
+
+  [[nodiscard]] std::byte* data() const { return mapping_.get(); }
+  [[nodiscard]] const Locator& locator() const { return locator_; }
+  explicit operator bool() const { return mapping_ != nullptr; }
+
+  /// Everyone has attached, so nobody else shall.
+  void stop_offering() { offered_ = {}; }
+
+ private:
+  struct Unmap {
+    std::size_t bytes;
+    void operator()(std::byte* data) const { ::munmap(data, bytes); }
+  };
+
+  [[gnu::cold]] SharedMemory(const Descriptor& file, std::size_t bytes) {
+    void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+    if (data == MAP_FAILED) raise_errno({"map ", bytes, " bytes of shared memory"});
+    mapping_ = {static_cast<std::byte*>(data), Unmap{bytes}};
+  }
+
+  std::unique_ptr<std::byte, Unmap> mapping_{nullptr, Unmap{0}};
+  Descriptor offered_;
+  Locator locator_;
+};
+
+}  // namespace tutti::detail

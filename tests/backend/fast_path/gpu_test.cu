@@ -1,0 +1,94 @@
+// The fast path on real GPUs: first its kernel, in single launches that play all ranks, then FastPath itself
+// on processes and on threads. It needs one GPU, and uses up to eight.
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+#include <tutti/nccl.cuh>
+
+#include "cases.hpp"
+#include "scenarios.hpp"
+
+namespace {
+
+namespace fast_path = tutti::detail::fast_path;
+using kernel_cases::Bytes;
+using kernel_cases::Scene;
+using namespace scenarios;
+
+__global__ void __launch_bounds__(fast_path::threads_per_block, 1)
+    play_all_ranks(const fast_path::Job* jobs) {
+  const fast_path::DeviceBlock block;
+  fast_path::Exchange<fast_path::DeviceBlock>{block, jobs[blockIdx.y]}.run();
+}
+
+tutti::detail::Allocation on_device(const void* data, std::size_t bytes) {
+  auto memory = tutti::Nccl::Engine::allocate(bytes, 0);
+  expect(cudaMemcpy(memory.get(), data, bytes, cudaMemcpyHostToDevice));
+  return memory;
+}
+
+void test_kernel(std::uint32_t ranks, std::size_t two_pass_bytes) {
+  constexpr std::size_t most = 20'000;
+  cudaDeviceProp gpu{};
+  expect(cudaGetDeviceProperties(&gpu, 0));
+  const std::uint32_t lanes = std::clamp(static_cast<std::uint32_t>(gpu.multiProcessorCount) / ranks, 1U, 4U);
+  const fast_path::Limits limits{ranks, lanes, fast_path::threads_per_block, most * ranks * sizeof(float),
+                                 two_pass_bytes};
+  const Bytes zeros(limits.memory_bytes());
+  const auto notices = on_device(zeros.data(), sizeof(fast_path::Notices));
+  fast_path::Wiring wiring{
+      {}, reinterpret_cast<fast_path::Notices*>(notices.get()), 5'000'000'000, 0, ranks, limits.slab_packs()};
+  std::vector<tutti::detail::Allocation> shared;
+  for (std::uint32_t rank = 0; rank < ranks; ++rank) {
+    shared.push_back(on_device(zeros.data(), zeros.size()));
+    wiring.memory[rank] = reinterpret_cast<fast_path::Lanes*>(shared.back().get());
+  }
+
+  for (unsigned seed = 0; const auto& call : kernel_cases::cases_up_to(most, ranks)) {
+    const Scene scene{call, ranks, ++seed};
+    std::vector<tutti::detail::Allocation> memory;
+    std::vector<fast_path::Job> jobs;
+    for (wiring.rank = 0; wiring.rank < ranks; ++wiring.rank) {
+      memory.push_back(on_device(scene.before[wiring.rank].data(), scene.before[0].size()));
+      jobs.push_back({wiring, fast_path::choose(scene.ops(wiring.rank, memory.back().get()), limits)});
+    }
+    const auto table = on_device(jobs.data(), jobs.size() * sizeof(fast_path::Job));
+    play_all_ranks<<<dim3{jobs[0].plan.blocks, ranks}, fast_path::threads_per_block>>>(
+        reinterpret_cast<const fast_path::Job*>(table.get()));
+    expect(cudaGetLastError());
+    for (std::uint32_t rank = 0; rank < ranks; ++rank) {
+      Bytes result(scene.after[rank].size());
+      expect(cudaMemcpy(result.data(), memory[rank].get(), result.size(), cudaMemcpyDeviceToHost));
+      check(result == scene.after[rank], scene.name());
+    }
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  // CUDA does not survive a fork, so this process never starts it, and has to be told.
+  const int gpus = argc == 2 ? std::atoi(argv[1]) : 0;
+  if (gpus < 1) {
+    std::fputs("usage: fast_path_test NUMBER_OF_GPUS\n", stderr);
+    return 2;
+  }
+  int failures = 0;
+  const auto step = [&](const char* name, int ranks, void (*body)()) {
+    const bool passed = tutti::spawn(ranks, body) == 0;
+    std::printf("%s: %s\n", name, passed ? "passed" : "FAILED");
+    std::fflush(stdout);
+    failures += passed ? 0 : 1;
+  };
+  step("one launch for all ranks", 1, [] {
+    for (const std::uint32_t ranks : {2U, 3U, 8U}) {
+      for (const std::size_t two_pass_bytes : {std::size_t{0}, SIZE_MAX}) test_kernel(ranks, two_pass_bytes);
+    }
+  });
+  step("ranks as processes", std::clamp(gpus, 2, 8), test_processes);
+  step("failures", std::clamp(gpus, 2, 8), test_failures);
+  if (gpus >= 2) step("ranks as threads", 1, test_threads);
+  return failures;
+}

@@ -1,0 +1,82 @@
+#pragma once
+
+// The fast path's kernel on the host, with a thread for each thread of each block.
+
+#include <atomic>
+#include <barrier>
+#include <bit>
+#include <chrono>
+#include <thread>
+#include <vector>
+
+#include <tutti/backend/nccl/fast_path/exchange.hpp>
+#include <tutti/core/deadline.hpp>
+
+namespace host_kernel {
+
+namespace fast_path = tutti::detail::fast_path;
+using namespace std::chrono_literals;
+
+inline constexpr std::uint32_t threads_per_block = 2;
+
+struct BlockState {
+  std::barrier<> barrier{threads_per_block};
+  std::atomic<bool> votes[threads_per_block];
+  std::uint64_t first = 0;
+};
+
+struct HostBlock {
+  BlockState* state;
+  std::uint32_t block;
+  std::uint32_t own;
+
+  [[nodiscard]] std::uint32_t index() const { return block; }
+  [[nodiscard]] std::uint32_t thread() const { return own; }
+  static std::uint32_t threads() { return threads_per_block; }
+
+  [[nodiscard]] bool all(bool vote) const {
+    state->votes[own] = vote;
+    state->barrier.arrive_and_wait();
+    for (const auto& other : state->votes) vote = vote && other;
+    state->barrier.arrive_and_wait();
+    return vote;
+  }
+
+  [[nodiscard]] std::uint64_t from_first(std::uint64_t value) const {
+    if (own == 0) state->first = value;
+    state->barrier.arrive_and_wait();
+    return state->first;
+  }
+
+  using Word = std::atomic_ref<std::uint64_t>;
+  static std::uint64_t load(std::uint64_t* word) { return Word{*word}.load(std::memory_order_relaxed); }
+  static std::uint64_t acquire(std::uint64_t* word) { return Word{*word}.load(std::memory_order_acquire); }
+  static void store(std::uint64_t* word, std::uint64_t to) {
+    Word{*word}.store(to, std::memory_order_relaxed);
+  }
+  static void release(std::uint64_t* word, std::uint64_t to) {
+    Word{*word}.store(to, std::memory_order_release);
+  }
+  static std::uint64_t fetch_or(std::uint64_t* word, std::uint64_t bits) {
+    return Word{*word}.fetch_or(bits, std::memory_order_relaxed);
+  }
+  static std::uint64_t nanoseconds() {
+    return static_cast<std::uint64_t>(tutti::detail::Clock::now().time_since_epoch() / 1ns);
+  }
+  static void pause() { std::this_thread::sleep_for(100us); }
+
+  static float from_float16(std::uint16_t bits) { return std::bit_cast<tutti::float16>(bits); }
+  static std::uint16_t to_float16(float value) { return tutti::float16{value}.bits; }
+};
+
+/// Returns when all blocks have ended, as the next launch on a stream would start.
+inline void launch(const fast_path::Job& job) {
+  std::vector<BlockState> states(job.plan.blocks);
+  std::vector<std::jthread> threads;
+  for (std::uint32_t at = 0; at < job.plan.blocks * threads_per_block; ++at) {
+    const HostBlock block{&states[at / threads_per_block], at / threads_per_block, at % threads_per_block};
+    threads.emplace_back([block, &job] { fast_path::Exchange<HostBlock>{block, job}.run(); });
+  }
+}
+
+}  // namespace host_kernel

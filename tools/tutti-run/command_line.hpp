@@ -1,0 +1,163 @@
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <tutti/bootstrap/job_config.hpp>
+#include <tutti/bootstrap/processes.hpp>
+
+namespace tutti::detail {
+
+inline constexpr const char* launcher_usage = R"(usage: tutti-run -n RANKS [option...] PROGRAM [argument...]
+       tutti-run --check [option...]
+
+Runs PROGRAM as the ranks of one job, and returns the status of the rank that failed first.
+
+  -n, --nproc-per-node N  the number of ranks on this machine; gpu or cpu for one on each; auto for
+                          one on each GPU, or on each CPU if there is none
+  --check                 say whether a job would run on this machine, and what to change if not
+  --keep-going            let the other ranks run on when one fails
+  --no-label              do not put "[rank] " before each line of output
+  --grace SECONDS         the time from SIGTERM, or a forwarded signal, to SIGKILL (default 5)
+  -h, --help              print this text
+
+For a job on several machines, run it once on each:
+  --nnodes N              the number of machines (default 1)
+  --node-rank I           this machine's number, from 0
+  --master-addr HOST      machine 0's name or address
+  --master-port PORT      a free port on machine 0 (default 29500)
+)";
+
+/// What tutti-run was asked to do.
+class CommandLine {
+ public:
+  /// Takes the words after the launcher's own name. Anything amiss is an ArgumentError.
+  explicit CommandLine(std::span<const char* const> words) : rest_{words} {
+    while (!help && !rest_.empty() && rest_.front()[0] == '-') {
+      const std::string_view word = take_word();
+      if (word == "--") break;
+      read_option(word);
+    }
+    program.assign(rest_.begin(), rest_.end());
+    if (!help) complete();
+  }
+
+  /// What there is to be one rank for, where `-n` gave no number. `placement.local_size` is then 0.
+  enum class Per { nothing, gpu, cpu, either };
+
+  /// Settles the number of ranks on this machine.
+  void set_local_size(int ranks) {
+    placement.local_size = ranks;
+    if (const int size = placement.machines * ranks; size > max_world_size)
+      raise(ErrorKind::argument, {"that makes ", size, " ranks, but a job has at most ", max_world_size});
+  }
+
+  Placement placement{.local_size = 0, .machine = -1};
+  Per per = Per::nothing;
+  std::vector<std::string> program;
+  std::chrono::seconds grace{5};
+  bool keep_going = false;
+  bool labels = true;
+  bool check = false;
+  bool help = false;
+
+ private:
+  std::string_view take_word() {
+    const std::string_view word = rest_.front();
+    rest_ = rest_.subspan(1);
+    return word;
+  }
+
+  void read_option(std::string_view word) {
+    if (word.starts_with("-n") && word.find_first_of("0123456789") == 2) {
+      read_ranks("-n", word.substr(2));
+      return;
+    }
+    std::string name{word.substr(0, word.find('='))};
+    std::ranges::replace(name, '_', '-');  // torchrun takes both spellings
+    const bool has_value = name.size() < word.size();
+    const auto flag = [&] {
+      if (has_value) raise(ErrorKind::argument, {name, " takes no value"});
+      return true;
+    };
+    const auto value = [&] {
+      const std::string_view given = has_value       ? word.substr(name.size() + 1)
+                                     : rest_.empty() ? ""
+                                                     : take_word();
+      if (given.empty()) raise(ErrorKind::argument, {name, " needs a value"});
+      return given;
+    };
+
+    if (name == "-n" || name == "-np" || name == "--nproc-per-node") {
+      read_ranks(name, value());
+    } else if (name == "--nnodes") {
+      read_machines(value());
+    } else if (name == "--node-rank") {
+      placement.machine = whole_number(name, value(), 0);
+    } else if (name == "--master-addr") {
+      placement.address = value();
+    } else if (name == "--master-port") {
+      placement.port = whole_number(name, value(), 1, 65'535);
+    } else if (name == "--grace") {
+      grace = std::chrono::seconds{whole_number(name, value(), 0)};
+    } else if (name == "--keep-going") {
+      keep_going = flag();
+    } else if (name == "--no-label") {
+      labels = !flag();
+    } else if (name == "--check") {
+      check = flag();
+    } else if (name == "-h" || name == "--help") {
+      help = flag();
+    } else {
+      raise(ErrorKind::argument, {"there is no option ", in_quotes(word)});
+    }
+  }
+
+  void read_ranks(std::string_view name, std::string_view value) {
+    per = value == "gpu"    ? Per::gpu
+          : value == "cpu"  ? Per::cpu
+          : value == "auto" ? Per::either
+                            : Per::nothing;
+    int ranks = 0;
+    if (per == Per::nothing && (!parse_number(value, ranks) || ranks < 1 || ranks > max_local_ranks)) {
+      raise(ErrorKind::argument, {name, " is ", in_quotes(value), ", but must be a whole number from 1 to ",
+                                  max_local_ranks, ", or gpu, cpu or auto"});
+    }
+    placement.local_size = ranks;
+  }
+
+  /// torchrun also takes the least and the most, as in 2:4.
+  void read_machines(std::string_view value) {
+    const std::size_t colon = value.find(':');
+    placement.machines = whole_number("--nnodes", value.substr(0, colon), 1, max_world_size);
+    if (colon != std::string_view::npos && value.substr(colon + 1) != value.substr(0, colon))
+      raise(ErrorKind::argument,
+            {"--nnodes is ", in_quotes(value), ", but must be one number; for a range, use torchrun"});
+  }
+
+  void complete() {
+    if (check && !program.empty())
+      raise(ErrorKind::argument, {"--check runs no program, but was given ", in_quotes(program.front())});
+    if (!check && program.empty()) raise(ErrorKind::argument, {"name a program to run"});
+    if (!check && placement.local_size == 0 && per == Per::nothing)
+      raise(ErrorKind::argument,
+            {"say how many ranks to start, with -n before the program ", in_quotes(program.front())});
+    if (placement.machines > 1 && (placement.address.empty() || placement.machine < 0))
+      raise(ErrorKind::argument, {"--nnodes ", placement.machines, " needs --master-addr and --node-rank"});
+    placement.machine = std::max(placement.machine, 0);
+    if (placement.machine >= placement.machines) {
+      raise(ErrorKind::argument, {"--node-rank is ", placement.machine, ", but --nnodes is ",
+                                  placement.machines, ", so it must be from 0 to ", placement.machines - 1});
+    }
+    set_local_size(placement.local_size);
+    if (placement.port != 0 && placement.address.empty()) placement.address = "127.0.0.1";
+    if (placement.port == 0) placement.port = 29'500;
+  }
+
+  std::span<const char* const> rest_;
+};
+
+}  // namespace tutti::detail
