@@ -240,8 +240,8 @@ void run(const Program& program, const Mishap& mishap, bool check) {
 }  // namespace
 
 TEST_CASE("random programs give the model's results, and survive a random fault", "[faults][chaos]") {
-  const int programs = tutti::detail::number_variable("TUTTI_CHAOS_FAULTS", 1).value_or(12);
-  const int first_seed = tutti::detail::number_variable("TUTTI_CHAOS_SEED", 0).value_or(1);
+  const int programs = tutti::detail::env_int("TUTTI_CHAOS_FAULTS", 1).value_or(12);
+  const int first_seed = tutti::detail::env_int("TUTTI_CHAOS_SEED", 0).value_or(1);
   struct Score {
     std::atomic<int> begun, survived[3];
   };

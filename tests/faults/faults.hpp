@@ -27,7 +27,7 @@ inline tutti::Options patient(std::optional<bool> check = {}) { return {.timeout
 
 /// The timeout of tests that wait for one to pass: `TUTTI_TEST_TIMEOUT` seconds, or 2.
 inline std::chrono::seconds short_timeout() {
-  return std::chrono::seconds{tutti::detail::number_variable("TUTTI_TEST_TIMEOUT", 1).value_or(2)};
+  return std::chrono::seconds{tutti::detail::env_int("TUTTI_TEST_TIMEOUT", 1).value_or(2)};
 }
 
 /// How a TimeoutError quotes it.
@@ -42,7 +42,7 @@ inline tutti::Options impatient(std::optional<bool> check = {}) {
 
 /// A rank then answers a peer's first send while NCCL connects its first collective.
 inline bool is_non_blocking_nccl() {
-  return !support::on_host && tutti::detail::number_variable("NCCL_COMM_BLOCKING", 0) == 0;
+  return !support::on_host && tutti::detail::env_int("NCCL_COMM_BLOCKING", 0) == 0;
 }
 
 /// Polls for something that must come about soon.

@@ -474,8 +474,8 @@ TEST_CASE("in a Group over two communicators, each one's collectives are compare
 }
 
 TEST_CASE("random programs are refused exactly when they break a rule", "[faults][order]") {
-  const int programs = tutti::detail::number_variable("TUTTI_ORDER_PROGRAMS", 1).value_or(on_host ? 24 : 10);
-  const int first_seed = tutti::detail::number_variable("TUTTI_ORDER_SEED", 0).value_or(1);
+  const int programs = tutti::detail::env_int("TUTTI_ORDER_PROGRAMS", 1).value_or(on_host ? 24 : 10);
+  const int first_seed = tutti::detail::env_int("TUTTI_ORDER_SEED", 0).value_or(1);
   const int ranks = GENERATE(2, 3, 4);
   try_on(ranks, [&](Trials& t) {
     for (int seed = first_seed; seed < first_seed + programs; ++seed) {

@@ -35,21 +35,21 @@ void serve_requests(std::string_view bytes, bool admitted) {
 }
 
 void receive_replies(std::string_view bytes) {
-  static const Endpoint at{text({"tutti-fuzzer-", random_word()}), 0, true};
+  static const Endpoint at{text({"tutti-fuzzer-", random_u64()}), 0, true};
   static const Descriptor listener = listen_at(at);
   StoreClient client{at, Deadline{Milliseconds{10'000}}};
   const Descriptor server{::accept(listener.get(), nullptr, nullptr)};
   require(server.write(bytes.substr(0, 65'536)));
   ::shutdown(server.get(), SHUT_WR);
 
-  client.say_hello("ours");
+  client.begin_auth("ours");
   client.has("key");
   client.increment("count");
   client.begin_wait("key");
   const std::string value = client.finish_wait("key");
   require(value.size() <= bytes.size() && (client.is_open() || value.empty()));
   require(client.propose("key", "value").size() <= bytes.size());
-  require(client.state() != StoreClient::State::silent);
+  require(client.status() != StoreClient::Status::timed_out);
 }
 
 void read_roster(std::string_view bytes, int ranks) {

@@ -26,11 +26,11 @@ inline void wait_until(const std::function<bool()>& condition, tutti::Site site 
 class ReservedPort {
  public:
   explicit ReservedPort(const std::string& host = "127.0.0.1") : at{host} {
-    for (tutti::detail::Address& address : tutti::detail::Addresses{at}) {
+    for (tutti::detail::SocketAddress& address : tutti::detail::Addresses{at}) {
       socket_ = tutti::detail::Descriptor{::socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0)};
       tutti::detail::set_option(socket_, SOL_SOCKET, SO_REUSEADDR, 1);
       if (::bind(socket_.get(), address.get(), address.length) == 0)
-        at.port = tutti::detail::Address::of(socket_).numeric().port;
+        at.port = tutti::detail::SocketAddress::local_of(socket_).numeric().port;
     }
   }
 
@@ -49,8 +49,8 @@ inline tutti::detail::StoreClient visit(const tutti::detail::Endpoint& at, std::
     client = {at, tutti::detail::Deadline{ample}};
     return client.is_open();
   });
-  client.say_hello(token);
-  client.await_greeting();
+  client.begin_auth(token);
+  client.finish_auth();
   return client;
 }
 

@@ -282,7 +282,7 @@ TEST_CASE("tutti-run copes with a reader that stalls, leaves or fails", "[launch
   const std::string command = tutti_run("-n 2 yes");
   Process stalled{
       [&] { return ::dup2(unread.writer.get(), STDOUT_FILENO) + Process::become_shell(command); }};
-  wait_until([&] { return !unread.writer.await(POLLOUT, tutti::detail::Deadline{{}}); });
+  wait_until([&] { return !unread.writer.wait_for(POLLOUT, tutti::detail::Deadline{{}}); });
   ::kill(stalled.id, SIGTERM);
   CHECK(stalled.status() == 128 + SIGTERM);
 

@@ -56,7 +56,7 @@ std::string await_key(const ReservedPort& port, const char* key, std::string_vie
 
 pid_t process_of(const ReservedPort& port, int rank) {
   const std::string card = await_key(port, text({"card/", rank}).c_str());
-  const pid_t process = tutti::detail::Reader{card}.take<tutti::detail::PeerInfo>().process;
+  const pid_t process = tutti::detail::ByteReader{card}.take<tutti::detail::PeerInfo>().process;
   REQUIRE(process > 0);
   return process;
 }
@@ -268,7 +268,7 @@ TEST_CASE("a port that another program holds is an error that names it", "[launc
   const Descriptor listener = tutti::detail::listen_at(port.at);
   const std::string manner = GENERATE("talks", "hangs up", "is silent");
   const auto meet = [&](int rank) {
-    while (rank == 2 && manner != "is silent" && listener.await(POLLIN, Deadline{ample})) {
+    while (rank == 2 && manner != "is silent" && listener.wait_for(POLLIN, Deadline{ample})) {
       Descriptor client{::accept(listener.get(), nullptr, nullptr)};
       if (manner == "talks" && client.write("SSH-2.0\r\n")) ::pause();
     }

@@ -29,7 +29,7 @@ void send_bytes(const Descriptor& socket, std::string_view bytes) {
 
 bool is_dropped(const Descriptor& socket) {
   char byte = 0;
-  return socket.await(POLLIN, Deadline{ample}) && ::recv(socket.get(), &byte, 1, 0) <= 0;
+  return socket.wait_for(POLLIN, Deadline{ample}) && ::recv(socket.get(), &byte, 1, 0) <= 0;
 }
 
 std::string request(Opcode opcode, std::initializer_list<std::string_view> strings) {
@@ -77,7 +77,7 @@ TEST_CASE("without the token nothing can be read or written", "[launch]") {
   store.server.set("key", "secret");
   for (const char* token : {"", "our", "ourS", "ours2"}) {
     StoreClient client = visit(store.port.at, token);
-    CHECK(client.state() == StoreClient::State::wrong_token);
+    CHECK(client.status() == StoreClient::Status::wrong_token);
   }
   for (const std::string& bytes : {request(Opcode::get, {"key"}), request(Opcode::set, {"key", "changed"})}) {
     const Descriptor stranger = store.stranger();
@@ -125,7 +125,7 @@ TEST_CASE("silent connections cannot use up the store's descriptors", "[launch]"
 }
 
 TEST_CASE("a store with a local name is closed to other users", "[launch]") {
-  const Endpoint at{text({"tutti-test-", random_word()}), 0, true};
+  const Endpoint at{text({"tutti-test-", random_u64()}), 0, true};
   tutti::on_ranks(1, [&] {
     const StoreServer server{listen_at(at), ""};
     CHECK(visit(at).is_open());
@@ -136,7 +136,7 @@ TEST_CASE("a store with a local name is closed to other users", "[launch]") {
       return;
     }
     CHECK(is_dropped(connect_to(at, Deadline{ample})));
-    CHECK(StoreClient{at, Deadline{ample}}.state() == StoreClient::State::foreign);
+    CHECK(StoreClient{at, Deadline{ample}}.status() == StoreClient::Status::foreign);
   });
 }
 
@@ -152,7 +152,7 @@ TEST_CASE("a client that does not read holds up nobody, and loses nothing", "[la
 
   std::string room(1 << 20, '\0');
   for (std::size_t due = 2 * (8 + large.size()); due > 0;) {
-    const ssize_t count = slow.socket().await(POLLIN, Deadline{ample})
+    const ssize_t count = slow.socket().wait_for(POLLIN, Deadline{ample})
                               ? ::recv(slow.socket().get(), room.data(), room.size(), 0)
                               : 0;
     if (count <= 0) FAIL(due << " bytes never came");
@@ -165,7 +165,7 @@ TEST_CASE("the store refuses what is over its limits", "[launch]") {
   StoreClient client = store.client();
   CHECK(client.propose(std::string(max_key_bytes, 'k'), "fits") == "fits");
   CHECK(client.propose(std::string(max_key_bytes + 1, 'k'), "does not").empty());
-  CHECK(client.state() == StoreClient::State::closed);
+  CHECK(client.status() == StoreClient::Status::closed);
 
   // The length alone is enough: the bytes are not waited for.
   client = store.client();

@@ -48,21 +48,21 @@ inline void take_over(int stand_in) {
 /// To be called by all ranks, before MPI is initialised. A second call does nothing.
 inline void join_mpirun() {
   using namespace tutti::detail;
-  if (!variable("RANK")) return;
-  if (!variable("TUTTI_TEST_MPIRUN") || !variable("TUTTI_TEST_STAND_IN"))
+  if (!env_string("RANK")) return;
+  if (!env_string("TUTTI_TEST_MPIRUN") || !env_string("TUTTI_TEST_STAND_IN"))
     raise(Fault::argument,
           {"TUTTI_TEST_MPIRUN or TUTTI_TEST_STAND_IN is not set; run this through meson test"});
-  const std::string rank{variable("RANK").value_or("")};
-  const std::string ranks{variable("WORLD_SIZE").value_or("")};
-  const std::string rendezvous = text({"tutti-test-", variable("TUTTI_JOB_ID").value_or(""), "-"});
+  const std::string rank{env_string("RANK").value_or("")};
+  const std::string ranks{env_string("WORLD_SIZE").value_or("")};
+  const std::string rendezvous = text({"tutti-test-", env_string("TUTTI_JOB_ID").value_or(""), "-"});
   for (const char* name : {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"}) unsetenv(name);
 
   const Descriptor listener{socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0)};
-  Address address = Address::named(rendezvous + rank);
+  SocketAddress address = SocketAddress::abstract(rendezvous + rank);
   if (bind(listener.get(), address.get(), address.length) != 0 || listen(listener.get(), 1) != 0)
     raise_errno({"listen for the stand-in"});
   if (rank == "0") start_mpirun(ranks, rendezvous);
-  if (!listener.await(POLLIN, Deadline{std::chrono::seconds{60}}))
+  if (!listener.wait_for(POLLIN, Deadline{std::chrono::seconds{60}}))
     raise(Fault::timeout, {"mpirun has started no stand-in for rank ", rank});
   take_over(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));  // open until this process ends
 }

@@ -96,13 +96,13 @@ class CommandLine {
     } else if (name == "--nnodes") {
       read_machines(value());
     } else if (name == "--node-rank") {
-      placement.machine = whole_number(name, value(), 0);
+      placement.machine = parse_int_setting(name, value(), 0);
     } else if (name == "--master-addr") {
       placement.address = value();
     } else if (name == "--master-port") {
-      placement.port = whole_number(name, value(), 1, 65'535);
+      placement.port = parse_int_setting(name, value(), 1, 65'535);
     } else if (name == "--grace") {
-      grace = std::chrono::seconds{whole_number(name, value(), 0)};
+      grace = std::chrono::seconds{parse_int_setting(name, value(), 0)};
     } else if (name == "--keep-going") {
       keep_going = flag();
     } else if (name == "--no-label") {
@@ -122,7 +122,7 @@ class CommandLine {
           : value == "auto" ? Per::either
                             : Per::nothing;
     int ranks = 0;
-    if (per == Per::nothing && (!parse_number(value, ranks) || ranks < 1 || ranks > max_local_ranks)) {
+    if (per == Per::nothing && ((ranks = parse_int(value).value_or(0)) < 1 || ranks > max_local_ranks)) {
       raise(ErrorKind::argument, {name, " is ", in_quotes(value), ", but must be a whole number from 1 to ",
                                   max_local_ranks, ", or gpu, cpu or auto"});
     }
@@ -132,7 +132,7 @@ class CommandLine {
   /// torchrun also takes the least and the most, as in 2:4.
   void read_machines(std::string_view value) {
     const std::size_t colon = value.find(':');
-    placement.machines = whole_number("--nnodes", value.substr(0, colon), 1, max_world_size);
+    placement.machines = parse_int_setting("--nnodes", value.substr(0, colon), 1, max_world_size);
     if (colon != std::string_view::npos && value.substr(colon + 1) != value.substr(0, colon))
       raise(ErrorKind::argument,
             {"--nnodes is ", in_quotes(value), ", but must be one number; for a range, use torchrun"});

@@ -27,7 +27,7 @@ inline std::map<pid_t, std::vector<pid_t>> family_tree() {
   if (std::filesystem::read_symlink("/proc/self", error) != text({::getpid()})) return children;
   for (const auto& entry : std::filesystem::directory_iterator{"/proc", error}) {
     pid_t process = 0;
-    if (!parse_number(entry.path().filename().native(), process)) continue;
+    if ((process = parse_int(entry.path().filename().native()).value_or(0)) == 0) continue;
     std::string facts;
     std::getline(std::ifstream{entry.path() / "stat"}, facts, '\0');
     // The program's name comes first, in parentheses, and may hold any character.

@@ -18,7 +18,7 @@ inline int await_supervisor(pid_t supervisor, const Signals& signals) {
   int wait_status = 0;
   // It reaps others too, as the first process of a container must.
   for (pid_t reaped = 0; reaped != supervisor; reaped = ::waitpid(-1, &wait_status, WNOHANG)) {
-    if (reaped > 0 || !signals.bell().await(POLLIN, Deadline{std::chrono::seconds{1}})) continue;
+    if (reaped > 0 || !signals.bell().wait_for(POLLIN, Deadline{std::chrono::seconds{1}})) continue;
     while (const auto event = signals.take()) {
       if (event->signal != SIGCHLD) event->forward_to(supervisor);
     }

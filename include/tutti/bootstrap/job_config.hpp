@@ -5,7 +5,8 @@
 #include <string_view>
 
 #include <tutti/bootstrap/options.hpp>
-#include <tutti/bootstrap/wire.hpp>
+#include <tutti/bootstrap/store_protocol.hpp>
+#include <tutti/bootstrap/timeout.hpp>
 #include <tutti/core/comm_info.hpp>
 #include <tutti/os/environment.hpp>
 #include <tutti/os/socket.hpp>
@@ -15,7 +16,7 @@ namespace tutti::detail {
 inline constexpr int max_world_size = 100'000;
 
 /// The variables through which a launcher tells a rank its place. One of the last two is null.
-struct Launcher {
+struct LauncherVariables {
   const char* name;
   const char* rank;
   const char* size;
@@ -25,37 +26,37 @@ struct Launcher {
 };
 
 /// The launcher that started this process, if any. Slurm comes last because the others run inside it.
-[[gnu::cold]] inline const Launcher* detect_launcher() {
-  static constexpr Launcher plain{"RANK and WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK",
-                                  "LOCAL_WORLD_SIZE"};
-  static constexpr Launcher open_mpi{"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-                                     "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"};
-  static constexpr Launcher mpich{"MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"};
-  static constexpr Launcher slurm{"Slurm",         "SLURM_PROCID", "SLURM_STEP_NUM_TASKS",
-                                  "SLURM_LOCALID", nullptr,        "SLURM_STEP_NUM_NODES"};
-  if (variable(plain.rank)) return &plain;
-  if (variable(open_mpi.rank)) return &open_mpi;
+[[gnu::cold]] inline const LauncherVariables* detect_launcher() {
+  static constexpr LauncherVariables plain{"RANK and WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK",
+                                           "LOCAL_WORLD_SIZE"};
+  static constexpr LauncherVariables open_mpi{"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                                              "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"};
+  static constexpr LauncherVariables mpich{"MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID",
+                                           "MPI_LOCALNRANKS"};
+  static constexpr LauncherVariables slurm{"Slurm",         "SLURM_PROCID", "SLURM_STEP_NUM_TASKS",
+                                           "SLURM_LOCALID", nullptr,        "SLURM_STEP_NUM_NODES"};
+  if (env_string(plain.rank)) return &plain;
+  if (env_string(open_mpi.rank)) return &open_mpi;
   // A batch script has a SLURM_PROCID too, but only a step has ranks.
-  const bool in_step = variable(slurm.size).has_value();
+  const bool in_step = env_string(slurm.size).has_value();
   // `srun --mpi=pmi2` sets MPICH's rank and size, but not the rest.
-  if (variable(mpich.rank) && (!in_step || variable(mpich.local_rank))) return &mpich;
-  return in_step ? &slurm : variable(plain.size) ? &plain : nullptr;
+  if (env_string(mpich.rank) && (!in_step || env_string(mpich.local_rank))) return &mpich;
+  return in_step ? &slurm : env_string(plain.size) ? &plain : nullptr;
 }
 
 /// What sets this launch apart from others on the machine; empty if the launcher tells nothing.
 [[gnu::cold]] inline std::string launch_id() {
   for (const char* name : {"TUTTI_JOB_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}) {
-    if (const auto id = text_variable(name)) return std::string{*id};
+    if (const auto id = env_nonempty(name)) return std::string{*id};
   }
   // MPICH names no job, but all ranks of a machine hold a socket to one proxy process.
   ucred proxy{};
   socklen_t length = sizeof proxy;
-  if (::getsockopt(number_variable("PMI_FD", 0).value_or(-1), SOL_SOCKET, SO_PEERCRED, &proxy, &length) ==
-      0) {
+  if (::getsockopt(env_int("PMI_FD", 0).value_or(-1), SOL_SOCKET, SO_PEERCRED, &proxy, &length) == 0) {
     return text({"pmi-", proxy.pid});
   }
-  if (const auto step = variable("SLURM_STEP_ID"))
-    return text({"slurm-", variable("SLURM_JOB_ID").value_or(""), ".", *step});
+  if (const auto step = env_string("SLURM_STEP_ID"))
+    return text({"slurm-", env_string("SLURM_JOB_ID").value_or(""), ".", *step});
   return {};
 }
 
@@ -90,8 +91,7 @@ struct JobConfig {
       if (size == 1) one_machine = true;
       if (size == 1) return;
       read_address(options);
-      token =
-          options.token.empty() ? text_variable(token_source = "TUTTI_TOKEN").value_or("") : options.token;
+      token = options.token.empty() ? env_nonempty(token_source = "TUTTI_TOKEN").value_or("") : options.token;
       if (token.size() > max_key_bytes)
         raise(ErrorKind::argument, {token_source, " is longer than ", max_key_bytes, " bytes"});
     } catch (const ArgumentError& error) {
@@ -104,15 +104,15 @@ struct JobConfig {
     rank = options.rank.value_or(0);
     size = options.size.value_or(1);
     const bool stated = options.size && (options.rank || size == 1);
-    const Launcher* launcher = stated ? nullptr : detect_launcher();
+    const LauncherVariables* launcher = stated ? nullptr : detect_launcher();
     if (launcher != nullptr) {
       if (!options.size) size = required(size_source = launcher->size, 1, launcher->rank);
-      if (!options.rank && (size > 1 || variable(launcher->rank)))
+      if (!options.rank && (size > 1 || env_string(launcher->rank)))
         rank = required(rank_source = launcher->rank, 0, size_source);
-      if (!options.rank) local_rank = number_variable(launcher->local_rank, 0);
+      if (!options.rank) local_rank = env_int(launcher->local_rank, 0);
       if (launcher->machines != nullptr) {
-        one_machine = number_variable(launcher->machines, 1).value_or(1) == 1;
-      } else if (const auto local_size = number_variable(launcher->local_size, 1)) {
+        one_machine = env_int(launcher->machines, 1).value_or(1) == 1;
+      } else if (const auto local_size = env_int(launcher->local_size, 1)) {
         one_machine = *local_size >= size;
       }
     } else if (!stated && size > 1) {
@@ -128,28 +128,27 @@ struct JobConfig {
   }
 
   [[gnu::cold]] static int required(const char* name, int least, const char* because_of) {
-    const auto number = number_variable(name, least);
+    const auto number = env_int(name, least);
     if (!number) raise(ErrorKind::argument, {because_of, " is set, but ", name, " is not"});
     return *number;
   }
 
   [[gnu::cold]] void read_address(const Options& options) {
-    std::string_view host = options.address.empty()
-                                ? text_variable(address_source = "MASTER_ADDR").value_or("")
-                                : options.address;
+    std::string_view host =
+        options.address.empty() ? env_nonempty(address_source = "MASTER_ADDR").value_or("") : options.address;
     std::optional<int> port = options.port;
     const std::size_t colon = host.rfind(':');
     if (colon != std::string_view::npos && (host.find(':') == colon || host[colon - 1] == ']')) {
       if (!port) {
         port_source = options.address.empty() ? "the port in MASTER_ADDR" : "the port in Options::address";
-        port = whole_number(port_source, host.substr(colon + 1), 1, 65'535);
+        port = parse_int_setting(port_source, host.substr(colon + 1), 1, 65'535);
       }
       host = host.substr(0, colon);
     }
     if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
     if (!port) {
-      port = number_variable(port_source = "MASTER_PORT", 1, 65'535);
-      agent_hosts = flag_variable("TORCHELASTIC_USE_AGENT_STORE");
+      port = env_int(port_source = "MASTER_PORT", 1, 65'535);
+      agent_hosts = env_flag("TORCHELASTIC_USE_AGENT_STORE");
     }
     if (host.empty() && !port) return meet_locally(options);
     if (!port)
@@ -169,8 +168,8 @@ struct JobConfig {
 
   [[gnu::cold]] void meet_locally(const Options& options) {
     // Ranks that state a place of their own are threads of this process, unless it is their launcher's job.
-    const Launcher* launcher = detect_launcher();
-    const bool launched = launcher != nullptr && variable(launcher->size) == text({size});
+    const LauncherVariables* launcher = detect_launcher();
+    const bool launched = launcher != nullptr && env_string(launcher->size) == text({size});
     const std::string id = launched ? launch_id() : options.rank ? text({"threads-", ::getpid()}) : "";
     if (id.empty() || one_machine == false) {
       raise(ErrorKind::argument,

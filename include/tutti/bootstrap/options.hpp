@@ -4,7 +4,8 @@
 #include <optional>
 #include <string>
 
-#include <tutti/os/environment.hpp>
+#include <tutti/core/deadline.hpp>
+#include <tutti/core/error.hpp>
 
 namespace tutti {
 
@@ -37,10 +38,6 @@ struct Options {
 };
 
 namespace detail {
-
-inline Milliseconds timeout_of(const Options& options) {
-  return options.timeout ? *options.timeout : default_timeout();
-}
 
 inline void expect_valid(const Options& options, const char* call, const Site& site) {
   constexpr std::size_t longest_name = 256;

@@ -1,26 +1,26 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include <tutti/bootstrap/wire.hpp>
+#include <tutti/bootstrap/store_protocol.hpp>
 #include <tutti/core/comm_info.hpp>
 
 namespace tutti::detail {
 
 /// What a rank tells the others about itself.
 struct PeerInfo {
-  std::uint64_t machine = 0;
-  std::uint64_t secret = 0;      ///< the token of the rank's own store, if it has one
-  std::uint64_t nccl_host = 0;   ///< equal for ranks that NCCL joins without its network
-  std::uint64_t shm_domain = 0;  ///< equal for ranks that can map each other's memory; 0 if it maps none
-  std::int32_t max_ctas = 0;     ///< 0 if it gave none
-  std::int32_t port = 0;         ///< and that store's port
+  using BackendData = std::array<std::uint64_t, 3>;
+
+  std::uint64_t machine = 0;      ///< equal for the ranks of one machine
+  BackendData backend_data{};     ///< opaque: only the back end interprets it
+  std::uint64_t store_token = 0;  ///< of the rank's own store, if it runs one
+  std::int32_t store_port = 0;
   std::int32_t process = 0;
-  std::uint8_t checks = 0;  ///< whether it asks for `Options::check`
-  char host[59]{};          ///< numeric; rank 0's machine leaves it empty, and each reader fills it in
+  char host[64]{};  ///< numeric; ranks on rank 0's machine leave it empty, and each reader fills it in
 };
 
 /// What every rank knows once all have met.
@@ -32,7 +32,7 @@ struct RendezvousResult {
   /// Takes in a peer table: the communicator's id, the root payload, and a card for each of the
   /// communicator's ranks. False if it is anything else.
   [[gnu::cold]] bool read(std::string_view peer_table) {
-    Reader reader{peer_table};
+    ByteReader reader{peer_table};
     info.id = reader.take<std::uint64_t>();
     root_payload = reader.take_string(max_key_bytes);
     if (reader.rest().size() != to_size(info.size) * sizeof(PeerInfo)) return false;
@@ -42,7 +42,7 @@ struct RendezvousResult {
       card.host[sizeof card.host - 1] = '\0';
       info.world_ranks.push_back(static_cast<int>(info.world_ranks.size()));
     }
-    return reader.fine();
+    return reader.ok();
   }
 };
 

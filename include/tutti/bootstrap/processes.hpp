@@ -81,8 +81,8 @@ struct Placement {
   int machine = 0;
   std::string address{};  ///< empty: meet under the job's id
   int port = 0;
-  std::string id = text({random_word()});
-  std::string token = text({random_word(), random_word()});
+  std::string id = text({random_u64()});
+  std::string token = text({random_u64(), random_u64()});
 
   [[nodiscard]] int rank_of(int local_rank) const { return machine * local_size + local_rank; }
 

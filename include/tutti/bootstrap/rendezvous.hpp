@@ -12,7 +12,6 @@
 #include <tutti/bootstrap/peer_info.hpp>
 #include <tutti/bootstrap/store_client.hpp>
 #include <tutti/bootstrap/store_server.hpp>
-#include <tutti/core/lazy.hpp>
 #include <tutti/os/backoff.hpp>
 #include <tutti/os/random.hpp>
 
@@ -27,7 +26,6 @@ namespace tutti::detail {
 /// agree on how many restarts there were. So rank 0 numbers each meeting as a round with keys of its own, and
 /// voids the round before. The others start in the latest round, and move on if it turns out to be an old
 /// one.
-template <Lazy = void>
 class Rendezvous {
  public:
   Rendezvous(const JobConfig& job, const Site& site)
@@ -40,7 +38,7 @@ class Rendezvous {
     card.machine = std::hash<std::string_view>{}(host_name);
     card.process = ::getpid();
     std::string peer_table;
-    put(peer_table, random_word());
+    put(peer_table, random_u64());
     put_string(peer_table, root_payload);
     if (job_.size == 1) {
       put(peer_table, card);
@@ -63,7 +61,7 @@ class Rendezvous {
   }
 
  private:
-  using State = StoreClient::State;
+  using Status = StoreClient::Status;
   // How an outcome starts. The peer table follows, or the message.
   static constexpr std::string_view all_met = "+";
   static constexpr std::string_view timed_out = "-";
@@ -81,9 +79,9 @@ class Rendezvous {
     store_ = connect();
     store_.until(lenient());
     if (job_.one_machine == true) return;
-    const Endpoint own = Address::of(store_.socket()).numeric();
+    const Endpoint own = SocketAddress::local_of(store_.socket()).numeric();
     if (!own.is_loopback()) own.host.copy(card.host, sizeof card.host - 1);
-    home_ = Address::of_peer(store_.socket()).numeric().host;
+    home_ = SocketAddress::peer_of(store_.socket()).numeric().host;
   }
 
   /// Returns the announcement.
@@ -154,8 +152,8 @@ class Rendezvous {
   [[gnu::cold]] StoreClient try_connect(const Deadline& deadline) const {
     StoreClient store{meeting_point(), deadline};
     if (!job_.agent_hosts) {
-      store.say_hello(job_.token);
-      store.until(deadline.or_after(answer_patience)).await_greeting();
+      store.begin_auth(job_.token);
+      store.until(deadline.or_after(answer_patience)).finish_auth();
     }
     store.until(Deadline{answer_patience});
     return store;
@@ -167,14 +165,14 @@ class Rendezvous {
     for (Backoff backoff{Milliseconds{100}};; backoff.pause()) {
       StoreClient store = try_connect(deadline_);
       if (store.is_open()) return store;
-      if (store.state() == State::wrong_token) {
+      if (store.status() == Status::wrong_token) {
         fail(ErrorKind::argument,
              {"the job at ", job_.master.label(), " has another ", job_.token_source, " than this rank"});
       }
       // A store that is closing hangs up too, but only once.
-      hang_ups = store.state() == State::closed ? hang_ups + 1 : 0;
-      if (store.state() == State::foreign || hang_ups > 30 ||
-          (store.socket() && store.state() == State::silent && !deadline_.passed())) {
+      hang_ups = store.status() == Status::closed ? hang_ups + 1 : 0;
+      if (store.status() == Status::foreign || hang_ups > 30 ||
+          (store.socket() && store.status() == Status::timed_out && !deadline_.passed())) {
         fail(ErrorKind::argument, {"what listens at ", job_.master.label(),
                                    " is not a tutti job; choose another ", job_.port_source});
       }
@@ -248,13 +246,13 @@ class Rendezvous {
   [[gnu::cold]] std::string await(const char* name) {
     std::string complaint;
     store_.begin_wait(key(name));
-    if (!store_.socket().await(POLLIN, deadline_)) complaint = give_up();
+    if (!store_.socket().wait_for(POLLIN, deadline_)) complaint = give_up();
     // A long peer table can take a while to reach thousands of ranks.
     store_.until(complaint.empty() ? lenient() : Deadline{Milliseconds{1000}});
     std::string value = store_.finish_wait(key(name));
     store_.until(lenient());
     if (store_.is_open()) return value;
-    if (store_.state() == State::silent || !complaint.empty())
+    if (store_.status() == Status::timed_out || !complaint.empty())
       fail(ErrorKind::timeout, {complaint.empty() ? give_up() : complaint});
     fail(ErrorKind::peer, {job_.agent_hosts ? "torchrun's agent" : "rank 0",
                            " left before all ranks had met at ", job_.master.label()});
@@ -297,7 +295,8 @@ class Rendezvous {
 
   [[gnu::cold]] [[nodiscard]] std::string key(const char* name, int rank = 0) const {
     if (!job_.agent_hosts) return text({name, "/", rank});
-    return text({"tutti/", variable("TORCHELASTIC_RUN_ID").value_or(""), "/", round_, "/", name, "/", rank});
+    return text(
+        {"tutti/", env_string("TORCHELASTIC_RUN_ID").value_or(""), "/", round_, "/", name, "/", rank});
   }
 
   const JobConfig& job_;
@@ -308,5 +307,11 @@ class Rendezvous {
   StoreServer server_;
   StoreClient store_;
 };
+
+/// Exchanges `own` and rank 0's `root_payload` among all ranks of the job.
+inline RendezvousResult run_rendezvous(const JobConfig& job, const PeerInfo& own,
+                                       std::string_view root_payload, const Site& site) {
+  return Rendezvous{job, site}.meet(own, root_payload);
+}
 
 }  // namespace tutti::detail

@@ -7,20 +7,20 @@
 #include <string_view>
 #include <utility>
 
-#include <tutti/bootstrap/wire.hpp>
+#include <tutti/bootstrap/store_protocol.hpp>
 #include <tutti/os/socket.hpp>
 
 namespace tutti::detail {
 
 /// One connection to a store. It never throws for the other side's sake: after the first trouble,
-/// `state()` says what it was, and every request answers with nothing.
+/// `status()` says what it was, and every request answers with nothing.
 class StoreClient {
  public:
-  enum class State {
+  enum class Status {
     open,
     absent,       ///< nobody listens there
     closed,       ///< the other side hung up
-    silent,       ///< the deadline passed
+    timed_out,    ///< the deadline passed
     foreign,      ///< what answered is no store
     wrong_token,  ///< the store is another job's
   };
@@ -30,28 +30,28 @@ class StoreClient {
   /// Connects without waiting for an answer. That is all that torchrun's store needs.
   [[gnu::cold]] StoreClient(const Endpoint& endpoint, const Deadline& deadline)
       : socket_{connect_to(endpoint, deadline)}, deadline_{deadline} {
-    state_ = socket_ ? State::open : errno == ECONNREFUSED ? State::absent : State::silent;
-    if (socket_ && belongs_to_stranger(socket_)) state_ = State::foreign;
+    status_ = socket_ ? Status::open : errno == ECONNREFUSED ? Status::absent : Status::timed_out;
+    if (socket_ && belongs_to_stranger(socket_)) status_ = Status::foreign;
     request(Opcode::validate, {}, bytes_of(validation_word));
   }
 
   /// Shows the token to one of tutti's stores. The next answer that is read waits for the verdict.
-  void say_hello(std::string_view token) {
+  void begin_auth(std::string_view token) {
     request(Opcode::hello, {token});
     greeting_due_ = true;
   }
 
   /// Waits for the verdict on the token.
-  [[gnu::cold]] void await_greeting() {
+  [[gnu::cold]] void finish_auth() {
     if (!std::exchange(greeting_due_, false)) return;
     const auto greeting = receive<Greeting>();
     if (is_open() && greeting != Greeting::welcome) {
-      state_ = greeting == Greeting::wrong_token ? State::wrong_token : State::foreign;
+      status_ = greeting == Greeting::wrong_token ? Status::wrong_token : Status::foreign;
     }
   }
 
-  [[nodiscard]] State state() const { return state_; }
-  [[nodiscard]] bool is_open() const { return state_ == State::open; }
+  [[nodiscard]] Status status() const { return status_; }
+  [[nodiscard]] bool is_open() const { return status_ == Status::open; }
   [[nodiscard]] const Descriptor& socket() const { return socket_; }
 
   /// Bounds the requests that follow.
@@ -103,7 +103,7 @@ class StoreClient {
   }
   std::string finish_proposal() { return receive_string(); }
 
-  /// Requests for the Service of one of tutti's stores. `finish_get` takes the answer to a call.
+  /// Requests for the StoreService of one of tutti's stores. `finish_get` takes the answer to a call.
   void begin_call(std::string_view key, std::string_view value) { request(Opcode::call, {key, value}); }
   void post(std::string_view key, std::string_view value) { request(Opcode::post, {key, value}); }
 
@@ -130,7 +130,7 @@ class StoreClient {
     }
   }
 
-  template <Plain T>
+  template <ByteCopyable T>
   T receive() {
     T value{};
     receive_bytes(reinterpret_cast<char*>(&value), sizeof value);
@@ -139,7 +139,7 @@ class StoreClient {
 
   [[gnu::cold]] std::string receive_string() {
     const auto length = receive<std::uint64_t>();
-    if (length > max_value_bytes) state_ = State::foreign;
+    if (length > max_value_bytes) status_ = Status::foreign;
     std::string value(is_open() ? length : 0, '\0');
     receive_bytes(value.data(), value.size());
     if (!is_open()) value.clear();
@@ -147,7 +147,7 @@ class StoreClient {
   }
 
   [[gnu::cold]] void receive_bytes(char* into, std::size_t count) {
-    await_greeting();
+    finish_auth();
     for (std::size_t done = 0; is_open() && done < count;) {
       done += moved(::recv(socket_.get(), into + done, count - done, 0), POLLIN);
     }
@@ -157,16 +157,16 @@ class StoreClient {
   [[gnu::cold]] std::size_t moved(ssize_t result, short event) {
     if (result > 0) return static_cast<std::size_t>(result);
     if (result == 0 || (errno != EAGAIN && errno != EINTR)) {
-      state_ = State::closed;
-    } else if (!socket_.await(event, deadline_)) {
-      state_ = State::silent;
+      status_ = Status::closed;
+    } else if (!socket_.wait_for(event, deadline_)) {
+      status_ = Status::timed_out;
     }
     return 0;
   }
 
   Descriptor socket_;
   Deadline deadline_{Milliseconds{0}};
-  State state_ = State::absent;
+  Status status_ = Status::absent;
   bool greeting_due_ = false;
 };
 

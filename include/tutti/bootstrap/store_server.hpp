@@ -24,7 +24,8 @@ class StoreServer {
   static constexpr std::size_t max_connections = 131'072;
 
   /// Serves nobody until it is started.
-  explicit StoreServer(std::string token, Service* service = nullptr) : table_{std::move(token), service} {}
+  explicit StoreServer(std::string token, StoreService* service = nullptr)
+      : table_{std::move(token), service} {}
   StoreServer(Descriptor listener, std::string token) : StoreServer{std::move(token)} {
     start(std::move(listener));
   }

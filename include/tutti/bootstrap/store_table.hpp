@@ -9,18 +9,18 @@
 #include <utility>
 
 #include <tutti/bootstrap/chain.hpp>
-#include <tutti/bootstrap/wire.hpp>
+#include <tutti/bootstrap/store_protocol.hpp>
 #include <tutti/core/text.hpp>
 
 namespace tutti::detail {
 
 /// Handles a store's `call` and `post` requests, on the store's thread. It must not block.
-class Service {
+class StoreService {
  public:
   virtual std::string handle(std::string_view key, std::string_view value) = 0;
 
  protected:
-  ~Service() = default;
+  ~StoreService() = default;
 };
 
 /// A store's contents, and its side of the protocol. It knows nothing of sockets.
@@ -38,16 +38,16 @@ class StoreTable {
     bool broken = false;  ///< it sent what no rank would; it gets its output, and is dropped
   };
 
-  explicit StoreTable(std::string token, Service* service = nullptr)
+  explicit StoreTable(std::string token, StoreService* service = nullptr)
       : token_{std::move(token)}, service_{service} {}
 
   /// Answers the complete requests in the session's input. A wait for an absent key stays there.
   [[gnu::cold]] void serve(Session& session) {
     std::string_view rest = session.input;
     while (!session.broken && session.output.size() < max_value_bytes) {
-      Reader request{rest};
+      ByteReader request{rest};
       const bool answered = answer(request, session);
-      if (request.state() == Reader::State::oversized) session.broken = true;
+      if (request.oversized()) session.broken = true;
       if (!answered) break;
       rest = request.rest();
     }
@@ -116,21 +116,21 @@ class StoreTable {
     return 128 + key.size() + value.size();
   }
 
-  [[gnu::cold]] bool answer(Reader& request, Session& session) {
+  [[gnu::cold]] bool answer(ByteReader& request, Session& session) {
     const auto opcode = request.take<Opcode>();
-    if (!request.fine()) return false;
+    if (!request.ok()) return false;
     if (opcode == Opcode::validate || opcode == Opcode::hello) return greet(opcode, request, session);
     if (!session.admitted) return refuse(session);
 
     // tutti asks for one key at a time.
     const bool counted = opcode == Opcode::check || opcode == Opcode::wait;
-    if (counted && request.take<std::uint64_t>() != 1 && request.fine()) return refuse(session);
+    if (counted && request.take<std::uint64_t>() != 1 && request.ok()) return refuse(session);
     const std::string_view key = request.take_string(max_key_bytes);
     const auto expected = opcode == Opcode::compare_set ? request.take_string(max_value_bytes) : "";
     const bool writes = opcode == Opcode::set || opcode == Opcode::compare_set || opcode >= Opcode::will;
     const auto value = writes ? request.take_string(max_value_bytes) : "";
     const auto addend = opcode == Opcode::add ? request.take<std::uint64_t>() : 0;
-    if (!request.fine()) return false;
+    if (!request.ok()) return false;
 
     switch (opcode) {
       case Opcode::set: return set(key, value) || refuse(session);
@@ -159,13 +159,13 @@ class StoreTable {
     return true;
   }
 
-  [[gnu::cold]] bool greet(Opcode opcode, Reader& request, Session& session) const {
+  [[gnu::cold]] bool greet(Opcode opcode, ByteReader& request, Session& session) const {
     if (opcode == Opcode::validate) {
       const bool valid = request.take<std::uint32_t>() == validation_word;
-      return request.fine() && (valid || refuse(session));
+      return request.ok() && (valid || refuse(session));
     }
     const std::string_view shown = request.take_string(max_key_bytes);
-    if (!request.fine()) return false;
+    if (!request.ok()) return false;
     // Every byte is compared, so that the time taken does not tell how much was right.
     int difference = shown.size() == token_.size() ? 0 : 1;
     for (std::size_t i = 0; i < shown.size() && i < token_.size(); ++i) difference |= shown[i] ^ token_[i];
@@ -186,7 +186,7 @@ class StoreTable {
   }
 
   std::string token_;
-  Service* service_;
+  StoreService* service_;
   Chain<Entry> buckets_[bucket_count];
   std::size_t stored_bytes_ = 0;
 };

@@ -20,7 +20,7 @@ class Replacement {
     const std::string stem = text({".", target_.filename().native(), ".saving-"});
     fs::create_directories(target_.parent_path());
     remove_abandoned(stem);
-    workshop_ = target_.parent_path() / text({stem, random_word()});
+    workshop_ = target_.parent_path() / text({stem, random_u64()});
     fs::create_directory(workshop_);
     lock_ = lock(workshop_);
   }

@@ -26,7 +26,7 @@ class Trace {
  public:
   /// Null unless a trace is asked for.
   [[gnu::cold]] static std::unique_ptr<Trace> open(const CommInfo& info) {
-    const std::string_view path = variable("TUTTI_TRACE").value_or("");
+    const std::string_view path = env_string("TUTTI_TRACE").value_or("");
     return path.empty() ? nullptr : std::make_unique<Trace>(path, info);
   }
 

@@ -29,7 +29,7 @@ class Descriptor {
   explicit operator bool() const { return number_ >= 0; }
 
   /// Waits for poll(2) events, or an error. False if the deadline came first.
-  [[nodiscard]] bool await(short events, const Deadline& deadline) const {
+  [[nodiscard]] bool wait_for(short events, const Deadline& deadline) const {
     pollfd watched{number_, events, 0};
     while (::poll(&watched, 1, deadline.milliseconds_left()) <= 0) {
       if (deadline.passed()) return false;

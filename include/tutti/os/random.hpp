@@ -7,7 +7,7 @@
 
 namespace tutti::detail {
 
-inline std::uint64_t random_word() {
+inline std::uint64_t random_u64() {
   std::uint64_t word = 0;
   if (::getrandom(&word, sizeof word, 0) != sizeof word) raise_errno({"get random bytes"});
   return word;

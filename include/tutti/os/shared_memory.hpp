@@ -15,7 +15,7 @@
 namespace tutti::detail {
 
 /// How another process of this user finds shared memory while its creator offers it.
-struct Locator {
+struct SharedMemoryLocator {
   std::int32_t process = 0;
   std::int32_t descriptor = -1;
   std::uint64_t inode = 0;
@@ -41,7 +41,7 @@ class SharedMemory {
   }
 
   /// Null if the creator has gone, or is not a process that this one can see.
-  [[gnu::cold]] static SharedMemory attach(const Locator& locator, std::size_t bytes) {
+  [[gnu::cold]] static SharedMemory attach(const SharedMemoryLocator& locator, std::size_t bytes) {
     const std::string path = text({"/proc/", locator.process, "/fd/", locator.descriptor});
     struct stat facts{};
     // In another container the path may be some other process's file, which must not even be opened.
@@ -55,11 +55,11 @@ class SharedMemory {
   }
 
   [[nodiscard]] std::byte* data() const { return mapping_.get(); }
-  [[nodiscard]] const Locator& locator() const { return locator_; }
+  [[nodiscard]] const SharedMemoryLocator& locator() const { return locator_; }
   explicit operator bool() const { return mapping_ != nullptr; }
 
   /// Everyone has attached, so nobody else shall.
-  void stop_offering() { offered_ = {}; }
+  void disable_attach() { offered_ = {}; }
 
  private:
   struct Unmap {
@@ -75,7 +75,7 @@ class SharedMemory {
 
   std::unique_ptr<std::byte, Unmap> mapping_{nullptr, Unmap{0}};
   Descriptor offered_;
-  Locator locator_;
+  SharedMemoryLocator locator_;
 };
 
 }  // namespace tutti::detail

@@ -32,13 +32,13 @@ struct Endpoint {
 inline constexpr int socket_flags = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 /// An address of any family, as the socket calls take it.
-struct Address {
+struct SocketAddress {
   sockaddr_storage storage{};
   socklen_t length = sizeof storage;
 
   /// In Linux's abstract namespace, where a socket vanishes with its process.
-  static Address named(const std::string& name) {
-    Address address;
+  static SocketAddress abstract(const std::string& name) {
+    SocketAddress address;
     auto& local = reinterpret_cast<sockaddr_un&>(address.storage);
     local.sun_family = AF_UNIX;
     const std::size_t copied = name.copy(local.sun_path + 1, sizeof local.sun_path - 1);
@@ -47,15 +47,15 @@ struct Address {
   }
 
   /// This end of a socket.
-  static Address of(const Descriptor& socket) {
-    Address address;
+  static SocketAddress local_of(const Descriptor& socket) {
+    SocketAddress address;
     ::getsockname(socket.get(), address.get(), &address.length);
     return address;
   }
 
   /// The other end of a socket.
-  static Address of_peer(const Descriptor& socket) {
-    Address address;
+  static SocketAddress peer_of(const Descriptor& socket) {
+    SocketAddress address;
     ::getpeername(socket.get(), address.get(), &address.length);
     return address;
   }
@@ -75,7 +75,7 @@ class Addresses {
  public:
   [[gnu::cold]] explicit Addresses(const Endpoint& endpoint) {
     if (endpoint.named) {
-      found_[count_++] = Address::named(endpoint.host);
+      found_[count_++] = SocketAddress::abstract(endpoint.host);
       return;
     }
     addrinfo hints{};
@@ -91,12 +91,12 @@ class Addresses {
     ::freeaddrinfo(list);
   }
 
-  Address* begin() { return found_; }
-  Address* end() { return found_ + count_; }
+  SocketAddress* begin() { return found_; }
+  SocketAddress* end() { return found_ + count_; }
   [[nodiscard]] const char* error() const { return error_ == 0 ? nullptr : ::gai_strerror(error_); }
 
  private:
-  Address found_[8];
+  SocketAddress found_[8];
   std::size_t count_ = 0;
   int error_ = 0;
 };
@@ -109,7 +109,7 @@ inline void set_option(const Descriptor& socket, int level, int option, int valu
 inline bool belongs_to_stranger(const Descriptor& socket) {
   ucred peer{};
   socklen_t length = sizeof peer;
-  return Address::of(socket).storage.ss_family == AF_UNIX &&
+  return SocketAddress::local_of(socket).storage.ss_family == AF_UNIX &&
          (::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0 ||
           peer.uid != ::geteuid());
 }
@@ -117,7 +117,7 @@ inline bool belongs_to_stranger(const Descriptor& socket) {
 /// A listening socket, or none with `errno` set. The host "::" means every interface.
 [[gnu::cold]] inline Descriptor listen_at(const Endpoint& endpoint) {
   errno = EADDRNOTAVAIL;
-  for (Address& address : Addresses{endpoint}) {
+  for (SocketAddress& address : Addresses{endpoint}) {
     Descriptor socket{::socket(address.storage.ss_family, socket_flags, 0)};
     if (!socket) continue;
     // A crashed job's closing connections must not hold the port.
@@ -138,7 +138,7 @@ inline bool belongs_to_stranger(const Descriptor& socket) {
 /// A connected socket, or none with `errno` set.
 [[gnu::cold]] inline Descriptor connect_to(const Endpoint& endpoint, const Deadline& deadline) {
   int error = EHOSTUNREACH;
-  for (Address& address : Addresses{endpoint}) {
+  for (SocketAddress& address : Addresses{endpoint}) {
     Descriptor socket{::socket(address.storage.ss_family, socket_flags, 0)};
     // This end may get the very port on which rank 0 is about to listen, and must not hold it.
     if (socket) set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
@@ -146,14 +146,14 @@ inline bool belongs_to_stranger(const Descriptor& socket) {
     if (error == EINPROGRESS) {
       socklen_t length = sizeof error;
       error = ETIMEDOUT;
-      if (socket.await(POLLOUT, deadline.or_after(std::chrono::seconds{5}))) {
+      if (socket.wait_for(POLLOUT, deadline.or_after(std::chrono::seconds{5}))) {
         ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &length);
       }
     }
     if (error != 0) continue;
     // With no listener, TCP can pick the port that it dials as its own, and connect to itself.
-    const Address own = Address::of(socket);
-    const Address peer = Address::of_peer(socket);
+    const SocketAddress own = SocketAddress::local_of(socket);
+    const SocketAddress peer = SocketAddress::peer_of(socket);
     if (own.length == peer.length && std::memcmp(&own.storage, &peer.storage, own.length) == 0) {
       error = ECONNREFUSED;
       continue;

@@ -24,7 +24,7 @@ struct ConnectionsCheck {
   /// What is wrong, or nothing.
   std::string complaint() {
     if (passed) return {};
-    const auto value = variable("CUDA_DEVICE_MAX_CONNECTIONS");
+    const auto value = env_string("CUDA_DEVICE_MAX_CONNECTIONS");
     if (value == "1") {
       passed = true;
       return {};

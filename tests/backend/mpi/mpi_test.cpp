@@ -198,7 +198,7 @@ TEST_CASE("a rank in trouble ends without waiting in MPI_Finalize for one that h
     const Shared<std::atomic<bool>> outwaited;
     const Gate met;
     const auto program = [&] {
-      const bool hangs = tutti::detail::variable("RANK") == "1";
+      const bool hangs = tutti::detail::env_string("RANK") == "1";
       if (!hangs) *troubled = getpid();
       const Held held = prepare();
       met.meet(2);

@@ -9,9 +9,9 @@ using namespace tutti::detail;
 int main() try {
   const JobConfig job{tutti::Options{}};
   const RendezvousResult rendezvous =
-      Rendezvous{job, tutti::Site::current()}.meet({.port = job.rank}, text({"from ", job.rank}));
+      Rendezvous{job, tutti::Site::current()}.meet({.store_port = job.rank}, text({"from ", job.rank}));
   for (int rank = 0; rank < job.size; ++rank) {
-    if (rendezvous.peers.at(to_size(rank)).port != rank)
+    if (rendezvous.peers.at(to_size(rank)).store_port != rank)
       raise(Fault::mismatch, {"card ", rank, " is another's"});
   }
   std::printf("rank %d of %d has a gift %s, and finds the first at %s and the last at %s\n", job.rank,

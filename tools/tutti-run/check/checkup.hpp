@@ -27,7 +27,7 @@ struct Build {
 inline Milliseconds step_patience() {
   constexpr Milliseconds longest = std::chrono::minutes{2};
   try {
-    return std::min(default_timeout(), longest);
+    return std::min(timeout_of({}), longest);
   } catch (const ArgumentError&) {  // the launcher's line reports it
     return longest;
   }

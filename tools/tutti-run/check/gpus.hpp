@@ -60,7 +60,7 @@ class Survey {
       return report_.problem(topic, {finding, ", but cuInit fails with error ", driver_.status},
                              {driver_remedy()});
     Report::fine(topic, {finding});
-    const auto visible = variable("CUDA_VISIBLE_DEVICES");
+    const auto visible = env_string("CUDA_VISIBLE_DEVICES");
     const std::string filter = visible ? text({", with CUDA_VISIBLE_DEVICES=", in_quotes(*visible)}) : "";
     if (gpus() > 0) return Report::fine("GPUs", {gpus(), filter});
     Report::note("GPUs", {"none: the driver shows no device", filter},
@@ -182,7 +182,8 @@ inline void sum_on_gpu(const Options& options, int device, Progress& progress) {
   Nccl::UniqueId id{};
   if (job.rank == 0) nccl.expect("ncclGetUniqueId", &id);
   progress.set({"the meeting"});
-  id = Reader{Rendezvous{job, Site::current()}.meet({}, bytes_of(id)).root_payload}.take<Nccl::UniqueId>();
+  id =
+      ByteReader{Rendezvous{job, Site::current()}.meet({}, bytes_of(id)).root_payload}.take<Nccl::UniqueId>();
   void* comm = nullptr;
   nccl.expect("ncclCommInitRank", &comm, job.size, id, job.rank);
   verify_sum(job.rank, job.size, [&](std::span<int> values) {

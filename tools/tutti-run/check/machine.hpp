@@ -14,11 +14,11 @@
 
 namespace tutti::detail::check {
 
-inline std::string launcher_name(const Launcher& launcher) {
+inline std::string launcher_name(const LauncherVariables& launcher) {
   if (std::strcmp(launcher.rank, "RANK") != 0) return launcher.name;
   // They share their variables. torchrun inherits tutti-run's mark, but tutti-run clears torchrun's.
-  if (variable("TORCHELASTIC_USE_AGENT_STORE")) return "torchrun";
-  return variable("TUTTI_JOB_ID") ? "tutti-run" : launcher.name;
+  if (env_string("TORCHELASTIC_USE_AGENT_STORE")) return "torchrun";
+  return env_string("TUTTI_JOB_ID") ? "tutti-run" : launcher.name;
 }
 
 /// Whether a job could write its timeline there, found without touching an earlier one. If not, sets `errno`.
@@ -31,17 +31,17 @@ inline bool can_write_trace(const std::string& path) {
 /// Reports what `init` would make of this process's environment. It dials nobody.
 inline void look_at_launcher(Report& report) {
   constexpr const char* topic = "launcher";
-  if (const std::string trace{variable("TUTTI_TRACE").value_or("")};
+  if (const std::string trace{env_string("TUTTI_TRACE").value_or("")};
       !trace.empty() && !can_write_trace(trace)) {
     const char* reason = std::strerror(errno);
     report.problem(topic, {"cannot write to TUTTI_TRACE ", in_quotes(trace), ": ", reason},
                    {"Name a file in a folder that you may write to, or unset it."});
   }
-  const Launcher* launcher = detect_launcher();
+  const LauncherVariables* launcher = detect_launcher();
   const std::string source = launcher == nullptr ? "" : launcher_name(*launcher) + ": ";
   try {
-    flag_variable("TUTTI_CHECK");
-    text_variable("TUTTI_TOKEN");  // which a job of one rank does not read
+    env_flag("TUTTI_CHECK");
+    env_nonempty("TUTTI_TOKEN");  // which a job of one rank does not read
     const JobConfig job{Options{}};
     if (launcher == nullptr) return Report::fine(topic, {"none: a program that starts here is one rank"});
     const Endpoint& master = job.master;

@@ -24,7 +24,7 @@ namespace tutti::detail::cpu {
 
 /// Whether this rank asks for the check in `init` or `borrow`.
 [[gnu::cold]] inline bool asks_for_check(const Options& options) {
-  return options.check.value_or(flag_variable("TUTTI_CHECK"));
+  return options.check.value_or(env_flag("TUTTI_CHECK"));
 }
 
 /// The first line of the MismatchError for a deadlock, which each rank's call follows.

@@ -156,7 +156,7 @@ class Engine : public cpu::EngineBase {
     Rounds& rounds = algorithms_.rounds;
     const Op met{.site = site};
     std::uint64_t& id = link_->info.id;
-    id = random_word();
+    id = random_u64();
     rounds.begin(met, {}, 0);
     std::byte* outbox = rounds.outbox_for_all(sizeof id + 1);
     std::memcpy(outbox, &id, sizeof id);

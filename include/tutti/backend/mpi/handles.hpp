@@ -74,8 +74,8 @@ class ReturnedErrors {
 
 /// A process that another launcher than its MPI's has started takes itself for a whole world.
 [[gnu::cold]] inline void expect_own_launcher(const char* call, const Site& site) {
-  const Launcher* launcher = detect_launcher();
-  const int launched = launcher == nullptr ? 1 : number_variable(launcher->size, 1).value_or(1);
+  const LauncherVariables* launcher = detect_launcher();
+  const int launched = launcher == nullptr ? 1 : env_int(launcher->size, 1).value_or(1);
   if (launched == 1) return;
   char version[MPI_MAX_LIBRARY_VERSION_STRING + 1]{};
   int length = 0;

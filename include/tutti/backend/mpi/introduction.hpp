@@ -37,8 +37,8 @@ class Introduction {
     JobConfig job{options, site_};
     // The ranks may be only some of a machine's, and those of two communicators must not take the same
     // devices.
-    if (const Launcher* launcher = detect_launcher())
-      job.local_rank = number_variable(launcher->local_rank, 0);
+    if (const LauncherVariables* launcher = detect_launcher())
+      job.local_rank = env_int(launcher->local_rank, 0);
     return job;
   }
 
@@ -60,7 +60,7 @@ class Introduction {
     std::string boot;
     std::getline(std::ifstream{"/proc/sys/kernel/random/boot_id"}, boot);
     struct stat space{};
-    if (boot.empty() || ::stat("/proc/self/ns/net", &space) != 0) return random_word();
+    if (boot.empty() || ::stat("/proc/self/ns/net", &space) != 0) return random_u64();
     return mix(std::hash<std::string>{}(boot), space.st_ino);
   }
 
@@ -75,8 +75,8 @@ class Introduction {
         if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family ||
             (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP)
           continue;
-        Address address{.length = family == AF_INET ? socklen_t{sizeof(sockaddr_in)}
-                                                    : socklen_t{sizeof(sockaddr_in6)}};
+        SocketAddress address{.length = family == AF_INET ? socklen_t{sizeof(sockaddr_in)}
+                                                          : socklen_t{sizeof(sockaddr_in6)}};
         std::memcpy(&address.storage, entry->ifa_addr, address.length);
         const std::string host = address.numeric().host;
         if (host.find('%') == std::string::npos)
@@ -102,7 +102,7 @@ class Introduction {
 
   [[gnu::cold]] void choose_address(Options& options) {
     const std::uint64_t network = own_network();
-    Offer offer{network, random_word(), {random_word(), random_word()}};
+    Offer offer{network, random_u64(), {random_u64(), random_u64()}};
     share(offer);
     const bool one_machine = all_say(offer.network == network);
 
@@ -110,7 +110,7 @@ class Introduction {
     if (engine_.info().rank == 0) {
       Descriptor listener = listen_at({one_machine ? "127.0.0.1" : "::", options.port.value_or(0)});
       if (!listener) raise_errno({"listen for the other ranks"});
-      offer.port = Address::of(listener).numeric().port;
+      offer.port = SocketAddress::local_of(listener).numeric().port;
       if (!one_machine) list_addresses(offer);
       greeter.emplace(std::move(listener), text({offer.password}));
     }
@@ -127,8 +127,8 @@ class Introduction {
     for (const char* address : std::span{offer.addresses, to_size(offer.count)}) {
       StoreClient client{{address, offer.port},
                          Deadline{std::min(Milliseconds{3000}, engine_.info().timeout / 2)}};
-      client.say_hello(text({offer.password}));
-      client.await_greeting();
+      client.begin_auth(text({offer.password}));
+      client.finish_auth();
       if (all_say(client.is_open())) return address;
       append(tried, {tried.empty() ? "" : ", ", address});
     }

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include <tutti/backend/mpi/mail.hpp>
-#include <tutti/bootstrap/wire.hpp>
 #include <tutti/core/recorder.hpp>
+#include <tutti/core/serialization.hpp>
 #include <tutti/os/descriptor.hpp>
 
 namespace tutti::detail::mpi {
@@ -196,7 +196,7 @@ class Link {
       for (const Tag tag : {Tag::notice, Tag::query}) {
         for (Tray& tray = mail.tray(rank, tag); tray.front() != nullptr; --mail.unread) {
           Parcel* parcel = tray.pop();
-          if (tag == Tag::notice) read_notice(peer(rank), Reader{parcel->words()});
+          if (tag == Tag::notice) read_notice(peer(rank), ByteReader{parcel->words()});
           if (tag == Tag::query && queries.size() < 2 * peers_.size())
             queries.emplace_back(rank, parcel->words());
           mail.parcels.drop(parcel);
@@ -205,7 +205,7 @@ class Link {
     }
   }
 
-  void read_notice(Peer& sender, Reader notice) {
+  void read_notice(Peer& sender, ByteReader notice) {
     switch (notice.take<Notice>()) {
       case Notice::used: sender.unanswered -= notice.take<std::size_t>(); break;
       case Notice::failure: {

@@ -18,11 +18,9 @@ namespace tutti::detail::mpi {
 /// Whether the launcher has put more ranks on this machine than it has cores.
 inline bool is_crowded() {
   static const bool crowded = [] {
-    const Launcher* launcher = detect_launcher();
-    int ranks = 0;
+    const LauncherVariables* launcher = detect_launcher();
     return launcher != nullptr && launcher->local_size != nullptr &&
-           parse_number(variable(launcher->local_size).value_or(""), ranks) &&
-           ranks > ::sysconf(_SC_NPROCESSORS_ONLN);
+           parse_int(env_string(launcher->local_size).value_or("")) > ::sysconf(_SC_NPROCESSORS_ONLN);
   }();
   return crowded;
 }
@@ -94,7 +92,7 @@ class Patience : public Pauses {
     const std::uint64_t stall = mix(mix(link.info.id, link.mail.activity()), to_size(wait.absent[0]));
     if (std::exchange(stall_, stall) != stall || !link.mail.is_quiet()) return;
     for (const auto& [sender, words] : queries) {
-      Reader reader{words};
+      ByteReader reader{words};
       const auto query = reader.take<Query>();
       if (query.received != link.mail.with(sender).sent) continue;
       if (query.asker == link.info.rank && query.stall == stall) {

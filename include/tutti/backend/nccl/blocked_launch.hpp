@@ -23,7 +23,7 @@ class BlockedLaunch {
   BlockedLaunch(const CommInfo& info, ControlChannel& channel, const Connector& connector, const CallLog& log,
                 const LastCalls& last_calls)
       : info_{info}, channel_{channel}, connector_{connector}, log_{log}, last_calls_{last_calls} {
-    channel.serve(Topic::blocked_launch, [this](int sender, Reader body) {
+    channel.serve(Topic::blocked_launch, [this](int sender, ByteReader body) {
       const std::vector<int> peers = connector_.awaited_peers();
       const bool awaits_sender = peers.empty() ? body.take<std::uint64_t>() < log_.collectives()
                                                : std::ranges::count(peers, sender) != 0;
@@ -81,7 +81,7 @@ class BlockedLaunch {
   [[nodiscard]] std::vector<int> awaited_peers() const {
     if (std::vector<int> peers = connector_.awaited_peers(); !peers.empty()) return peers;
     const Reply reply = channel_.call(last_calls_.successor(), Topic::collective_count);
-    if (!reply.answered() || Reader{reply.bytes}.take<std::uint64_t>() >= log_.collectives()) return {};
+    if (!reply.answered() || ByteReader{reply.bytes}.take<std::uint64_t>() >= log_.collectives()) return {};
     return {last_calls_.successor()};
   }
 

@@ -35,7 +35,7 @@ inline bool admits_interface(std::string_view list, std::string_view name) {
 
 /// This machine's address on an interface that NCCL may use for its sockets, IPv4 first.
 inline std::string address_for_peers() {
-  const std::string_view given = variable("NCCL_SOCKET_IFNAME").value_or("");
+  const std::string_view given = env_string("NCCL_SOCKET_IFNAME").value_or("");
   ifaddrs* first = nullptr;
   if (::getifaddrs(&first) != 0) raise_errno({"list this machine's addresses"});
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner{first, ::freeifaddrs};
@@ -45,8 +45,8 @@ inline std::string address_for_peers() {
           (entry->ifa_flags & IFF_UP) == 0 ||
           !admits_interface(given.empty() ? "^docker,lo,virbr" : given, entry->ifa_name))
         continue;
-      Address address{.length = family == AF_INET ? socklen_t{sizeof(sockaddr_in)}
-                                                  : socklen_t{sizeof(sockaddr_in6)}};
+      SocketAddress address{.length = family == AF_INET ? socklen_t{sizeof(sockaddr_in)}
+                                                        : socklen_t{sizeof(sockaddr_in6)}};
       std::memcpy(&address.storage, entry->ifa_addr, address.length);
       if (std::string host = address.numeric().host; host.find('%') == std::string::npos) return host;
     }

@@ -38,13 +38,13 @@ class Connector {
     // With no channel there is no one to agree with, and NCCL's own rule holds.
     if (!channel) assume_all_connected();
     connected_[to_size(info.rank)] = both;
-    channel.serve(Topic::connect_request, [this](int peer, Reader body) {
+    channel.serve(Topic::connect_request, [this](int peer, ByteReader body) {
       const std::lock_guard lock{mutex_};
       requests_[peer] = body.take<Request>();
       set_has_work(true);
       return std::string{};
     });
-    channel.serve(Topic::connect_proposal, [this](int peer, Reader body) {
+    channel.serve(Topic::connect_proposal, [this](int peer, ByteReader body) {
       const std::lock_guard lock{mutex_};
       if (!partner_ && wanted_.contains(peer)) partner_ = Partner{peer, body.take<bool>(), true};
       return std::string{partner_ && partner_->rank == peer && partner_->has_agreed ? accepted : ""};

@@ -27,14 +27,14 @@ inline std::unique_ptr<Engine> Engine::connect(const JobConfig& job, const Optio
   PeerInfo own = describe_this_rank(settings);
   const auto plane = std::make_shared<ControlPlane>(job.one_machine == true, own);
   const ncclUniqueId own_id = job.rank == 0 ? make_unique_id() : ncclUniqueId{};
-  RendezvousResult rendezvous = Rendezvous{job, site}.meet(own, bytes_of(own_id));
+  RendezvousResult rendezvous = run_rendezvous(job, own, bytes_of(own_id), site);
   plane->peers = std::move(rendezvous.peers);
   for (const PeerInfo& peer : plane->peers) settings.merge(peer);
 
   const int device = choose_device(options, job, plane->peers, site);
   expect(cudaSetDevice(device), "select the CUDA device");
   return create(std::move(rendezvous.info), plane, device, settings,
-                Reader{rendezvous.root_payload}.take<ncclUniqueId>(), site);
+                ByteReader{rendezvous.root_payload}.take<ncclUniqueId>(), site);
 }
 
 /// It comes before NCCL's communicator is made, which no rank finishes before all have begun.
@@ -166,7 +166,7 @@ inline Engine::~Engine() {
 
 inline bool Engine::uses_network() const {
   for (int rank = 0; channel() && rank < info().size; ++rank) {
-    if (channel().peer(rank).nccl_host != channel().peer(0).nccl_host) return true;
+    if (details_of(channel().peer(rank)).nccl_host != details_of(channel().peer(0)).nccl_host) return true;
   }
   return false;
 }

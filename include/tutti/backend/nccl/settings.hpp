@@ -6,6 +6,7 @@
 
 #include <tutti/backend/nccl/cuda.hpp>
 #include <tutti/backend/nccl/dtype.hpp>
+#include <tutti/backend/nccl/watchdog/peer_details.hpp>
 #include <tutti/bootstrap/rendezvous.hpp>
 
 namespace tutti::detail::nccl {
@@ -14,7 +15,7 @@ namespace tutti::detail::nccl {
 struct Settings {
   std::optional<int> stream_priority{};
   std::optional<int> max_ctas{};
-  bool checks = flag_variable("TUTTI_CHECK");
+  bool checks = env_flag("TUTTI_CHECK");
 
   [[nodiscard]] Settings with(const Options& options) const {
     return {options.stream_priority ? options.stream_priority : stream_priority,
@@ -22,7 +23,8 @@ struct Settings {
   }
 
   /// Ranks must not differ in these, so any rank's check and the least limit hold for all.
-  void merge(const PeerInfo& peer) {
+  void merge(const PeerInfo& info) {
+    const PeerDetails peer = details_of(info);
     checks |= peer.checks != 0;
     if (peer.max_ctas != 0) max_ctas = std::min(peer.max_ctas, max_ctas.value_or(peer.max_ctas));
   }

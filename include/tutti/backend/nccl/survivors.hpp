@@ -26,10 +26,10 @@ struct Survivors {
 class SurvivorElection {
  public:
   SurvivorElection(const CommInfo& info, ControlChannel& channel) : info_{info}, channel_{channel} {
-    channel.serve(Topic::shrink_state, [this](int /*sender*/, Reader /*body*/) {
+    channel.serve(Topic::shrink_state, [this](int /*sender*/, ByteReader /*body*/) {
       return std::string{bytes_of(has_resigned_ ? resigned : attempt_.load())};
     });
-    channel.serve(Topic::survivors, [this](int /*sender*/, Reader body) {
+    channel.serve(Topic::survivors, [this](int /*sender*/, ByteReader body) {
       const auto attempt = body.take<std::uint64_t>();
       const std::lock_guard lock{mutex_};
       decisions_.emplace(attempt, body.rest());
@@ -47,9 +47,9 @@ class SurvivorElection {
     for (int leader = 0; decision().empty() && leader != info_.rank; ++leader) follow(leader);
     if (decision().empty()) lead();
     const std::string decided = decision();
-    Reader in{decided};
+    ByteReader in{decided};
     survivors.id = in.take<ncclUniqueId>();
-    while (in.fine() && !in.rest().empty()) survivors.ranks.push_back(in.take<int>());
+    while (in.ok() && !in.rest().empty()) survivors.ranks.push_back(in.take<int>());
     return survivors;
   }
 
@@ -67,7 +67,7 @@ class SurvivorElection {
 
   Standing standing_of(int rank) {
     const Reply reply = channel_.call(rank, Topic::shrink_state);
-    const auto attempt = Reader{reply.bytes}.take<std::uint64_t>();
+    const auto attempt = ByteReader{reply.bytes}.take<std::uint64_t>();
     if (std::exchange(asked_, rank) != rank || reply.answered()) silence_ = Deadline{longest_silence};
     if (reply.is_absent() || attempt == resigned) return Standing::out;
     if (attempt >= attempt_) return Standing::shrinking;

@@ -74,7 +74,7 @@ inline std::function<bool()> Engine::begin_drain(std::string_view what, const Si
 
   const bool is_elsewhere = transport.launches.any_on_users_stream || !can_use_default;
   if (is_elsewhere &&
-      variable("NCCL_GRAPH_MIXING_SUPPORT") == "0") {  // no launch may then follow a running graph
+      env_string("NCCL_GRAPH_MIXING_SUPPORT") == "0") {  // no launch may then follow a running graph
     const auto waiter = std::make_shared<DetachedCall>([device = device()] {
       cudaSetDevice(device);
       return cudaDeviceSynchronize();

@@ -73,7 +73,7 @@ struct alignas(page) Notices {
 
   /// The memory of the communicator that a shrink makes.
   struct Successor {
-    Locator locator;
+    SharedMemoryLocator locator;
     std::atomic<bool> offered;
   } successors[Seat::shrink_attempts];
 };

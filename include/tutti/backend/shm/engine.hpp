@@ -45,7 +45,7 @@ class Engine : public cpu::EngineBase {
       first_calls_.enable(link_.info.size);
     }
     link_.crowded = parent != nullptr ? parent->link_.crowded : link_.info.size > cores.count();
-    link_.memory.stop_offering();
+    link_.memory.disable_attach();
   }
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -92,13 +92,13 @@ class Engine : public cpu::EngineBase {
   [[gnu::cold]] void meet(const Site& site);
   [[gnu::cold]] static std::unique_ptr<Engine> join(const Engine* parent, CommInfo info,
                                                     std::vector<int> processes, SharedMemory memory,
-                                                    const Locator& locator, bool asks_for_check,
+                                                    const SharedMemoryLocator& locator, bool asks_for_check,
                                                     const Site& site);
   [[gnu::cold]] std::unique_ptr<Engine> join_survivors(std::span<const int> survivors, std::size_t attempt,
                                                        const Site& site) const;
   [[nodiscard]] std::size_t place_of(int world_rank) const;
   [[nodiscard]] std::vector<int> processes_of(const CommInfo& child) const;
-  std::vector<Locator> gather_locators(const SharedMemory& own, Origin origin, const Site& site);
+  std::vector<SharedMemoryLocator> gather_locators(const SharedMemory& own, Origin origin, const Site& site);
 
   /// What the system refuses this rank in the middle of a collective, the others must not wait for.
   template <std::invocable Step>

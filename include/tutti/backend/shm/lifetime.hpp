@@ -32,11 +32,11 @@ std::unique_ptr<Engine<Later>> Engine<Later>::connect(const Options& options, co
   job.one_machine = true;
 
   SharedMemory memory = job.rank == 0 ? SharedMemory::create(Board::bytes_for(job.size)) : SharedMemory{};
-  RendezvousResult rendezvous = Rendezvous{job, site}.meet({}, bytes_of(memory.locator()));
+  RendezvousResult rendezvous = run_rendezvous(job, {}, bytes_of(memory.locator()), site);
   std::vector<int> processes;
   for (const PeerInfo& card : rendezvous.peers) processes.push_back(card.process);
   return join(nullptr, std::move(rendezvous.info), std::move(processes), std::move(memory),
-              Reader{rendezvous.root_payload}.take<Locator>(), asks_for_check, site);
+              ByteReader{rendezvous.root_payload}.take<SharedMemoryLocator>(), asks_for_check, site);
 }
 
 template <Lazy Later>
@@ -45,7 +45,8 @@ std::unique_ptr<Engine<Later>> Engine<Later>::split(const CommInfo* child, int /
   const bool leads = child != nullptr && child->rank == 0;
   SharedMemory memory =
       or_fail([&] { return leads ? SharedMemory::create(Board::bytes_for(child->size)) : SharedMemory{}; });
-  const std::vector<Locator> locators = gather_locators(memory, origin_named<"split or new_group">(), site);
+  const std::vector<SharedMemoryLocator> locators =
+      gather_locators(memory, origin_named<"split or new_group">(), site);
   if (child == nullptr) return nullptr;
   return or_fail([&] {
     return join(this, *child, processes_of(*child), std::move(memory),
@@ -79,7 +80,7 @@ Allocation Engine<Later>::allocate_symmetric(std::size_t bytes, const Site& site
   const std::size_t total = stride * to_size(info().size);
   const auto memory = std::make_shared<SharedMemory>();
   if (info().rank == 0) *memory = or_fail([&] { return SharedMemory::create(total); });
-  const Locator locator = gather_locators(*memory, origin_named<"allocate_symmetric">(), site)[0];
+  const SharedMemoryLocator locator = gather_locators(*memory, origin_named<"allocate_symmetric">(), site)[0];
   if (info().rank != 0) *memory = or_fail([&] { return SharedMemory::attach(locator, total); });
   if (!*memory) link_.look_for_deaths();
   if (!*memory)
@@ -87,7 +88,7 @@ Allocation Engine<Later>::allocate_symmetric(std::size_t bytes, const Site& site
                text({info().who(0), " of ", info().label(), " left during allocate_symmetric"}));
   check("allocate_symmetric", site);
   run({.origin = origin_named<"allocate_symmetric">(), .site = site});
-  memory->stop_offering();
+  memory->disable_attach();
   std::byte* own = memory->data() + stride * to_size(info().rank);
   algorithms_.windows.add(memory, own, stride);
   return {memory, own};
@@ -114,7 +115,7 @@ void Engine<Later>::meet(const Site& site) {
 template <Lazy Later>
 std::unique_ptr<Engine<Later>> Engine<Later>::join(const Engine* parent, CommInfo info,
                                                    std::vector<int> processes, SharedMemory memory,
-                                                   const Locator& locator, bool asks_for_check,
+                                                   const SharedMemoryLocator& locator, bool asks_for_check,
                                                    const Site& site) {
   if (!memory) memory = SharedMemory::attach(locator, Board::bytes_for(info.size));
   if (!memory) {
@@ -163,9 +164,9 @@ std::vector<int> Engine<Later>::processes_of(const CommInfo& child) const {
 }
 
 template <Lazy Later>
-std::vector<Locator> Engine<Later>::gather_locators(const SharedMemory& own, Origin origin,
-                                                    const Site& site) {
-  std::vector<Locator> locators(to_size(info().size));
+std::vector<SharedMemoryLocator> Engine<Later>::gather_locators(const SharedMemory& own, Origin origin,
+                                                                const Site& site) {
+  std::vector<SharedMemoryLocator> locators(to_size(info().size));
   const std::span one{&own.locator(), 1};
   run({.kind = Kind::all_gather,
        .origin = origin,

@@ -28,7 +28,7 @@ inline void release_alone(const std::shared_ptr<SharedMemory>& memory, int devic
   nccl::DetachedCall{[=] {
     const auto may_use = [&](int rank) {
       StoreClient client = plane->dial(rank);
-      return client.has(key) || client.state() == StoreClient::State::silent;
+      return client.has(key) || client.status() == StoreClient::Status::timed_out;
     };
     for (Backoff backoff{Milliseconds{500}}; std::ranges::any_of(world_ranks, may_use);) backoff.pause();
     return nccl::call_when_idle(device, [memory] {

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include <tutti/backend/nccl/watchdog/diagnosis.hpp>
+#include <tutti/backend/nccl/watchdog/peer_details.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -39,14 +40,14 @@ class Agreement {
         channel_{channel},
         health_{health},
         last_calls_{last_calls} {
-    bool shares_memory = info.size <= max_mapped_logs && channel.peer(0).shm_domain != 0;
+    bool shares_memory = info.size <= max_mapped_logs && details_of(channel.peer(0)).shm_domain != 0;
     for (int rank = 1; rank < info.size && shares_memory; ++rank)
-      shares_memory = channel.peer(rank).shm_domain == channel.peer(0).shm_domain;
+      shares_memory = details_of(channel.peer(rank)).shm_domain == details_of(channel.peer(0)).shm_domain;
     if (!shares_memory) waves_.emplace(info, channel, log, mutex_, std::move(wake));
-    channel.serve(Topic::log_locator, [this](int /*sender*/, Reader /*body*/) {
+    channel.serve(Topic::log_locator, [this](int /*sender*/, ByteReader /*body*/) {
       return std::string{bytes_of(log.memory().locator())};
     });
-    channel.serve(Topic::pair_log, [this](int peer, Reader body) {
+    channel.serve(Topic::pair_log, [this](int peer, ByteReader body) {
       const auto exchange = body.take<std::uint64_t>();
       const std::lock_guard lock{mutex_};
       // The peer may leave as soon as it has this reply, so this rank confirms the same transfers now.
@@ -65,8 +66,8 @@ class Agreement {
       const Reply reply = channel_.call_once(rank, Topic::log_locator);
       if (reply.state == Reply::State::gone) lose(rank);
       if (!reply.answered()) return rank;
-      SharedMemory memory =
-          SharedMemory::attach(Reader{reply.bytes}.take<Locator>(), SharedLog::bytes_for(info_.size));
+      SharedMemory memory = SharedMemory::attach(ByteReader{reply.bytes}.take<SharedMemoryLocator>(),
+                                                 SharedLog::bytes_for(info_.size));
       // A dying process loses its files before its server.
       if (!memory && ++failed_mappings_ > 200) {
         health_.fail({ErrorKind::backend,
@@ -168,9 +169,9 @@ class Agreement {
     return bytes;
   }
 
-  static PairLog decode(Reader bytes) {
+  static PairLog decode(ByteReader bytes) {
     PairLog pair{bytes.take<PairLog::State>(), {}};
-    while (bytes.fine() && !bytes.rest().empty()) pair.transfers.push_back(bytes.take<LoggedTransfer>());
+    while (bytes.ok() && !bytes.rest().empty()) pair.transfers.push_back(bytes.take<LoggedTransfer>());
     return pair;
   }
 
@@ -229,7 +230,7 @@ class Agreement {
     for (int peer = 0; peer < info_.size && !health_.has_failed(); ++peer) {
       const Reply reply = channel_.call_once(peer, Topic::pair_log, bytes_of(number));
       PairLog own = log.pair_log(peer, number);
-      PairLog theirs = decode(Reader{reply.bytes});
+      PairLog theirs = decode(ByteReader{reply.bytes});
       own.state.epoch = theirs.state.epoch = 0;  // later calls are no concern here
       const TransferMatch match{own, theirs};
       if (match.conflict != TransferMatch::Conflict::none) health_.fail(diagnosis.of(match, peer));
@@ -264,7 +265,8 @@ class Agreement {
     if (waves_) reply = channel_.call(peer, Topic::pair_log, request_for(peer));
     if (probe == Probe::yes) reply = channel_.call_once(peer, Topic::collective_count);
     if (reply.state == Reply::State::silent) return false;
-    const PairLog theirs = waves_ ? decode(Reader{reply.bytes}) : mapped_[to_size(peer)].pair_log(info_.rank);
+    const PairLog theirs =
+        waves_ ? decode(ByteReader{reply.bytes}) : mapped_[to_size(peer)].pair_log(info_.rank);
 
     std::unique_lock lock{mutex_};
     const TransferMatch match = match_transfers(peer, theirs);

@@ -16,7 +16,7 @@ namespace tutti::detail::nccl {
 class ControlChannel {
  public:
   /// Runs on the server's thread. It must not block, or make a request.
-  using Handler = std::function<std::string(int sender, Reader body)>;
+  using Handler = std::function<std::string(int sender, ByteReader body)>;
 
   ControlChannel(std::shared_ptr<ControlPlane> plane, const CommInfo& info)
       : plane_{std::move(plane)}, info_{info} {}
@@ -35,7 +35,7 @@ class ControlChannel {
     plane_->attach(info_.id, [this](const RequestHeader& header, std::string_view body) {
       const auto handler = handlers_.find(header.topic);
       return handler != handlers_.end() && info_.has(header.sender)
-                 ? handler->second(header.sender, Reader{body})
+                 ? handler->second(header.sender, ByteReader{body})
                  : std::string{};
     });
   }

@@ -67,7 +67,7 @@ struct Reply {
 
 /// This rank's server, and its connections to the others'. All communicators of a job share it, and any
 /// thread may call it.
-class ControlPlane final : Service {
+class ControlPlane final : StoreService {
  public:
   using Handler = std::function<std::string(const RequestHeader&, std::string_view body)>;
 
@@ -75,10 +75,10 @@ class ControlPlane final : Service {
   static constexpr Milliseconds request_timeout{300};
 
   /// Listens, and writes how to reach it into `own`.
-  ControlPlane(bool one_machine, PeerInfo& own) : server_{text({own.secret = random_word()}), this} {
+  ControlPlane(bool one_machine, PeerInfo& own) : server_{text({own.store_token = random_u64()}), this} {
     Descriptor listener = listen_at({one_machine ? "127.0.0.1" : "::", 0});
     if (!listener) raise_errno({"listen for the other ranks"});
-    own.port = Address::of(listener).numeric().port;
+    own.store_port = SocketAddress::local_of(listener).numeric().port;
     const int descriptor = listener.get();
     server_.start(std::move(listener));
     listener_.emplace(descriptor);
@@ -107,8 +107,8 @@ class ControlPlane final : Service {
 
   [[nodiscard]] StoreClient dial(int world_rank) const {
     const PeerInfo& peer = peers[to_size(world_rank)];
-    StoreClient client{{peer.host, peer.port}, Deadline{request_timeout}};
-    client.say_hello(text({peer.secret}));
+    StoreClient client{{peer.host, peer.store_port}, Deadline{request_timeout}};
+    client.begin_auth(text({peer.store_token}));
     return client;
   }
 
@@ -118,14 +118,14 @@ class ControlPlane final : Service {
     keep = keep || client.is_open();
     std::string bytes;
     // A server under load may drop a connection, so only a second one shows that it has gone.
-    for (int attempt = 0; attempt < 2 && bytes.empty() && client.state() != StoreClient::State::silent;
+    for (int attempt = 0; attempt < 2 && bytes.empty() && client.status() != StoreClient::Status::timed_out;
          ++attempt) {
       if (!client.is_open()) client = dial(world_rank);
       client.begin_call(bytes_of(header), body);
       bytes = client.finish_get();
     }
     if (!client.is_open())
-      return {client.state() == StoreClient::State::silent ? Reply::State::silent : Reply::State::gone};
+      return {client.status() == StoreClient::Status::timed_out ? Reply::State::silent : Reply::State::gone};
     if (keep) keep_connection(world_rank, std::move(client));
     return bytes.starts_with(handled) ? Reply{Reply::State::answered, bytes.substr(1)}
                                       : Reply{Reply::State::unknown};
@@ -134,7 +134,7 @@ class ControlPlane final : Service {
   /// Sends a request and waits for no reply. False if it could not be sent.
   bool post(int world_rank, const RequestHeader& header, std::string_view body) {
     StoreClient client = take_connection(world_rank);
-    if (!client.is_open()) (client = dial(world_rank)).await_greeting();
+    if (!client.is_open()) (client = dial(world_rank)).finish_auth();
     client.post(bytes_of(header), body);
     if (!client.is_open()) return false;
     keep_connection(world_rank, std::move(client));
@@ -161,7 +161,7 @@ class ControlPlane final : Service {
   using Connection = std::pair<int, StoreClient>;
 
   std::string handle(std::string_view key, std::string_view body) override {
-    const auto header = Reader{key}.take<RequestHeader>();
+    const auto header = ByteReader{key}.take<RequestHeader>();
     const std::lock_guard lock{handlers_mutex_};
     if (const auto found = handlers_.find(header.communicator); found != handlers_.end())
       return handled + found->second(header, body);

@@ -24,13 +24,15 @@ class Diagnosis {
   Diagnosis(const CommInfo& info, ControlChannel& channel, const Health& health, const LastCalls& last_calls,
             const CallLog& log, std::mutex& mutex)
       : info_{info}, channel_{channel}, health_{health}, last_calls_{last_calls}, log_{log}, mutex_{mutex} {
-    channel.serve(Topic::collective_count, [this](int /*sender*/, Reader /*body*/) {
+    channel.serve(Topic::collective_count, [this](int /*sender*/, ByteReader /*body*/) {
       return std::string{bytes_of(log_.collectives())};
     });
-    channel.serve(Topic::describe_collective,
-                  [this](int /*sender*/, Reader body) { return own_collective(body.take<std::uint64_t>()); });
-    channel.serve(Topic::describe_transfer,
-                  [this](int /*sender*/, Reader body) { return own_transfer(body.take<LoggedTransfer>()); });
+    channel.serve(Topic::describe_collective, [this](int /*sender*/, ByteReader body) {
+      return own_collective(body.take<std::uint64_t>());
+    });
+    channel.serve(Topic::describe_transfer, [this](int /*sender*/, ByteReader body) {
+      return own_transfer(body.take<LoggedTransfer>());
+    });
   }
 
   /// Shows the first few ranks' calls, and those of the two that are known to differ.
@@ -78,7 +80,7 @@ class Diagnosis {
     std::vector<int> absent;
     for (int rank = 0; rank < info_.size && !health_.has_failed(); ++rank) {
       const Reply reply = channel_.call_once(rank, Topic::collective_count);
-      if (Reader{reply.bytes}.take<std::uint64_t>() < number) absent.push_back(rank);
+      if (ByteReader{reply.bytes}.take<std::uint64_t>() < number) absent.push_back(rank);
     }
     const std::string call = own_collective(number);
     if (absent.empty() || call.empty()) return std::nullopt;

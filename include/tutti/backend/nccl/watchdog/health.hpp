@@ -17,7 +17,7 @@ class Health {
   /// `on_failure` runs once, before any peer is told. It must not block.
   Health(const CommInfo& info, ControlChannel& channel, std::function<void()> on_failure)
       : info_{info}, channel_{channel}, on_failure_{std::move(on_failure)} {
-    channel.serve(Topic::failure, [this](int /*sender*/, Reader body) {
+    channel.serve(Topic::failure, [this](int /*sender*/, ByteReader body) {
       const auto fault = body.take<ErrorKind>();
       fail_locally({fault, std::string{body.rest()}});
       return std::string{};

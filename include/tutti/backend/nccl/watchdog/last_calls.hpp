@@ -17,8 +17,8 @@ namespace tutti::detail::nccl {
 class LastCalls {
  public:
   LastCalls(const CommInfo& info, ControlChannel& channel) : info_{info}, channel_{channel} {
-    channel.serve(Topic::last_calls, [this](int /*sender*/, Reader /*body*/) { return own(); });
-    channel.serve(Topic::last_calls_of_successor, [this](int /*sender*/, Reader /*body*/) {
+    channel.serve(Topic::last_calls, [this](int /*sender*/, ByteReader /*body*/) { return own(); });
+    channel.serve(Topic::last_calls_of_successor, [this](int /*sender*/, ByteReader /*body*/) {
       const std::lock_guard lock{mutex_};
       return successors_;
     });

@@ -21,7 +21,7 @@ class PeerWatch {
   PeerWatch(const CommInfo& info, ControlChannel& channel, Health& health, LastCalls& last_calls,
             Agreement& agreement)
       : info_{info}, channel_{channel}, health_{health}, last_calls_{last_calls}, agreement_{agreement} {
-    channel.serve(Topic::leave, [this](int sender, Reader body) {
+    channel.serve(Topic::leave, [this](int sender, ByteReader body) {
       Leave leave{body.take<Leave::Header>(), std::string{body.rest()}};
       agreement_.confirm_through(leave.header.collectives);
       const std::lock_guard lock{mutex_};

@@ -47,16 +47,16 @@ class Waves {
   Waves(const CommInfo& info, ControlChannel& channel, const CallLog& log, std::mutex& mutex,
         std::function<void()> wake)
       : rank_{info.rank}, tree_{info}, channel_{channel}, log_{log}, mutex_{mutex}, wake_{std::move(wake)} {
-    serve(Topic::wave_request, [this](int /*child*/, Reader body) { merge(body.take<Request>()); });
-    serve(Topic::wave_state, [this](int /*parent*/, Reader body) {
+    serve(Topic::wave_request, [this](int /*child*/, ByteReader body) { merge(body.take<Request>()); });
+    serve(Topic::wave_state, [this](int /*parent*/, ByteReader body) {
       const auto told = body.take<State>();
       state_ = {std::max(state_.started, told.started), std::max(state_.finished, told.finished),
                 std::max(state_.confirmed, told.confirmed), std::max(state_.unbalanced, told.unbalanced)};
       confirm(state_.confirmed);
     });
-    serve(Topic::wave_report, [this](int child, Reader body) {
+    serve(Topic::wave_report, [this](int child, ByteReader body) {
       Report& report = reports_[child] = {body.take<Report::Header>(), {}};
-      while (body.fine() && !body.rest().empty()) report.digests.push_back(body.take<Digest>());
+      while (body.ok() && !body.rest().empty()) report.digests.push_back(body.take<Digest>());
     });
   }
 
@@ -125,9 +125,9 @@ class Waves {
     std::vector<Digest> digests;  ///< with the sum of the ranks' balances, up to `common`
   };
 
-  template <std::invocable<int, Reader> Handler>
+  template <std::invocable<int, ByteReader> Handler>
   void serve(Topic topic, Handler handler) {
-    channel_.serve(topic, [this, handler](int sender, Reader body) {
+    channel_.serve(topic, [this, handler](int sender, ByteReader body) {
       const std::lock_guard lock{mutex_};
       handler(sender, body);
       wake_();
