@@ -23,16 +23,21 @@ if not catch2_dep.found()
   catch2_dep = declare_dependency(link_with: catch2_main, dependencies: catch2_headers)
 endif
 
+# Test bodies are compiled without optimisation, which would triple the time to build them.
+quickly = ['optimization=0']
+on_request = {'override_options': quickly, 'build_by_default': false}
+
+# Test programs use separate compilation. Their implementation file is suite.cpp, compiled once for each back end.
 support_dep = declare_dependency(
+  compile_args: '-DTUTTI_SEPARATE_COMPILATION',
   link_with: static_library('support', 'support/table.cpp'),
   include_directories: test_includes,
   dependencies: [tutti_dep, catch2_dep, json_dep],
 )
-
-# Test bodies are compiled without optimisation, which would triple the time to build them. The back end
-# is compiled where `init` is called, in suite.cpp, and is optimised.
-quickly = ['optimization=0']
-on_request = {'override_options': quickly, 'build_by_default': false}
+implements = '-DTUTTI_IMPLEMENTATION'
+suite_start = files('support/suite.cpp')
+as_implementation = on_request + {'sources': suite_start, 'cpp_args': implements}
+checkpoint_lib = static_library('checkpoint', 'support/checkpoint.cpp', dependencies: support_dep, kwargs: on_request)
 
 # Joins a program's files into one, as in custom_target(input: files, output: 'name.cpp', kwargs: batch).
 batch = {'command': [find_program('support/batch.py'), '@OUTPUT@', '@INPUT@']}
@@ -44,12 +49,11 @@ add_test_setup('any')
 
 # Each folder adds its files to these lists, or to suite_sources: the one suite, which is compiled for each back end.
 unit_sources = []  # need no back end, or only Host
-unit_libraries = []
-optimised_sources = files('support/harness_test.cpp')  # with suite.cpp, all that call init<Host>
+optimised_sources = files('support/harness_test.cpp')  # compiled with Host's implementation, which is optimised
 double_sources = []  # look into the double of CUDA and NCCL
 gpu_sources = []  # particular to Nccl, and run on the double and on real GPUs alike
 
-# The suite's translation units. Each further one instantiates the back end again, which takes some 8 s for each back end.
+# The suite's translation units. Each further one parses the headers and instantiates the templates again.
 suite_units = {}
 whole_suite = []
 foreach unit, folders : {
@@ -64,11 +68,10 @@ foreach unit, folders : {
   suite_units += {unit: suite_sources}
   whole_suite += suite_sources
 endforeach
-suite_start = files('support/suite.cpp')
 
 test_options = {'workdir': top, 'timeout': 600, 'priority': 1}  # the long ones start first
 
-# For each back end: its test files, how to compile one, and for each leg what to link it with and how to run it.
+# For each back end: its test files, how to compile one, its implementation, and for each leg what to link it with and how to run it.
 back_ends = {}
 
 host_units = [custom_target(input: unit_sources, output: 'host_own.cpp', kwargs: batch)]
@@ -78,14 +81,15 @@ endforeach
 host_start = static_library(
   'host_start',
   custom_target(input: suite_start + optimised_sources, output: 'host_start.cpp', kwargs: batch),
+  cpp_args: implements,
   dependencies: support_dep,
 )
-host_dep = declare_dependency(link_with: unit_libraries)
 host_tests = executable(
   'host_tests',
   host_units,
   link_whole: host_start,
-  dependencies: [support_dep, host_dep],
+  link_with: checkpoint_lib,
+  dependencies: support_dep,
   override_options: quickly,
 )
 host_run = {'depends': tutti_run, 'env': {'TUTTI_RUN': tutti_run.full_path()}}
@@ -94,32 +98,38 @@ back_ends += {
   'host': {
     'sources': unit_sources + optimised_sources + whole_suite,
     'dependency': support_dep,
-    'legs': {'host': {'link': host_dep, 'run': host_run}},
+    # Not the optimised one, so that one test file is quick to rebuild after a change to the library.
+    'implementation': static_library('host_implementation', dependencies: support_dep, kwargs: as_implementation),
+    'legs': {'host': {'link': [], 'run': host_run}},
   },
 }
 
 if has_cuda
   on_nccl = declare_dependency(compile_args: '-DSUITE_ON_NCCL', dependencies: [support_dep, cuda_headers_dep])
   host_kernel = declare_dependency(include_directories: 'support/variants/host-kernel')
+  nccl_implementation = static_library('nccl_implementation', dependencies: on_nccl, kwargs: as_implementation)
   nccl_units = []
   foreach unit, sources : suite_units
     nccl_units += custom_target(
-      input: sources + (unit == 'comm' ? gpu_sources + suite_start : []),
+      input: sources + (unit == 'comm' ? gpu_sources : []),
       output: 'nccl_' + unit + '.cpp',
       kwargs: batch,
     )
   endforeach
   # The same objects are linked with the double, with the simulator, and with the real libraries.
-  nccl_suite = static_library('nccl_suite', nccl_units, dependencies: on_nccl, override_options: quickly)
+  nccl_suite = declare_dependency(
+    link_whole: static_library('nccl_suite', nccl_units, dependencies: on_nccl, override_options: quickly),
+    link_with: [nccl_implementation, checkpoint_lib],
+    dependencies: on_nccl,
+  )
   nccl_double_tests = executable(
     'nccl_double_tests',
     custom_target(input: double_sources + double_tests, output: 'nccl_double_tests.cpp', kwargs: batch),
-    link_whole: nccl_suite,
-    dependencies: [host_kernel, on_nccl, double_dep],
+    dependencies: [host_kernel, nccl_suite, double_dep],
     override_options: quickly,
   )
   test('nccl-double', nccl_double_tests, kwargs: test_options)
-  nccl_tests = executable('nccl_tests', link_whole: nccl_suite, dependencies: [on_nccl, tutti_nccl_dep], build_by_default: false)
+  nccl_tests = executable('nccl_tests', dependencies: [nccl_suite, tutti_nccl_dep], build_by_default: false)
 
   # Ranks of one machine then compare their calls over sockets, as those of several do.
   over_sockets = ['[faults]~[.]']
@@ -140,8 +150,18 @@ if has_cuda
   simulated_leg = {'nccl-simulated': {'link': on_simulator, 'run': {}}}
   double_leg = {'nccl-double': {'link': double_dep, 'run': {}}}
   back_ends += {
-    'nccl': {'sources': whole_suite + gpu_sources, 'dependency': on_nccl, 'legs': double_leg + simulated_leg},
-    'double': {'sources': double_sources + double_tests, 'dependency': [host_kernel, on_nccl], 'legs': double_leg},
+    'nccl': {
+      'sources': whole_suite + gpu_sources,
+      'dependency': on_nccl,
+      'implementation': nccl_implementation,
+      'legs': double_leg + simulated_leg,
+    },
+    'double': {
+      'sources': double_sources + double_tests,
+      'dependency': [host_kernel, on_nccl],
+      'implementation': nccl_implementation,
+      'legs': double_leg,
+    },
   }
 endif
 

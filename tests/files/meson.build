@@ -1,8 +1,6 @@
 # Each test file as a program of its own on each of its legs, named as in faults/mismatches@host.
 foreach back_end, parts : back_ends
   compile = on_request + {'dependencies': parts['dependency']}
-  # An archive, so that a file which does not use it does not link it.
-  start = static_library('start.' + back_end, suite_start, kwargs: compile)
   foreach source : parts['sources']
     folder = fs.name(fs.parent(source))
     name = (folder == '..' ? '' : folder) / fs.stem(source).replace('_test', '')
@@ -12,7 +10,7 @@ foreach back_end, parts : back_ends
       program = executable(
         name.underscorify() + '.' + leg,
         link_whole: object,
-        link_with: start,
+        link_with: [parts['implementation'], folder == 'checkpoint' ? checkpoint_lib : []],
         dependencies: [parts['dependency'], way['link']],
         build_by_default: false,
       )

@@ -1,9 +1,11 @@
-#include "support/suite.hpp"
+// Built header-only, as the shared library is.
+#include <tutti/catch2.hpp>
+#include <tutti/tutti.hpp>
 
 extern float* scratch_in_plugin();
 
 TEST_CASE("a shared library with hidden visibility has the same pool, and sees what calls hold") {
-  support::on_world(1, [](support::Comm& world) {
+  tutti::on_ranks<tutti::Host>(1, [](tutti::Communicator<tutti::Host>& world) {
     const auto scratch = tutti::MemoryBuffer<tutti::Host>::instance().get<float>("shared", {8});
     CHECK(scratch_in_plugin() == scratch.data());
     tutti::Group group{world};

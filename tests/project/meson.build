@@ -11,7 +11,7 @@ test(
 )
 
 if has_cuda
-  # Parts of the suite, built against variants of the back end.
+  # Parts of the suite, built against variants of the back end. Each program is one file, with its own implementation.
   oldest_nccl_tests = executable(
     'oldest_nccl_tests',
     custom_target(
@@ -19,6 +19,7 @@ if has_cuda
       output: 'oldest_nccl_tests.cpp',
       kwargs: batch,
     ),
+    cpp_args: implements,
     include_directories: '../support/variants/nccl-2.18',
     dependencies: [on_nccl, double_dep],
     override_options: quickly,
@@ -29,7 +30,7 @@ if has_cuda
   dropped_wait_tests = executable(
     'dropped_wait_tests',
     custom_target(input: ['../comm/streams_test.cpp', '../support/suite.cpp'], output: 'dropped_wait_tests.cpp', kwargs: batch),
-    cpp_args: ['-include', top / 'tests/support/variants/drop_wait.hpp'],
+    cpp_args: [implements, '-include', top / 'tests/support/variants/drop_wait.hpp'],
     dependencies: [on_nccl, double_dep],
     override_options: quickly,
     build_by_default: false,

@@ -15,7 +15,8 @@
 #define TUTTI_INLINE inline
 #elif defined(TUTTI_IMPLEMENTATION)
 #define TUTTI_DEFINITIONS 1
-#define TUTTI_INLINE
+// Weak, so that a program can link one such file for each back end, though all define the common parts.
+#define TUTTI_INLINE __attribute__((weak))
 #else
 #define TUTTI_DEFINITIONS 0
 #define TUTTI_INLINE

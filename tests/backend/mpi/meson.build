@@ -46,12 +46,20 @@ foreach name, mpi : mpis
   units = []
   foreach unit, sources : mpi['units']
     units += custom_target(
-      input: sources + (unit == 'comm' ? own_sources + suite_start : []),
+      input: sources + (unit == 'comm' ? own_sources : []),
       output: '@0@_@1@.cpp'.format(name, unit),
       kwargs: batch,
     )
   endforeach
-  program = executable(name + '_tests', units, dependencies: on_mpi, override_options: quickly, build_by_default: in_full)
+  implementation = static_library(name + '_implementation', dependencies: on_mpi, kwargs: as_implementation)
+  program = executable(
+    name + '_tests',
+    units,
+    link_with: [implementation, checkpoint_lib],
+    dependencies: on_mpi,
+    override_options: quickly,
+    build_by_default: in_full,
+  )
   launch = {
     'depends': stand_in,
     'env': quick_start + as_root + {
@@ -66,7 +74,14 @@ foreach name, mpi : mpis
   plain = {'dependencies': [tutti_dep, mpi['dependency']], 'build_by_default': false}
   executable('mpi_bench_' + name, '../../bench/mpi_bench.cpp', kwargs: plain)
   if in_full
-    back_ends += {'mpi': {'sources': whole_suite + own_sources, 'dependency': on_mpi, 'legs': {name: {'link': [], 'run': launch}}}}
+    back_ends += {
+      'mpi': {
+        'sources': whole_suite + own_sources,
+        'dependency': on_mpi,
+        'implementation': implementation,
+        'legs': {name: {'link': [], 'run': launch}},
+      },
+    }
     # It takes over 10 GB, so it runs alone, and first, when no other test must be waited for.
     test('mpi-huge', program, args: '[huge]', suite: 'world', kwargs: test_options + launch + {'is_parallel': false, 'priority': 3})
     example = executable('with_mpi', top / 'examples/with_mpi.cpp', override_options: quickly, kwargs: plain)
