@@ -50,7 +50,7 @@ inline void join_mpirun() {
   using namespace tutti::detail;
   if (!env_string("RANK")) return;
   if (!env_string("TUTTI_TEST_MPIRUN") || !env_string("TUTTI_TEST_STAND_IN"))
-    raise(Fault::argument,
+    raise(ErrorKind::argument,
           {"TUTTI_TEST_MPIRUN or TUTTI_TEST_STAND_IN is not set; run this through meson test"});
   const std::string rank{env_string("RANK").value_or("")};
   const std::string ranks{env_string("WORLD_SIZE").value_or("")};
@@ -63,7 +63,7 @@ inline void join_mpirun() {
     raise_errno({"listen for the stand-in"});
   if (rank == "0") start_mpirun(ranks, rendezvous);
   if (!listener.wait_for(POLLIN, Deadline{std::chrono::seconds{60}}))
-    raise(Fault::timeout, {"mpirun has started no stand-in for rank ", rank});
+    raise(ErrorKind::timeout, {"mpirun has started no stand-in for rank ", rank});
   take_over(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));  // open until this process ends
 }
 
