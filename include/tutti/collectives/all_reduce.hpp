@@ -33,7 +33,7 @@ template <Backend B, Reducible T>
   const Op call{.kind = Kind::all_reduce,
                 .origin = origin_named<"all_reduce_value">(),
                 .reduction = op,
-                .kernel = B::Engine::template kernel<dtype_v<T>>(),
+                .kernel = kernel_of<B, dtype_v<T>>(),
                 .site = site};
   run_on_host(state_at(comm, site), with_buffers(comm, call, one, one));
   return value;

@@ -57,8 +57,7 @@ class HostBroadcast {
     try {
       step();
     } catch (const std::exception& error) {
-      comm_.engine().fail({ErrorKind::peer, text({info_.who(info_.rank), " of ", info_.label(),
-                                                  " cannot go on: ", error.what()})});
+      comm_.fail_for_own_error(error.what());
       throw;
     }
   }

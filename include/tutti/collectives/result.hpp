@@ -46,7 +46,7 @@ Op checked_ahead(const To& to, Origin origin, const Site& site, T& buffer) {
   Op op = with_buffers(to, {.kind = Kind::send, .origin = origin, .site = site}, buffer, buffer);
   op.out = {};
   Validation{op, comm.info()}.run();
-  comm.engine().inspect(op);
+  comm.inspect(op);
   return op;
 }
 

@@ -1,14 +1,15 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <memory>
 #include <utility>
 #include <vector>
 
 #include <tutti/comm/comm_state.hpp>
-#include <tutti/comm/footprint.hpp>
 #include <tutti/comm/holds.hpp>
+#include <tutti/comm/region_set.hpp>
 #include <tutti/comm/validate.hpp>
 #include <tutti/comm/work.hpp>
 #include <tutti/core/signature.hpp>
@@ -17,15 +18,15 @@ namespace tutti::detail {
 
 /// Validated calls that launch as one, from their recording until they have been waited for.
 template <Backend B>
-class Batch final : public Pending {
+class Batch final : public AsyncLaunchOn<typename B::Stream> {
  public:
   using Stream = typename B::Stream;
   using Engine = typename B::Engine;
-  using Owner = std::unique_ptr<Batch, Retire>;
+  using Owner = std::unique_ptr<Batch, AsyncLaunch::Recycle>;
 
   /// An empty batch, whose storage comes from `home` and goes back there.
   static Owner open(CommState<B>& home) {
-    std::unique_ptr<Pending> spare = home.take_spare();
+    std::unique_ptr<AsyncLaunch> spare = home.take_spare();
     Owner batch{spare ? static_cast<Batch*>(spare.release()) : new Batch};
     batch->home_ = home.shared_from_this();
     return batch;
@@ -41,8 +42,8 @@ class Batch final : public Pending {
       hold(op.in);
     }
     hold(op.out);
-    if (members_.empty() || members_.back().get() != &comm) enrol(comm.shared_from_this());
-    talks_to_itself_ |= is_transfer(op.kind) && op.root == comm.info().rank;
+    if (members_.empty() || members_.back().get() != &comm) add_member(comm.shared_from_this());
+    has_own_transfer_ |= is_transfer(op.kind) && op.root == comm.info().rank;
     calls_.push_back({&comm.engine(), stream, op});
   }
 
@@ -58,14 +59,14 @@ class Batch final : public Pending {
 
   /// Launches in the order of the calls' streams.
   void run() {
-    const Turns turns{*this};
+    const CallGuards guards{*this};
     Engine::run_all(calls_);
   }
 
   /// Launches beside the calls' streams. `wait()` will order `origin`.
   static Work start(Owner batch, Stream origin) {
     {
-      const Turns turns{*batch};
+      const CallGuards guards{*batch};
       batch->task_.start(batch->calls_);
     }
     batch->origin_ = origin;
@@ -73,30 +74,29 @@ class Batch final : public Pending {
     return Work{std::move(batch)};
   }
 
-  void order(void* const* stream, const Site& site) override {
-    Stream waiter = origin_;
-    if constexpr (std::is_pointer_v<Stream>)
-      waiter = stream == nullptr ? origin_ : static_cast<Stream>(*stream);
+  void order_origin(const Site& site) override { order(origin_, site); }
+
+  void order(Stream waiter, const Site& site) override {
     task_.order(waiter);
-    if constexpr (std::is_pointer_v<Stream>) {
+    if constexpr (std::equality_comparable<Stream>) {
       // The stream that it started from could take a pooled block again, and has not waited.
       if (waiter != origin_ && !holds_.empty()) return check("Work::wait", site);
     }
-    settle("Work::wait", site);
+    release_and_check("Work::wait", site);
   }
 
   void synchronize(const Site& site) override {
     task_.synchronize();
-    settle("Work::synchronize", site);
+    release_and_check("Work::synchronize", site);
   }
 
   bool done(const Site& site) override {
     if (!task_.done()) return false;
-    settle("Work::done", site);
+    release_and_check("Work::done", site);
     return true;
   }
 
-  void retire() noexcept override {
+  void recycle() noexcept override {
     if (std::exchange(unwaited_, false)) task_.order(origin_);
     calls_.clear();
     reads_.clear();
@@ -104,34 +104,34 @@ class Batch final : public Pending {
     holds_.clear();
     kept_.clear();
     members_.clear();
-    talks_to_itself_ = false;
+    has_own_transfer_ = false;
     const std::shared_ptr<CommState<B>> home =
         std::move(home_);  // it may be the last owner, of this object too
-    home->keep_spare(std::unique_ptr<Pending>{this});
+    home->keep_spare(std::unique_ptr<AsyncLaunch>{this});
   }
 
  private:
   /// The last checks, and a turn on every communicator for as long as the launch takes.
-  class Turns {
+  class CallGuards {
    public:
-    explicit Turns(Batch& batch) : turns_{batch.turns_} {
+    explicit CallGuards(Batch& batch) : guards_{batch.guards_} {
       const Site& site = batch.calls_.front().op.site;
-      if (batch.talks_to_itself_) batch.expect_own_sends_received();
+      if (batch.has_own_transfer_) batch.expect_own_sends_received();
       try {
         for (const auto& member : batch.members_) {
-          turns_.emplace_back(*member, batch.name(), site);
+          guards_.emplace_back(*member, batch.name(), site);
           member->engine().check(batch.name(), site);
         }
       } catch (...) {
-        turns_.clear();
+        guards_.clear();
         throw;
       }
     }
-    Turns(const Turns&) = delete;
-    ~Turns() { turns_.clear(); }
+    CallGuards(const CallGuards&) = delete;
+    ~CallGuards() { guards_.clear(); }
 
    private:
-    std::vector<typename CommState<B>::CallGuard>& turns_;
+    std::vector<typename CommState<B>::CallGuard>& guards_;
   };
 
   [[nodiscard]] const char* name() const {
@@ -143,7 +143,7 @@ class Batch final : public Pending {
     if (Block::Hold held = Block::hold(region)) holds_.push_back(std::move(held));
   }
 
-  void enrol(std::shared_ptr<CommState<B>> comm) {
+  void add_member(std::shared_ptr<CommState<B>> comm) {
     if (std::find(members_.begin(), members_.end(), comm) == members_.end())
       members_.push_back(std::move(comm));
   }
@@ -153,7 +153,7 @@ class Batch final : public Pending {
                           [&](const auto& member) { return &member->engine() == engine; });
   }
 
-  void settle(const char* what, const Site& site) {
+  void release_and_check(const char* what, const Site& site) {
     unwaited_ = false;
     holds_.clear();
     check(what, site);
@@ -209,16 +209,16 @@ class Batch final : public Pending {
   }
 
   std::vector<Call<Engine, Stream>> calls_;
-  Footprint<> reads_;
-  Footprint<> writes_;
+  RegionSet reads_;
+  RegionSet writes_;
   std::vector<Block::Hold> holds_;
   std::vector<Allocation> kept_;
   std::vector<std::shared_ptr<CommState<B>>> members_;
-  std::vector<typename CommState<B>::CallGuard> turns_;
+  std::vector<typename CommState<B>::CallGuard> guards_;
   std::shared_ptr<CommState<B>> home_;
   typename Engine::Task task_;
   Stream origin_{};
-  bool talks_to_itself_ = false;
+  bool has_own_transfer_ = false;
   bool unwaited_ = false;
 };
 

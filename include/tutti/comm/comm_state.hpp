@@ -25,14 +25,24 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   [[nodiscard]] Engine& engine() const { return *engine_; }
   [[nodiscard]] const CommInfo& info() const { return engine_->info(); }
 
+  /// Throws ArgumentError for a valid Op that only this back end cannot run.
+  [[gnu::always_inline]] void inspect(const Op& op) const {
+    if constexpr (InspectingEngine<Engine>) engine_->inspect(op);
+  }
+
+  /// Lets the engine's `check` know of failures that nothing has reported yet.
+  void look_for_failure() const {
+    if constexpr (PollingEngine<Engine>) engine_->look_for_failure();
+  }
+
   /// The right to call the engine, which one thread has at a time.
   class CallGuard {
    public:
     CallGuard(CommState& state, std::string_view what, const Site& site) : busy_{&state.busy_} {
-      if (!state.try_take_turn()) [[unlikely]] {
+      if (!state.try_enter()) [[unlikely]] {
         state.info().refuse(what, site,
                             {"another thread is in a call on this communicator; give each thread its own, "
-                             "with split, or let them take turns"});
+                             "with split, or let them take guards"});
       }
     }
     CallGuard(CallGuard&& other) noexcept : busy_{std::exchange(other.busy_, nullptr)} {}
@@ -44,13 +54,13 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
     std::atomic<bool>* busy_;
   };
 
-  /// Takes the turn, and runs `op` in the order of `stream`.
+  /// Runs `op` in the order of `stream`, under a CallGuard or the engine's own lock.
   [[gnu::always_inline]] void run(const Op& op, typename B::Stream stream, std::string_view what) {
     if constexpr (LockingEngine<Engine, typename B::Stream>) {
       if (engine_->try_run(op, stream, busy_)) [[likely]]
         return;
     }
-    const CallGuard turn{*this, what, op.site};
+    const CallGuard guard{*this, what, op.site};
     engine_->run(op, stream);
   }
 
@@ -64,13 +74,21 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   }
 
   /// Fails this communicator and all that were split from it, so that no peer waits on in one of those.
-  [[gnu::cold]] void fail_with_children(const Failure& failure, bool resigning) {
-    if (resigning) engine_->decline_shrink();
+  [[gnu::cold]] void fail_with_children(const Failure& failure, bool declines_shrink) {
+    if constexpr (ShrinkingEngine<Engine>) {
+      if (declines_shrink) engine_->decline_shrink();
+    }
     engine_->fail(failure);
     const std::lock_guard lock{mutex_};
     for (const std::weak_ptr<CommState>& known : children_) {
-      if (const auto child = known.lock()) child->fail_with_children(failure, resigning);
+      if (const auto child = known.lock()) child->fail_with_children(failure, declines_shrink);
     }
+  }
+
+  /// This rank drops out of a collective, so its peers get a PeerError and do not wait for it.
+  void fail_for_own_error(std::string_view reason) const {
+    engine_->fail({ErrorKind::peer,
+                   text({info().who(info().rank), " of ", info().label(), " cannot go on: ", reason})});
   }
 
   /// Fails the communicator with a MismatchError, and throws that.
@@ -88,21 +106,21 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   }
 
   /// Finished launches are kept for their storage, so that the next ones allocate nothing.
-  std::unique_ptr<Pending> take_spare() {
+  std::unique_ptr<AsyncLaunch> take_spare() {
     const std::lock_guard lock{mutex_};
     if (spares_.empty()) return nullptr;
-    std::unique_ptr<Pending> spare = std::move(spares_.back());
+    std::unique_ptr<AsyncLaunch> spare = std::move(spares_.back());
     spares_.pop_back();
     return spare;
   }
 
-  void keep_spare(std::unique_ptr<Pending> spare) {
+  void keep_spare(std::unique_ptr<AsyncLaunch> spare) {
     const std::lock_guard lock{mutex_};
     spares_.push_back(std::move(spare));
   }
 
  private:
-  bool try_take_turn() {
+  bool try_enter() {
     if (busy_.exchange(true)) return false;
     if constexpr (LockingEngine<Engine, typename B::Stream>) {
       if (engine_->is_running()) {
@@ -118,8 +136,8 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   std::uint64_t salt_ = 0;
   std::mutex mutex_;
   std::vector<std::weak_ptr<CommState>> children_;
-  std::vector<std::unique_ptr<Pending>> spares_;
-  ExitHook farewell_{[](void* own) { static_cast<Engine*>(own)->leave(); }, engine_.get()};
+  std::vector<std::unique_ptr<AsyncLaunch>> spares_;
+  ExitHook leave_at_exit_{[](void* own) { static_cast<Engine*>(own)->leave(); }, engine_.get()};
 };
 
 }  // namespace tutti::detail

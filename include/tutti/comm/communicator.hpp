@@ -48,7 +48,7 @@ class Communicator {
   /// The `ncclComm_t` or `MPI_Comm` beneath. It stays this object's, and is null once NCCL's communicator has
   /// been aborted, or MPI finalised.
   [[nodiscard]] auto native_handle() const
-    requires requires(typename B::Engine& engine) { engine.native_handle(); }
+    requires detail::NativeHandleEngine<typename B::Engine>
   {
     return state().engine().native_handle();
   }
@@ -127,13 +127,13 @@ class Communicator {
   /// Blocks the host until all of its calls have finished, on any stream, and are known to match on all
   /// ranks.
   void synchronize(Site site = Site::current()) const {
-    const typename detail::CommState<B>::CallGuard turn{state(site), "synchronize", site};
+    const typename detail::CommState<B>::CallGuard guard{state(site), "synchronize", site};
     state_->engine().synchronize(site);
   }
 
   /// Throws if the communicator has failed, or the calls made so far disagree. It waits for no call.
   void check(Site site = Site::current()) const {
-    state(site).engine().look_for_failure();
+    state(site).look_for_failure();
     state_->engine().check("check", site);
   }
 
@@ -150,14 +150,15 @@ class Communicator {
   /// died, left or aborted are dropped at once, and the others if they do not call it within the timeout.
   /// This communicator and those split from it are failed afterwards. `Mpi` refuses it.
   [[nodiscard]] Communicator shrink(Site site = Site::current()) const {
-    if constexpr (requires { B::Engine::cannot_shrink; })
-      return Communicator{state(site).engine().shrink(site)};
-    const typename detail::CommState<B>::CallGuard turn{state(site), "shrink", site};
-    state_->engine().look_for_failure();
-    state_->fail_with_children({detail::ErrorKind::peer,
-                                detail::text({info().who(rank()), " has begun to shrink ", info().label()})},
-                               false);
-    return Communicator{state_->engine().shrink(site)};
+    if constexpr (detail::ShrinkingEngine<typename B::Engine>) {
+      const typename detail::CommState<B>::CallGuard guard{state(site), "shrink", site};
+      state_->look_for_failure();
+      const std::string message = detail::text({info().who(rank()), " has begun to shrink ", info().label()});
+      state_->fail_with_children({detail::ErrorKind::peer, message}, false);
+      return Communicator{state_->engine().shrink(site)};
+    } else {
+      state(site).info().refuse("shrink", site, {B::Engine::cannot_shrink});
+    }
   }
 
  private:
@@ -186,7 +187,7 @@ class Communicator {
     own.max_ctas = options.max_ctas.value_or(INT_MAX);
     const std::vector<Choice> choices =
         detail::gather_values(state(site), own, detail::origin_named<"split or new_group">(), site);
-    const typename detail::CommState<B>::CallGuard turn{*state_, "split", site};
+    const typename detail::CommState<B>::CallGuard guard{*state_, "split", site};
     std::vector<int> members;
     for (int member = 0; const Choice& choice : choices) {
       if (choice.list != choices[0].list) {

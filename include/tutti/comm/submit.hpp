@@ -45,7 +45,7 @@ Op with_buffers(const To& to, Op op, In& in, Out& out) {
 
 template <Target To, Buffer T>
 constexpr Kernel kernel_for() {
-  return BackendOf<To>::Engine::template kernel<dtype_v<ElementOf<T>>>();
+  return kernel_of<BackendOf<To>, dtype_v<ElementOf<T>>>();
 }
 
 /// Validates `op`, and runs, starts or records it.
@@ -58,7 +58,7 @@ template <Target To>
   const std::string_view what = name_of(op);
   Validation{op, comm.info()}.run();
   comm.engine().check(what, op.site);
-  comm.engine().inspect(op);
+  comm.inspect(op);
   if constexpr (mode_of<To> == Mode::ordered) {
     if (is_transfer(op.kind) && op.root == comm.info().rank)
       comm.info().refuse(what, op.site, {unpaired_own_transfer});
@@ -77,7 +77,7 @@ template <Backend B>
 void run_on_host(CommState<B>& comm, Op op) {
   comm.engine().check(name_of(op), op.site);
   Validation{op, comm.info()}.run();
-  const typename CommState<B>::CallGuard turn{comm, name_of(op), op.site};
+  const typename CommState<B>::CallGuard guard{comm, name_of(op), op.site};
   comm.engine().run_on_host(op);
 }
 

@@ -19,29 +19,25 @@ class Validation {
   /// Throws ArgumentError, or empties the regions that this rank does not use.
   /// It is inlined where the kind is a constant, so a call pays only for its own checks.
   [[gnu::always_inline]] void run() {
-    if (has_root(op_.kind) || is_transfer(op_.kind)) {
-      if (!info_.has(op_.root)) no_such_rank();
-    }
+    const KindTraits& kind = traits_of(op_.kind);
+    if (kind.rank != RankArgument::none && !info_.has(op_.root)) no_such_rank();
     if (op_.reduction > Reduction::avg) no_such_reduction();
     const bool is_root = op_.root == info_.rank;
-    if (!is_root && (op_.kind == Kind::reduce || op_.kind == Kind::gather)) op_.out = {.rows = op_.out.rows};
-    if (!is_root && (op_.kind == Kind::broadcast || op_.kind == Kind::scatter)) op_.in = {};
+    if (!is_root && kind.out == UsedBy::root) op_.out = {.rows = op_.out.rows};
+    if (!is_root && kind.in == UsedBy::root) op_.in = {};
     if ((op_.in.data == nullptr && op_.in.bytes != 0) || (op_.out.data == nullptr && op_.out.bytes != 0))
       null_pointer();
-    if (has_root(op_.kind) && !is_root) return;
+    const bool uses_both =
+        kind.in != UsedBy::none && kind.out != UsedBy::none && (is_root || !has_root(op_.kind));
+    if (!uses_both) return;
 
-    switch (op_.kind) {
-      case Kind::all_to_all:
-        if (count(op_.in) % to_size(info_.size) != 0) does_not_divide();
-        [[fallthrough]];
-      case Kind::all_reduce:
-      case Kind::reduce:
-      case Kind::broadcast: expect_equal(); break;
-      case Kind::all_gather:
-      case Kind::gather: expect_part_of(op_.in, op_.out, "input", "output"); break;
-      case Kind::reduce_scatter:
-      case Kind::scatter: expect_part_of(op_.out, op_.in, "output", "input"); break;
-      default: break;
+    if (kind.splits_in == kind.joins_out) {
+      if (kind.splits_in && count(op_.in) % to_size(info_.size) != 0) does_not_divide();
+      expect_equal();
+    } else if (kind.joins_out) {
+      expect_part_of(op_.in, op_.out, "input", "output");
+    } else {
+      expect_part_of(op_.out, op_.in, "output", "input");
     }
   }
 

@@ -1,36 +1,44 @@
 #pragma once
 
-#include <concepts>
 #include <cstddef>
 #include <memory>
-#include <type_traits>
+#include <string_view>
 #include <utility>
 
 #include <tutti/core/error.hpp>
+#include <tutti/core/stream_id.hpp>
 
 namespace tutti {
 namespace detail {
 
-/// Any back end's stream: a handle, or an empty tag.
-template <class Stream>
-concept AnyStream = std::is_pointer_v<Stream> || std::is_null_pointer_v<Stream> ||
-                    (std::is_empty_v<Stream> && !std::same_as<Stream, Site>);
-
-/// A launch under way, on whichever back end.
-class Pending {
+/// An asynchronous launch, on any back end.
+class AsyncLaunch {
  public:
-  /// Null is the stream that it started from.
-  virtual void order(void* const* stream, const Site& site) = 0;
+  /// Orders the stream that it started from after it.
+  virtual void order_origin(const Site& site) = 0;
+  virtual void order_null_stream(const Site& site) = 0;
   virtual void synchronize(const Site& site) = 0;
   virtual bool done(const Site& site) = 0;
+  /// The `stream_type_name` of the AsyncLaunchOn that this is.
+  [[nodiscard]] virtual std::string_view stream_type() const = 0;
   /// Waits unless someone has, and hands the object back for the next launch.
-  virtual void retire() noexcept = 0;
+  virtual void recycle() noexcept = 0;
 
-  struct Retire {
-    void operator()(Pending* pending) const { pending->retire(); }
+  struct Recycle {
+    void operator()(AsyncLaunch* launch) const { launch->recycle(); }
   };
 
-  virtual ~Pending() = default;
+  virtual ~AsyncLaunch() = default;
+};
+
+/// One on a back end with this stream type.
+template <BackendStream Stream>
+class AsyncLaunchOn : public AsyncLaunch {
+ public:
+  virtual void order(Stream stream, const Site& site) = 0;
+
+  void order_null_stream(const Site& site) final { order(Stream{}, site); }
+  [[nodiscard]] std::string_view stream_type() const final { return stream_type_name<Stream>; }
 };
 
 }  // namespace detail
@@ -41,32 +49,43 @@ class [[nodiscard]] Work {
  public:
   /// A Work that is done.
   Work() = default;
-  explicit Work(std::unique_ptr<detail::Pending, detail::Pending::Retire> pending)
-      : pending_{std::move(pending)} {}
+  explicit Work(std::unique_ptr<detail::AsyncLaunch, detail::AsyncLaunch::Recycle> launch)
+      : launch_{std::move(launch)} {}
 
   /// Orders the stream that the call started from after it. On `Host` and `Mpi`, blocks the thread.
   void wait(Site site = Site::current()) const {
-    if (pending_) pending_->order(nullptr, site);
+    if (launch_) launch_->order_origin(site);
   }
 
-  /// Orders another stream after the call.
-  template <detail::AnyStream Stream>
-  void wait([[maybe_unused]] Stream stream, Site site = Site::current()) const {
-    void* handle = nullptr;
-    if constexpr (std::is_pointer_v<Stream>) handle = stream;
-    if (pending_) pending_->order(&handle, site);
+  /// Orders another stream after the call. Only a back end's `Stream` compiles, and in a program with
+  /// several back ends, another one's is an ArgumentError.
+  template <detail::BackendStream Stream>
+  void wait(Stream stream, Site site = Site::current()) const {
+    if (!launch_) return;
+    if (constexpr std::string_view given = detail::stream_type_name<Stream>;
+        given != launch_->stream_type()) {
+      detail::refuse(
+          "Work::wait", site,
+          {"the stream is a ", given, ", but this call's back end takes a ", launch_->stream_type()});
+    }
+    static_cast<detail::AsyncLaunchOn<Stream>&>(*launch_).order(stream, site);
+  }
+
+  /// The same for CUDA's null stream.
+  void wait(std::nullptr_t /*stream*/, Site site = Site::current()) const {
+    if (launch_) launch_->order_null_stream(site);
   }
 
   /// Blocks the host until the call has finished.
   void synchronize(Site site = Site::current()) const {
-    if (pending_) pending_->synchronize(site);
+    if (launch_) launch_->synchronize(site);
   }
 
   /// Whether the call has finished. It throws if the call has failed.
-  [[nodiscard]] bool done(Site site = Site::current()) const { return !pending_ || pending_->done(site); }
+  [[nodiscard]] bool done(Site site = Site::current()) const { return !launch_ || launch_->done(site); }
 
  private:
-  std::unique_ptr<detail::Pending, detail::Pending::Retire> pending_;
+  std::unique_ptr<detail::AsyncLaunch, detail::AsyncLaunch::Recycle> launch_;
 };
 
 }  // namespace tutti

@@ -14,11 +14,11 @@ struct Copy {
   std::size_t to_pitch = width;
   std::size_t from_pitch = width;
 
-  [[nodiscard]] bool is_void() const { return width == 0 || rows == 0 || to == from; }
+  [[nodiscard]] bool is_noop() const { return width == 0 || rows == 0 || to == from; }
 };
 
 inline void copy_on_host(const Copy& copy) {
-  if (copy.is_void()) return;
+  if (copy.is_noop()) return;
   for (std::size_t row = 0; row < copy.rows; ++row) {
     if (copy.from == nullptr) {
       std::memset(copy.to + row * copy.to_pitch, 0, copy.width);

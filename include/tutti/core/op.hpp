@@ -6,37 +6,12 @@
 
 #include <tutti/core/dtype.hpp>
 #include <tutti/core/error.hpp>
+#include <tutti/core/kind.hpp>
 #include <tutti/core/origin.hpp>
 #include <tutti/core/reduction.hpp>
 #include <tutti/core/region.hpp>
 
 namespace tutti::detail {
-
-enum class Kind : std::uint8_t {
-  all_reduce,
-  reduce,
-  reduce_scatter,
-  broadcast,
-  all_gather,
-  gather,
-  scatter,
-  all_to_all,
-  barrier,
-  send,
-  recv,
-};
-
-inline constexpr const char* kind_names[] = {
-    "all_reduce", "reduce",     "reduce_scatter", "broadcast", "all_gather", "gather",
-    "scatter",    "all_to_all", "barrier",        "send",      "recv"};
-
-constexpr const char* name_of(Kind kind) { return kind_names[static_cast<std::size_t>(kind)]; }
-
-constexpr bool reduces(Kind kind) { return kind <= Kind::reduce_scatter; }
-constexpr bool is_transfer(Kind kind) { return kind >= Kind::send; }
-constexpr bool has_root(Kind kind) {
-  return kind == Kind::reduce || kind == Kind::broadcast || kind == Kind::gather || kind == Kind::scatter;
-}
 
 /// Combines `bytes` bytes of every source, in order, into `out` and, unless it is null, into `copy`.
 /// Either may be one of the sources.
@@ -89,14 +64,10 @@ constexpr const char* name_of(const Op& op) {
 
 /// The size that all ranks must agree on: of one rank's part if the call has parts, else of the buffer.
 constexpr std::size_t part_bytes(const Op& op, int ranks) {
-  switch (op.kind) {
-    case Kind::reduce_scatter:
-    case Kind::broadcast:
-    case Kind::scatter:
-    case Kind::recv: return op.out.bytes;
-    case Kind::all_to_all: return op.in.bytes / static_cast<std::size_t>(ranks);
-    default: return op.in.bytes;
-  }
+  const KindTraits& kind = traits_of(op.kind);
+  if (kind.splits_in && kind.joins_out) return op.in.bytes / static_cast<std::size_t>(ranks);
+  const bool only_out_is_everywhere = kind.in != UsedBy::all && kind.out == UsedBy::all;
+  return kind.splits_in || only_out_is_everywhere ? op.out.bytes : op.in.bytes;
 }
 
 }  // namespace tutti::detail

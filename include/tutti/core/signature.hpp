@@ -70,8 +70,7 @@ struct Signature {
     append(out, {" of ", signature.bytes / size_of(signature.dtype()), " ", name_of(signature.dtype())});
   }
   if (signature.opaque_bytes() > 1) append(out, {" in elements of ", signature.opaque_bytes()});
-  if (kind == Kind::reduce_scatter || (kind >= Kind::all_gather && kind <= Kind::all_to_all))
-    out += " per rank";
+  if (traits_of(kind).splits_in || traits_of(kind).joins_out) out += " per rank";
   if (const auto rows = signature.rows >> 32; rows != 0) append(out, {", cut from ", rows + 1, " rows"});
   if (const auto rows = signature.rows & 0xFFFF'FFFF; rows != 0)
     append(out, {", joined in ", rows + 1, " rows"});

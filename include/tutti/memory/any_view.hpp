@@ -124,7 +124,7 @@ Kernel kernel_at_run_time([[maybe_unused]] DType dtype) {
   using Known = std::conditional_t<RunTimeTyped<In>, Out, In>;
   if constexpr (RunTimeTyped<Known>) {
     return [dtype]<std::size_t... all>(std::index_sequence<all...>) {
-      const Kernel kernels[] = {BackendOf<To>::Engine::template kernel<static_cast<DType>(all)>()...};
+      const Kernel kernels[] = {kernel_of<BackendOf<To>, static_cast<DType>(all)>()...};
       return kernels[static_cast<std::size_t>(dtype)];
     }(std::make_index_sequence<static_cast<std::size_t>(DType::opaque)>{});
   } else if constexpr (Reducible<ElementOf<Known>>) {

@@ -120,8 +120,18 @@ bool agree_on(CommState<B>& comm, SymmetricRequest own, const Site& site) {
 
 template <Backend B>
 Allocation allocate_symmetric(CommState<B>& comm, std::size_t bytes, const Site& site) {
-  const typename CommState<B>::CallGuard turn{comm, "allocate_symmetric", site};
-  return bytes == 0 ? nullptr : comm.engine().allocate_symmetric(bytes, site);
+  const typename CommState<B>::CallGuard guard{comm, "allocate_symmetric", site};
+  if (bytes == 0) return nullptr;
+  if constexpr (SymmetricMemoryEngine<typename B::Engine>) {
+    return comm.engine().allocate_symmetric(bytes, site);
+  } else {
+    try {
+      return B::Engine::allocate(bytes, comm.engine().device());
+    } catch (const BackendError& error) {
+      comm.fail_for_own_error(reason_of(error));
+      throw;
+    }
+  }
 }
 
 }  // namespace detail

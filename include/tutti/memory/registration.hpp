@@ -32,8 +32,8 @@ Registration register_buffer(const Communicator<B>& comm, T&& buffer, Site site 
   op.in = checked_region(state.info(), op, buffer);
   state.engine().check(name_of(op), site);
   Validation{op, state.info()}.run();
-  if constexpr (requires { state.engine().register_buffer(op); }) {
-    const typename CommState<B>::CallGuard turn{state, name_of(op), site};
+  if constexpr (RegisteringEngine<typename B::Engine>) {
+    const typename CommState<B>::CallGuard guard{state, name_of(op), site};
     if (op.in.bytes != 0) return Registration{state.engine().register_buffer(op)};
   }
   return {};

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include <tutti/collectives/host_broadcast.hpp>
-#include <tutti/comm/footprint.hpp>
 #include <tutti/comm/group.hpp>
+#include <tutti/comm/region_set.hpp>
 #include <tutti/memory/array.hpp>
 #include <tutti/objects/manifest.hpp>
 
@@ -236,7 +236,7 @@ class DictBroadcast {
                 " takes the dictionary's tensors past the limit of ", max_dict_tensor_bytes, " bytes"});
       }
       try {
-        comm_.engine().inspect(op_for(entry, entry));
+        comm_.inspect(op_for(entry, entry));
       } catch (const ArgumentError& error) {
         throw ArgumentError{text({error.what(), "\n  for tensor ", dict.label(name)})};
       }
@@ -257,7 +257,7 @@ class DictBroadcast {
   }
 
   static bool has_overlaps(const TensorDict<B>& dict) {
-    Footprint taken;
+    RegionSet taken;
     for (const auto& [name, entry] : dict.entries_) {
       if (taken.touches(entry.region)) return true;
       taken.add(entry.region);

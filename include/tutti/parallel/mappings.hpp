@@ -32,7 +32,7 @@ auto copy_locally(const To& to, Op op, const char* call) {
   auto& comm = state_of(route);
   comm.engine().check(call, op.site);
   Validation{op, comm.info()}.run();
-  comm.engine().inspect(op);
+  comm.inspect(op);
   const std::size_t width = op.out.bytes / op.in.rows;
   const std::size_t offset = op.kind == Kind::scatter ? width * to_size(op.root) : 0;
   comm.engine().copy({op.out.data, op.in.data + offset, width, op.in.rows, width, op.in.bytes / op.in.rows},

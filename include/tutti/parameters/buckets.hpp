@@ -11,8 +11,8 @@
 #include <vector>
 
 #include <tutti/comm/communicator.hpp>
-#include <tutti/comm/footprint.hpp>
 #include <tutti/comm/group.hpp>
+#include <tutti/comm/region_set.hpp>
 
 namespace tutti {
 
@@ -41,7 +41,7 @@ class Gradient {
         contiguous_{detail::is_contiguous(buffer)},
         kernel_{detail::kernel_for<Async<B>, T>()} {
     constexpr DType dtype = dtype_v<ElementOf<T>>;
-    if constexpr (is_scalable(dtype)) scaling_.kernel = B::Engine::template scaled_kernel<dtype>();
+    if constexpr (is_scalable(dtype)) scaling_.kernel = detail::scaled_kernel_of<B, dtype>();
   }
 
  private:
@@ -193,7 +193,7 @@ class GradientBuckets {
     auto& comm = state_of(target_);
     detail::Op options{.origin = origin, .reduction = options_.reduction, .site = site};
     detail::Validation{options, comm.info()}.run();
-    detail::Footprint taken;
+    detail::RegionSet taken;
     for (std::size_t index = 0; index < size(); ++index) {
       const Gradient<B>& gradient = gradients_[index];
       if (!gradient.contiguous_) refuse(site, {"gradient ", index, ": ", detail::strided_buffer});
@@ -205,7 +205,7 @@ class GradientBuckets {
       try {
         detail::Op op = gradient.all_reduce(options_.reduction, site);
         detail::Validation{op, comm.info()}.run();
-        comm.engine().inspect(op);
+        comm.inspect(op);
       } catch (const ArgumentError& error) {
         throw ArgumentError{detail::text({error.what(), "\n  for gradient ", index})};
       }

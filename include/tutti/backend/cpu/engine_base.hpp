@@ -57,3 +57,6 @@ struct EngineBase {
 };
 
 }  // namespace tutti::detail::cpu
+
+template <>
+inline constexpr std::string_view tutti::detail::stream_type_name<tutti::detail::cpu::Stream> = "CPU stream";

@@ -81,8 +81,6 @@ class Engine : public cpu::EngineBase {
       "tutti::Mpi cannot go on without a rank, as MPI ends the job when one dies; start the job again from a "
       "checkpoint, or use tutti::Host or tutti::Nccl";
 
-  std::unique_ptr<Engine> shrink(const Site& site) { info().refuse("shrink", site, {cannot_shrink}); }
-
   [[nodiscard]] const CommInfo& info() const { return link_->info; }
 
   [[nodiscard]] MPI_Comm native_handle() const {
@@ -127,7 +125,6 @@ class Engine : public cpu::EngineBase {
   [[gnu::cold]] void fail(const Failure& failure) const {
     announce([&] { link_->fail(failure); });
   }
-  static void decline_shrink() {}
 
   [[gnu::cold]] void leave() {
     if (!session_.threading.is_own_process()) return;

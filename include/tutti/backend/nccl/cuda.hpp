@@ -140,7 +140,7 @@ inline bool can_use_default_stream() {
 
 inline void enqueue_copy(const Copy& copy, cudaStream_t stream) {
   constexpr std::size_t widest_pitch = 0x7FFF'FFFF;  // cudaDevAttrMaxPitch
-  if (copy.is_void()) return;
+  if (copy.is_noop()) return;
   if (copy.rows > 1 && copy.from != nullptr && copy.to_pitch <= widest_pitch &&
       copy.from_pitch <= widest_pitch) {
     return expect(cudaMemcpy2DAsync(copy.to, copy.to_pitch, copy.from, copy.from_pitch, copy.width, copy.rows,

@@ -1,12 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <tutti/backend/nccl/cuda.hpp>
 #include <tutti/core/stream_id.hpp>
+
+template <>
+inline constexpr std::string_view tutti::detail::stream_type_name<cudaStream_t> = "cudaStream_t";
 
 namespace tutti::detail::nccl {
 

@@ -4,14 +4,12 @@
 #include <cstdint>
 #include <vector>
 
-#include <tutti/core/lazy.hpp>
 #include <tutti/core/region.hpp>
 
 namespace tutti::detail {
 
 /// A set of addresses, as sorted disjoint ranges. Regions that come in rising order cost one comparison.
-template <Lazy = void>
-class Footprint {
+class RegionSet {
  public:
   [[nodiscard]] bool touches(const Region& region) const {
     if (region.bytes == 0 || lies_beyond(region)) return false;
