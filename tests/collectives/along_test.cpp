@@ -2,7 +2,7 @@
 #include <string>
 
 #include "support/table.hpp"
-#include "support/ways.hpp"
+#include "support/targets.hpp"
 
 using namespace support;
 using tutti::ArgumentError;
@@ -58,20 +58,21 @@ struct Case {
   tutti::View<int, Backend::memory> to_scatter = view(roots_whole, is_root ? whole_shape : Shape{0});
   tutti::View<int, Backend::memory> to_reduce = view(multiple, whole_shape);
 
-  void into_outputs(Way way) const {
+  void into_outputs(TargetKind kind) const {
     auto out = unwritten(comm, whole.size());
-    call_in(way, comm, [&](auto& to) { return tutti::all_gather(to, to_join, view(out, whole_shape), dim); });
+    call_in(kind, comm,
+            [&](auto& to) { return tutti::all_gather(to, to_join, view(out, whole_shape), dim); });
     check_holds(comm, out, whole);
 
     out = unwritten(comm, whole.size());
-    call_in(way, comm, [&](auto& to) { return tutti::gather(to, to_join, out, root, dim); });
+    call_in(kind, comm, [&](auto& to) { return tutti::gather(to, to_join, out, root, dim); });
     check_holds(comm, out, is_root ? whole : Ints(whole.size(), -1));
 
     out = unwritten(comm, part.size());
-    call_in(way, comm, [&](auto& to) { return tutti::scatter(to, to_scatter, out, root, dim); });
+    call_in(kind, comm, [&](auto& to) { return tutti::scatter(to, to_scatter, out, root, dim); });
     check_holds(comm, out, part);
 
-    call_in(way, comm, [&](auto& to) { return tutti::reduce_scatter(to, to_reduce, out, dim); });
+    call_in(kind, comm, [&](auto& to) { return tutti::reduce_scatter(to, to_reduce, out, dim); });
     check_holds(comm, out, scaled(part, sum_of_factors));
   }
 
@@ -100,7 +101,7 @@ struct Case {
 };
 
 /// From a tensor that is sharded along `join` to the same one sharded along `cut`.
-void check_resharding(Comm& comm, const Shape& block, std::size_t cut, std::size_t join, Way way) {
+void check_resharding(Comm& comm, const Shape& block, std::size_t cut, std::size_t join, TargetKind kind) {
   const Shape before = times(block, cut, comm.size());
   const Shape whole_shape = times(before, join, comm.size());
   const Ints whole = numbered(whole_shape);
@@ -110,7 +111,7 @@ void check_resharding(Comm& comm, const Shape& block, std::size_t cut, std::size
   const Dim join_dim{static_cast<int>(join) - static_cast<int>(block.size())};
 
   auto out = unwritten(comm, want.size());
-  call_in(way, comm,
+  call_in(kind, comm,
           [&](auto& to) { return tutti::all_to_all(to, view(in, before), out, cut_dim, join_dim); });
   check_holds(comm, out, want);
 
@@ -152,17 +153,17 @@ TEST_CASE("calls along every dimension equal a plain loop, on every kind of targ
       for (const Shape& shape : {Shape{2, 3, 5}, Shape{3, 0, 2}}) {
         for (std::size_t axis = 0; axis < shape.size(); ++axis) {
           const Case one{comm, shape, axis};
-          for (const Way way : all_ways) one.into_outputs(way);
+          for (const TargetKind kind : target_kinds) one.into_outputs(kind);
           one.into_new_arrays();
           for (std::size_t join = 0; join < shape.size(); ++join) {
-            if (join != axis) check_resharding(comm, shape, axis, join, all_ways[(axis + join) % 3]);
+            if (join != axis) check_resharding(comm, shape, axis, join, target_kinds[(axis + join) % 3]);
           }
         }
       }
       // Parts of more than 64 KiB: in short runs that straddle a slot's end, and in runs longer than a slot.
-      Case{comm, {173, 101}, 1}.into_outputs(Way::grouped);
-      Case{comm, {2, 16'411}, 1}.into_outputs(Way::asynchronous);
-      if (comm.size() <= 4) check_resharding(comm, {7, 23, 103}, 1, 2, Way::ordered);
+      Case{comm, {173, 101}, 1}.into_outputs(TargetKind::grouped);
+      Case{comm, {2, 16'411}, 1}.into_outputs(TargetKind::asynchronous);
+      if (comm.size() <= 4) check_resharding(comm, {7, 23, 103}, 1, 2, TargetKind::ordered);
     });
   }
 }

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "support/table.hpp"
-#include "support/ways.hpp"
+#include "support/targets.hpp"
 
 using namespace support;
 using tutti::ArgumentError;
@@ -51,22 +51,22 @@ void check_all(const Comm& comm, const Arrays& arrays, const std::vector<Ints>& 
 }
 
 /// Both forms of the all-gather, or of the reduce-scatter, whose parts have these sizes.
-std::array<Arrays, 2> both_forms(Comm& comm, Way way, bool gathers, const Sizes& sizes) {
+std::array<Arrays, 2> both_forms(Comm& comm, TargetKind kind, bool gathers, const Sizes& sizes) {
   const std::size_t ranks = ranks_of(comm);
   Arrays ins = inputs(comm, sizes, gathers ? 1 : ranks);
   std::array outs{outputs(comm, sizes, gathers ? ranks : 1), outputs(comm, sizes, gathers ? ranks : 1)};
   const auto lists = by_rank(comm, gathers ? outs[1] : ins);
   if (gathers) {
-    call_in(way, comm, [&](auto& to) { return tutti::all_gather_coalesced(to, ins, outs[0]); });
-    call_in(way, comm, [&](auto& to) { return tutti::all_gather_coalesced(to, ins, lists); });
+    call_in(kind, comm, [&](auto& to) { return tutti::all_gather_coalesced(to, ins, outs[0]); });
+    call_in(kind, comm, [&](auto& to) { return tutti::all_gather_coalesced(to, ins, lists); });
   } else {
-    call_in(way, comm, [&](auto& to) { return tutti::reduce_scatter_coalesced(to, ins, outs[0]); });
-    call_in(way, comm, [&](auto& to) { return tutti::reduce_scatter_coalesced(to, lists, outs[1]); });
+    call_in(kind, comm, [&](auto& to) { return tutti::reduce_scatter_coalesced(to, ins, outs[0]); });
+    call_in(kind, comm, [&](auto& to) { return tutti::reduce_scatter_coalesced(to, lists, outs[1]); });
   }
   return outs;
 }
 
-void check_against_loops(Comm& comm, Way way, const Sizes& sizes) {
+void check_against_loops(Comm& comm, TargetKind kind, const Sizes& sizes) {
   std::vector<Ints> gathered(sizes.size());
   std::vector<Ints> scattered;
   std::vector<Ints> summed;
@@ -83,10 +83,10 @@ void check_against_loops(Comm& comm, Way way, const Sizes& sizes) {
       }
     }
   }
-  for (const Arrays& outs : both_forms(comm, way, true, sizes)) check_all(comm, outs, gathered);
-  for (const Arrays& outs : both_forms(comm, way, false, sizes)) check_all(comm, outs, scattered);
+  for (const Arrays& outs : both_forms(comm, kind, true, sizes)) check_all(comm, outs, gathered);
+  for (const Arrays& outs : both_forms(comm, kind, false, sizes)) check_all(comm, outs, scattered);
   Arrays buffers = inputs(comm, sizes);
-  call_in(way, comm, [&](auto& to) { return tutti::all_reduce_coalesced(to, buffers); });
+  call_in(kind, comm, [&](auto& to) { return tutti::all_reduce_coalesced(to, buffers); });
   check_all(comm, buffers, summed);
 }
 
@@ -111,7 +111,7 @@ TEST_CASE("coalesced calls equal the reference table", "[coalesced]") {
         Sizes sizes;
         for (const std::string& size : split(row.at(gathers ? "input_shapes" : "output_shapes"), ';'))
           sizes.push_back(std::stoul(size));
-        const auto forms = both_forms(comm, Way::ordered, gathers, sizes);
+        const auto forms = both_forms(comm, TargetKind::ordered, gathers, sizes);
         if (std::stoi(row.at("rank")) != comm.rank()) continue;
         std::vector<Ints> want;
         for (const std::string& text : split(row.at("output_values"), ';')) {
@@ -129,11 +129,11 @@ TEST_CASE("coalesced calls equal the reference table", "[coalesced]") {
 TEST_CASE("coalesced calls equal a plain loop, on every kind of target", "[coalesced]") {
   for (const int ranks : rank_counts) {
     on_world(ranks, [](Comm& comm) {
-      for (const Way way : all_ways) {
-        check_against_loops(comm, way, {});
-        check_against_loops(comm, way, {3, 0, 1, 70});
+      for (const TargetKind kind : target_kinds) {
+        check_against_loops(comm, kind, {});
+        check_against_loops(comm, kind, {3, 0, 1, 70});
       }
-      check_against_loops(comm, Way::asynchronous, {5, slot_bytes / sizeof(int) + 3, 2});
+      check_against_loops(comm, TargetKind::asynchronous, {5, slot_bytes / sizeof(int) + 3, 2});
     });
   }
 }

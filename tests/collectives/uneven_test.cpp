@@ -1,7 +1,7 @@
 // The collectives with a count for each rank, against plain loops.
 #include <cstdint>
 
-#include "support/ways.hpp"
+#include "support/targets.hpp"
 
 using namespace support;
 using tutti::ArgumentError;
@@ -36,9 +36,9 @@ void check_all_gather(Comm& comm, std::size_t unit) {
   Joined all;
   for (int rank = 0; rank < comm.size(); ++rank) all.add(parcel(rank, 0, unit));
   const auto in = upload(comm, parcel(comm.rank(), 0, unit));
-  for (const Way way : all_ways) {
+  for (const TargetKind kind : target_kinds) {
     auto out = unwritten(comm, all.values.size());
-    call_in(way, comm, [&](auto& to) { return tutti::all_gather_v(to, in, out, all.counts); });
+    call_in(kind, comm, [&](auto& to) { return tutti::all_gather_v(to, in, out, all.counts); });
     check_holds(comm, out, all.values);
   }
   all.check(comm, tutti::all_gather_v(comm, in));
@@ -62,9 +62,9 @@ void check_reduce_scatter(Comm& comm, std::size_t unit) {
   for (int& value : total) value = value * comm.size() + comm.size() * (comm.size() - 1) / 2;
   for (int& value : greatest) value += comm.size() - 1;
 
-  for (const Way way : all_ways) {
+  for (const TargetKind kind : target_kinds) {
     auto out = unwritten(comm, total.size());
-    call_in(way, comm, [&](auto& to) { return tutti::reduce_scatter_v(to, in, out, all.counts); });
+    call_in(kind, comm, [&](auto& to) { return tutti::reduce_scatter_v(to, in, out, all.counts); });
     check_holds(comm, out, total);
   }
   auto out = unwritten(comm, total.size());
@@ -85,9 +85,9 @@ void check_all_to_all(Comm& comm, std::size_t unit) {
     received.add(parcel(peer, comm.rank(), unit));
   }
   const auto in = upload(comm, sent.values);
-  for (const Way way : all_ways) {
+  for (const TargetKind kind : target_kinds) {
     auto out = unwritten(comm, received.values.size());
-    call_in(way, comm,
+    call_in(kind, comm,
             [&](auto& to) { return tutti::all_to_all_v(to, in, out, sent.counts, received.counts); });
     check_holds(comm, out, received.values);
   }

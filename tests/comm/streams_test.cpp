@@ -44,7 +44,7 @@ TEST_CASE("a call on a stream runs in that stream's order") {
   });
 }
 
-TEST_CASE("an asynchronous call starts after the work on its stream", "[teeth]") {
+TEST_CASE("an asynchronous call starts after the work on its stream", "[stream-order]") {
   on_world(GENERATE(1, 2), [](Comm& world) {
     Pipeline data{world};
     const Stream stream;
@@ -55,7 +55,7 @@ TEST_CASE("an asynchronous call starts after the work on its stream", "[teeth]")
   });
 }
 
-TEST_CASE("each way to wait for a Work orders what follows", "[teeth]") {
+TEST_CASE("each way to wait for a Work orders what follows", "[stream-order]") {
   enum class Way { wait, wait_on_another_stream, destructor, assignment, polling, communicator };
   on_world(2, [](Comm& world) {
     for (const Way way : {Way::wait, Way::wait_on_another_stream, Way::destructor, Way::assignment,
@@ -134,7 +134,7 @@ TEST_CASE("synchronize waits for calls on a stream that is gone, and a Work may 
   });
 }
 
-TEST_CASE("calls that need scratch memory may be on different streams", "[teeth]") {
+TEST_CASE("calls that need scratch memory may be on different streams", "[stream-order]") {
   on_world(2, [](Comm& world) {
     const Stream first;
     const Stream second;

@@ -92,7 +92,7 @@ class Player {
  public:
   Player(const Program& program, const Mishap& mishap, const tutti::Options& options, const Gate& started)
       : program_{program}, mishap_{mishap} {
-    rank_ = comms_.emplace_back(start_unhurried(options)).rank();
+    rank_ = comms_.emplace_back(start_with_long_init(options)).rank();
     started.meet(program.ranks);
   }
 
@@ -211,11 +211,11 @@ void run(const Program& program, const Mishap& mishap, bool check) {
   const Gate started;
   const Gate ended;
   const Shared<std::atomic<int>> witnesses;
-  tutti::Options options = patient(check);
+  tutti::Options options = with_long_timeout(check);
   if (mishap.sort == Mishap::stop)  // `split` and `shrink` run NCCL's init within this timeout
     options.timeout = on_host ? short_timeout() : std::max(short_timeout(), 5s);
   const auto body = [&] {
-    const Holdings before = holdings_at_rest();
+    const ResourceCounts before = baseline_resources();
     {
       Player player{program, mishap, options, started};
       if (mishap.sort == Mishap::none) {
@@ -232,7 +232,7 @@ void run(const Program& program, const Mishap& mishap, bool check) {
         REQUIRE(witnesses->load() > 0);
       }
     }
-    REQUIRE(eventually([&] { return Holdings{} == before; }));
+    REQUIRE(eventually([&] { return ResourceCounts{} == before; }));
   };
   tutti::on_ranks(program.ranks, body, {.casualties = casualties});
 }

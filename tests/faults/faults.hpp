@@ -23,7 +23,9 @@ namespace faults {
 using namespace std::chrono_literals;
 
 /// The timeout is far past the test's deadline, so any error at all is one that did not wait for it.
-inline tutti::Options patient(std::optional<bool> check = {}) { return {.timeout = 1h, .check = check}; }
+inline tutti::Options with_long_timeout(std::optional<bool> check = {}) {
+  return {.timeout = 1h, .check = check};
+}
 
 /// The timeout of tests that wait for one to pass: `TUTTI_TEST_TIMEOUT` seconds, or 2.
 inline std::chrono::seconds short_timeout() {
@@ -35,8 +37,8 @@ inline std::string within_short_timeout() {
   return "within " + std::to_string(short_timeout().count()) + " s";
 }
 
-/// For `on_world`, `start_unhurried` or a split; too short for `init`.
-inline tutti::Options impatient(std::optional<bool> check = {}) {
+/// For `on_world`, `start_with_long_init` or a split; too short for `init`.
+inline tutti::Options with_short_timeout(std::optional<bool> check = {}) {
   return {.timeout = short_timeout(), .check = check};
 }
 
@@ -100,7 +102,7 @@ class FreshCommunicators {
 };
 
 /// Runs slow scenarios at the same time, since they mostly sleep.
-inline void side_by_side(const std::vector<std::function<void()>>& scenarios) {
+inline void concurrently(const std::vector<std::function<void()>>& scenarios) {
   const support::Shared<std::atomic<std::size_t>> next;
   tutti::on_ranks(static_cast<int>(scenarios.size()), [&] { scenarios[next->fetch_add(1)](); },
                   {.deadline = 3min + 4 * short_timeout()});
@@ -125,11 +127,11 @@ inline bool is_socket_of_nccl(int descriptor) {
 }
 
 /// What this process holds of the system's.
-struct Holdings {
+struct ResourceCounts {
   std::ptrdiff_t descriptors = 0;
   std::ptrdiff_t shared_mappings = 0;
 
-  Holdings() {
+  ResourceCounts() {
     std::istringstream names{listing("/proc/self/fd")};
     for (std::string name; names >> name;)
       descriptors += name[0] == '.' || is_socket_of_nccl(std::stoi(name)) ? 0 : 1;
@@ -137,7 +139,7 @@ struct Holdings {
     for (std::string line; std::getline(maps, line);)
       shared_mappings += line.find("memfd:tutti") != std::string::npos ? 1 : 0;
   }
-  friend bool operator==(const Holdings&, const Holdings&) = default;
+  friend bool operator==(const ResourceCounts&, const ResourceCounts&) = default;
 };
 
 /// Destroys a communicator, and waits for the threads that this starts: Nccl destroys in the background.
@@ -153,10 +155,10 @@ inline void destroy_and_wait(support::Comm comm) {
   }));
 }
 
-/// The holdings once the back end has opened what it keeps for the life of a process.
-inline Holdings holdings_at_rest() {
+/// The counts once the back end has opened what it keeps for the life of a process.
+inline ResourceCounts baseline_resources() {
   if (!support::on_host) destroy_and_wait(support::start({.rank = 0, .size = 1}));
-  if (support::on_mpi) static_cast<void>(support::start(patient()));
+  if (support::on_mpi) static_cast<void>(support::start(with_long_timeout()));
   return {};
 }
 

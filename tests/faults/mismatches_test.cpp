@@ -57,7 +57,7 @@ void quarrel_on(int ranks, const std::function<void(Quarrel&)>& body) {
       body(quarrel);
       tutti::barrier(world);
     };
-    on_world(ranks, with_quarrel, patient(check));
+    on_world(ranks, with_quarrel, with_long_timeout(check));
   }
 }
 
@@ -194,7 +194,7 @@ TEST_CASE("a ring of ranks that each wait for the next ends with an error", "[fa
             : check_throws<tutti::TimeoutError>(receive, {"recv of 4 float32"});
   };
   const bool check = GENERATE(false, true);
-  on_world(3, body, on_host ? patient(check) : impatient(check));
+  on_world(3, body, on_host ? with_long_timeout(check) : with_short_timeout(check));
 }
 
 TEST_CASE("ranks that group their calls differently, or run far apart, do not disagree", "[faults]") {
@@ -219,5 +219,5 @@ TEST_CASE("ranks that group their calls differently, or run far apart, do not di
     CHECK(download(world, sums) == std::vector<float>(4, 4));
     CHECK(download(world, message) == std::vector<float>(4, 7));
   };
-  on_world(2, body, patient(check));
+  on_world(2, body, with_long_timeout(check));
 }

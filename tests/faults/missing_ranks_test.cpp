@@ -67,7 +67,7 @@ void lose_rank(Absence absence, const Wait& wait, bool check) {
     }
     told.arrive();
   };
-  on_world(3, body, times_out ? impatient(check) : patient(check),
+  on_world(3, body, times_out ? with_short_timeout(check) : with_long_timeout(check),
            {.casualties = absence == Absence::stopped || absence == Absence::killed ? std::vector{1}
                                                                                     : std::vector<int>{}});
 }
@@ -94,7 +94,7 @@ int after_an_exit(int status) {
 
 TEST_CASE("a late or stopped rank is named in a TimeoutError, with what it did last", "[faults]") {
   const bool check = GENERATE(false, true);
-  side_by_side({
+  concurrently({
       [=] { lose_rank(Absence::late, in_collective, check); },
       [=] { lose_rank(Absence::late, in_recv, check); },
       [=] { lose_rank(Absence::late, in_work, check); },
@@ -108,7 +108,7 @@ TEST_CASE("a rank that is killed or leaves gives its peers a PeerError, whatever
   const Absence absence = GENERATE(Absence::killed, Absence::leaves);
   SKIP_UNLESS(absence != Absence::killed || survives_losses, "MPI ends the job when a rank dies");
   const bool check = GENERATE(false, true);
-  side_by_side({
+  concurrently({
       [=] { lose_rank(absence, in_collective, check); },
       [=] { lose_rank(absence, in_recv, check); },
       [=] { lose_rank(absence, in_work, check); },
@@ -130,7 +130,7 @@ TEST_CASE("a rank that waits learns of a loss even while another is late", "[fau
     check_throws<PeerError>([&] { tutti::barrier(world); }, {"rank 2 of"});
     told.arrive();
   };
-  on_world(4, body, patient(false), {.casualties = {2}});
+  on_world(4, body, with_long_timeout(false), {.casualties = {2}});
 }
 
 TEST_CASE("rank 0 leaves without waiting for a call that only the others have made", "[faults]") {
@@ -140,7 +140,7 @@ TEST_CASE("rank 0 leaves without waiting for a call that only the others have ma
     if (world.rank() == 0) return std::this_thread::sleep_for(200ms);
     check_throws<PeerError>([&] { tutti::barrier(world); }, {"rank 0 of", "left"});
   };
-  on_world(3, body, patient());
+  on_world(3, body, with_long_timeout());
 }
 
 TEST_CASE("a group learns of a leaver while it waits for a late rank", "[faults]") {
@@ -162,7 +162,7 @@ TEST_CASE("a group learns of a leaver while it waits for a late rank", "[faults]
     check_throws<PeerError>(receive_both, {"rank 2 of", "left"});
     told.arrive();
   };
-  on_world(3, body, patient());
+  on_world(3, body, with_long_timeout());
 }
 
 TEST_CASE("a forked child does not hide its rank's death", "[faults]") {
@@ -180,7 +180,7 @@ TEST_CASE("a forked child does not hide its rank's death", "[faults]") {
     check_throws<PeerError>([&] { tutti::barrier(world); }, {"rank 1 of", "died"});
     told.meet(2);
   };
-  on_world(2, body, patient(false), {.casualties = {1}});
+  on_world(2, body, with_long_timeout(false), {.casualties = {1}});
 }
 
 TEST_CASE("a death fails the communicators that the rank was in, and no others", "[faults]") {
@@ -206,7 +206,7 @@ TEST_CASE("a death fails the communicators that the rank was in, and no others",
     if (world.rank() < 2) check_works(pair, {0, 1});
     done.meet(3);
   };
-  on_world(4, body, patient(), {.casualties = {3}});
+  on_world(4, body, with_long_timeout(), {.casualties = {3}});
 }
 
 TEST_CASE("one rank throws and leaves while the others wait", "[faults]") {
@@ -214,7 +214,7 @@ TEST_CASE("one rank throws and leaves while the others wait", "[faults]") {
   tutti::on_ranks(3, [&] {
     bool thrower = false;
     const auto program = [&] {
-      Comm world = start(patient());
+      Comm world = start(with_long_timeout());
       const Comm copy = world.split(0);
       auto buffer = upload(world, std::vector<float>(5));
       met.meet(3);
@@ -238,7 +238,7 @@ TEST_CASE("one rank throws and leaves while the others wait", "[faults]") {
 TEST_CASE("a rank that has made all of its calls may go, by return or by exit", "[faults]") {
   const bool exits = GENERATE(false, true);
   const auto program = [&] {
-    Comm world = start(patient());
+    Comm world = start(with_long_timeout());
     auto buffer = upload(world, std::vector<float>(5, static_cast<float>(world.rank() + 7)));
     if (world.rank() != 0) std::this_thread::sleep_for(world.rank() * 250ms);
     tutti::broadcast(world, buffer, 0);
@@ -254,7 +254,7 @@ TEST_CASE("a rank that has made all of its calls may go, by return or by exit", 
 TEST_CASE("a rank that calls exit early has left, not died", "[faults]") {
   const Gate met;
   const auto program = [&] {
-    Comm world = start(patient());
+    Comm world = start(with_long_timeout());
     met.meet(2);
     if (world.rank() == 1) std::exit(0);
     return after_an_exit(loses_peer([&] { tutti::barrier(world); }, " left ") ? 0 : 1);
@@ -264,7 +264,7 @@ TEST_CASE("a rank that calls exit early has left, not died", "[faults]") {
 
 TEST_CASE("a process whose first thread has ended is not dead", "[faults]") {
   const auto program = [] {
-    static Comm world = start(patient());
+    static Comm world = start(with_long_timeout());
     if (world.rank() == 0) return tutti::all_reduce_value(world, 1) == 2 ? 0 : 1;
     std::thread{[] {
       std::this_thread::sleep_for(400ms);
@@ -285,7 +285,7 @@ TEST_CASE("a communicator and the pool's memory may be destroyed after main", "[
     // Made before the library has registered anything, so destroyed after all of that.
     static std::optional<Comm> early;
     static std::optional<decltype(tutti::MemoryBuffer<Backend>::instance().get<float>("", {1}))> scratch;
-    early = start(patient());
+    early = start(with_long_timeout());
     static const Comm late = early->split(0);
     scratch = tutti::MemoryBuffer<Backend>::instance().get<float>("after main", {64});
     tutti::broadcast(late, *scratch, 0);
@@ -301,7 +301,7 @@ TEST_CASE("a killed job leaves nothing behind", "[faults]") {
   const Gate met;
   const Shared<std::atomic<std::size_t>> named_mappings;
   const auto program = [&] {
-    Comm world = start(patient());
+    Comm world = start(with_long_timeout());
     auto buffer = tutti::allocate_symmetric<float>(world, 1 << 20);
     tutti::broadcast(world, buffer, 0);
     world.synchronize();

@@ -28,7 +28,7 @@ TEST_CASE("an asynchronous error of NCCL's is a BackendError there, and a PeerEr
     Comm again = world.shrink();
     check_works(again, {0, 1});
   };
-  on_world(2, body, patient());
+  on_world(2, body, with_long_timeout());
 }
 
 TEST_CASE("a call that NCCL refuses fails the communicator on all ranks", "[faults]") {
@@ -64,7 +64,7 @@ TEST_CASE("a call that NCCL refuses fails the communicator on all ranks", "[faul
     told.meet(2);
   };
   CAPTURE(which);
-  on_world(2, body, patient());
+  on_world(2, body, with_long_timeout());
 }
 
 TEST_CASE("a wait in cudaStreamSynchronize comes back, and the next call says why", "[faults]") {
@@ -98,10 +98,10 @@ TEST_CASE("a wait in cudaStreamSynchronize comes back, and the next call says wh
       }
       told.await(2);
     };
-    on_world(2, body, peer == Peer::late ? impatient() : patient(),
+    on_world(2, body, peer == Peer::late ? with_short_timeout() : with_long_timeout(),
              {.casualties = peer == Peer::killed ? std::vector{1} : std::vector<int>{}});
   };
-  side_by_side(
+  concurrently(
       {[&] { wait_for(Peer::killed); }, [&] { wait_for(Peer::late); }, [&] { wait_for(Peer::disagrees); }});
 }
 
@@ -120,14 +120,14 @@ TEST_CASE("the check refuses memory on the host or on another device", "[faults]
         {"the output is on device 5, but this rank uses device " + std::to_string(world.device())});
     check_works(world, {0, 1});
   };
-  on_world(2, body, patient(true));
+  on_world(2, body, with_long_timeout(true));
 }
 
 TEST_CASE("TUTTI_CHECK on one rank turns the check on for all", "[faults]") {
   const Gate launched;
   tutti::on_ranks(2, [&] {
     if (tutti::detail::JobConfig{{}}.rank == 1) setenv("TUTTI_CHECK", "1", 1);
-    const Comm world = start(patient());
+    const Comm world = start(with_long_timeout());
     auto buffer = upload(world, std::vector<float>(8));
     connect(world);
     if (world.rank() == 1) {
@@ -182,14 +182,14 @@ TEST_CASE("a graph replay that waits for a dead rank comes back", "[faults]") {
     stream.synchronize();
     check_throws<PeerError>([&] { world.check(); }, {"rank 1 of"});
   };
-  on_world(2, body, patient(), {.casualties = {1}});
+  on_world(2, body, with_long_timeout(), {.casualties = {1}});
 }
 
 TEST_CASE("a failed communicator gives back all that it took", "[faults]") {
   const Gate met;
   tutti::on_ranks(2, [&] {
     {
-      Comm world = start(patient());
+      Comm world = start(with_long_timeout());
       const Comm child = world.split(0);
       auto buffer = tutti::allocate_symmetric<float>(world, 8);
       met.meet(2);
@@ -202,7 +202,7 @@ TEST_CASE("a failed communicator gives back all that it took", "[faults]") {
 
 TEST_CASE("everything may be destroyed after CUDA has unloaded", "[faults]") {
   const auto program = [] {
-    static Comm world = start(patient());
+    static Comm world = start(with_long_timeout());
     static const auto scratch = tutti::MemoryBuffer<Backend>::instance().get<float>("after main", {64});
     static auto symmetric = tutti::allocate_symmetric<float>(world, 8);
     static tutti::Work work = tutti::broadcast(world.async(), symmetric, 0);
@@ -245,5 +245,5 @@ TEST_CASE("a second thread is refused while the first is inside NCCL", "[faults]
     }
     CHECK(download(world, values) == std::vector<int>{2});
   };
-  on_world(2, body, patient());
+  on_world(2, body, with_long_timeout());
 }

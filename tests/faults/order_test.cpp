@@ -72,7 +72,7 @@ void try_on(int ranks, const std::function<void(Trials&)>& body) {
     body(trials);
     tutti::barrier(world);
   };
-  on_world(ranks, with_trials, patient(enforcing), {.deadline = 10min});
+  on_world(ranks, with_trials, with_long_timeout(enforcing), {.deadline = 10min});
 }
 
 void try_at_each_size(int ranks, const std::function<void(Trials&, std::size_t)>& body) {
@@ -171,7 +171,7 @@ TEST_CASE("without the check, Host and Mpi buffer the pipeline's 64 KiB", "[faul
     run_pipeline(world, computed, received);
     CHECK((received == std::vector<float>(computed.size(), world.rank() == 0 ? 7 : 5)));
   };
-  on_world(2, body, patient(false));
+  on_world(2, body, with_long_timeout(false));
 }
 
 TEST_CASE("one rank turns the check on for all, and children inherit it", "[faults][order]") {
@@ -179,7 +179,7 @@ TEST_CASE("one rank turns the check on for all, and children inherit it", "[faul
   for (const int asker : {0, 1}) {
     tutti::on_ranks(2, [&] {
       tutti::detail::JobConfig{{}}.rank == asker ? setenv("TUTTI_CHECK", "1", 1) : unsetenv("TUTTI_CHECK");
-      const Comm world = start(patient());
+      const Comm world = start(with_long_timeout());
       CHECK(is_checked(world.split(0).split(0)));
       CHECK(!is_checked(world.split(0, 0, {.check = false})));
       if (survives_losses) CHECK(is_checked(world.split(0).shrink()));
@@ -190,7 +190,7 @@ TEST_CASE("one rank turns the check on for all, and children inherit it", "[faul
       CHECK(!is_checked(world.split(0)));
       CHECK(!is_checked(world));
     };
-    on_world(2, body, patient(false));
+    on_world(2, body, with_long_timeout(false));
   }
 }
 
@@ -353,10 +353,10 @@ TEST_CASE("sends that cross over two communicators time out on one stream", "[fa
                                         {within_short_timeout(), on_host ? "another communicator" : ""});
       timed_out.meet(2);
     };
-    on_world(2, body, impatient(enforcing));
+    on_world(2, body, with_short_timeout(enforcing));
   };
   // NCCL buffers a few MiB.
-  on_host ? side_by_side({[&] { cross(0); }, [&] { cross(1); }, [&] { cross(16'384); }}) : cross(16 << 20);
+  on_host ? concurrently({[&] { cross(0); }, [&] { cross(1); }, [&] { cross(16'384); }}) : cross(16 << 20);
 }
 
 TEST_CASE("sends may cross over two communicators if they are asynchronous or in one Group",
@@ -382,7 +382,7 @@ TEST_CASE("sends may cross over two communicators if they are asynchronous or in
       CHECK((download(in, second) == counting(count, peer)));
     }
   };
-  on_world(2, body, patient(enforcing));
+  on_world(2, body, with_long_timeout(enforcing));
 }
 
 TEST_CASE("a first collective must not cross a first call on another communicator", "[faults][order]") {
@@ -415,7 +415,7 @@ TEST_CASE("a first collective must not cross a first call on another communicato
     }
     refused.meet(2);
   };
-  on_world(2, body, on_host ? impatient(enforcing) : patient(enforcing));
+  on_world(2, body, on_host ? with_short_timeout(enforcing) : with_long_timeout(enforcing));
 }
 
 TEST_CASE("asynchronous calls on two communicators may cross once each has been made", "[faults][order]") {
@@ -431,7 +431,7 @@ TEST_CASE("asynchronous calls on two communicators may cross once each has been 
     CHECK(download(world, sums[0]) == std::vector(4, 4));
     CHECK(download(world, sums[1]) == std::vector(4, 40));
   };
-  on_world(2, body, patient(enforcing));
+  on_world(2, body, with_long_timeout(enforcing));
 }
 
 TEST_CASE("in a Group over two communicators, each one's collectives are compared", "[faults][order]") {
@@ -470,7 +470,7 @@ TEST_CASE("in a Group over two communicators, each one's collectives are compare
     check_throws<tutti::Error>(calls, {"ranks disagree", "followed by more calls in its Group"});
     refused.meet(2);
   };
-  on_world(2, body, patient(enforcing));
+  on_world(2, body, with_long_timeout(enforcing));
 }
 
 TEST_CASE("random programs are refused exactly when they break a rule", "[faults][order]") {

@@ -57,7 +57,7 @@ TEST_CASE("errors quote a rank's last calls, and no more", "[faults]") {
     check_throws<tutti::PeerError>([&] { tutti::barrier(world); },
                                    {history + "\n  in barrier at records_test.cpp:"});
   };
-  on_world(2, body, patient());
+  on_world(2, body, with_long_timeout());
 }
 
 TEST_CASE("a trace holds every rank's calls, and only the last run's", "[faults]") {
@@ -65,7 +65,7 @@ TEST_CASE("a trace holds every rank's calls, and only the last run's", "[faults]
   const int line = __LINE__ + 6;
   const auto program = [&] {
     file.ask_for();
-    Comm world = start(patient());
+    Comm world = start(with_long_timeout());
     auto buffer = upload(world, std::vector<float>(6));
     tutti::barrier(world);
     tutti::all_reduce(world, buffer);
@@ -93,7 +93,7 @@ TEST_CASE("a straggler's call starts after the others' in a trace", "[faults]") 
   const Gate called;
   tutti::on_ranks(2, [&] {
     file.ask_for();
-    Comm world = start(patient(false));
+    Comm world = start(with_long_timeout(false));
     auto buffer = upload(world, std::vector<float>(6));
     tutti::broadcast(world, buffer, 0);  // NCCL's first call connects the ranks, which blocks the host
     world.synchronize();
@@ -128,7 +128,7 @@ TEST_CASE("a trace is whole after a rank is killed", "[faults]") {
   const Gate met;
   const auto program = [&] {
     file.ask_for();
-    Comm world = start(patient());
+    Comm world = start(with_long_timeout());
     tutti::barrier(world);
     met.meet(2);
     if (world.rank() == 1) std::raise(SIGKILL);

@@ -22,7 +22,7 @@ TEST_CASE("peers see the reason for an abort, in sub-communicators too", "[fault
                             {"rank 2 of", reason});
     told.meet(3);
   };
-  on_world(3, body, patient());
+  on_world(3, body, with_long_timeout());
 }
 
 TEST_CASE("after a failure every call throws the first cause", "[faults]") {
@@ -50,14 +50,14 @@ TEST_CASE("after a failure every call throws the first cause", "[faults]") {
     };
     for (const auto& call : calls) check_throws<PeerError>(call, {"the first cause"});
   };
-  on_world(2, body, patient());
+  on_world(2, body, with_long_timeout());
 }
 
 TEST_CASE("an abort from another thread ends a wait, and no destructor blocks", "[faults]") {
   const Gate met;
   const Gate destroyed;
   tutti::on_ranks(2, [&] {
-    std::optional<Comm> world = start(patient());
+    std::optional<Comm> world = start(with_long_timeout());
     {
       auto buffer = upload(*world, std::vector<int>(4));
       tutti::all_reduce(*world, buffer);  // NCCL's first call connects the ranks, which blocks the host
@@ -94,7 +94,7 @@ TEST_CASE("survivors shrink and go on, twice, though rank 0 dies each time", "[f
     Comm reversed = world.split(0, -world.rank());
     check_works(reversed, {3, 2});
   };
-  on_world(4, body, patient(GENERATE(false, true)), {.casualties = {0, 1}});
+  on_world(4, body, with_long_timeout(GENERATE(false, true)), {.casualties = {0, 1}});
 }
 
 TEST_CASE("a shrink drops a rank that aborted, and keeps ranks that only disagreed", "[faults]") {
@@ -118,7 +118,7 @@ TEST_CASE("a shrink drops a rank that aborted, and keeps ranks that only disagre
     }
     done.meet(3);
   };
-  on_world(3, body, patient());
+  on_world(3, body, with_long_timeout());
 }
 
 TEST_CASE("a rank that fails just after a shrink does not divide the others", "[faults]") {
@@ -131,7 +131,7 @@ TEST_CASE("a rank that fails just after a shrink does not divide the others", "[
     }
     check_works(world, {0, 1});
   };
-  on_world(6, body, patient());
+  on_world(6, body, with_long_timeout());
 }
 
 TEST_CASE("survivors shrink after a timeout", "[faults]") {
@@ -151,9 +151,10 @@ TEST_CASE("survivors shrink after a timeout", "[faults]") {
       check_works(world, {1 - absent, 2});
       shrunk.arrive();
     };
-    on_world(3, body, impatient(false), {.casualties = stopped ? std::vector{absent} : std::vector<int>{}});
+    on_world(3, body, with_short_timeout(false),
+             {.casualties = stopped ? std::vector{absent} : std::vector<int>{}});
   };
-  side_by_side({[&] { without(0, true); }, [&] { without(1, true); }, [&] { without(0, false); },
+  concurrently({[&] { without(0, true); }, [&] { without(1, true); }, [&] { without(0, false); },
                 [&] { without(1, false); }});
 }
 
@@ -182,7 +183,7 @@ TEST_CASE("different communicators work on different threads at once", "[faults]
     for (int lane = 1; auto& buffer : buffers)
       CHECK(download(world, buffer) == std::vector<int>(5000, lane++ << 20));
   };
-  on_world(2, body, patient());
+  on_world(2, body, with_long_timeout());
 }
 
 TEST_CASE("a second thread in one communicator is refused, and harms nothing", "[faults]") {
@@ -211,7 +212,7 @@ TEST_CASE("a second thread in one communicator is refused, and harms nothing", "
     }
     check_works(world, {0, 1});
   };
-  on_world(2, body, patient());
+  on_world(2, body, with_long_timeout());
 }
 
 TEST_CASE("many calls and many communicators leave memory and descriptors flat", "[faults]") {
@@ -239,18 +240,19 @@ TEST_CASE("many calls and many communicators leave memory and descriptors flat",
     };
     const auto heap_bytes = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
     live(500, 10, true);
-    const Holdings before;
+    const ResourceCounts before;
     const std::size_t heap_before = heap_bytes();
     in_full ? live(1'000'000, 1000, false) : live(3000, 100, false);
-    CHECK(eventually([&] { return Holdings{}.descriptors <= before.descriptors; }));
+    CHECK(eventually([&] { return ResourceCounts{}.descriptors <= before.descriptors; }));
     // Nccl destroys in the background.
     const auto is_flat = [&] {
-      return Holdings{}.shared_mappings == before.shared_mappings && heap_bytes() < heap_before + 30'000;
+      return ResourceCounts{}.shared_mappings == before.shared_mappings &&
+             heap_bytes() < heap_before + 30'000;
     };
     if (!on_host) eventually(is_flat);
-    CHECK(Holdings{}.shared_mappings == before.shared_mappings);
+    CHECK(ResourceCounts{}.shared_mappings == before.shared_mappings);
     CHECK(heap_bytes() < heap_before + 30'000);
     tutti::barrier(world);
   };
-  on_world(2, body, patient(), {.deadline = on_host ? 5min : 30min});
+  on_world(2, body, with_long_timeout(), {.deadline = on_host ? 5min : 30min});
 }

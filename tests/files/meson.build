@@ -6,15 +6,15 @@ foreach back_end, parts : back_ends
     name = (folder == '..' ? '' : folder) / fs.stem(source).replace('_test', '')
     optimise = source in optimised_sources ? {'override_options': []} : {}
     object = static_library(name.underscorify() + '.' + back_end, source, kwargs: compile + optimise)
-    foreach leg, way : parts['legs']
+    foreach leg, setup : parts['legs']
       program = executable(
         name.underscorify() + '.' + leg,
         link_whole: object,
         link_with: [parts['implementation'], folder == 'checkpoint' ? checkpoint_lib : []],
-        dependencies: [parts['dependency'], way['link']],
+        dependencies: [parts['dependency'], setup['link']],
         build_by_default: false,
       )
-      test(name + '@' + leg, program, suite: 'file', kwargs: test_options + way['run'])
+      test(name + '@' + leg, program, suite: 'file', kwargs: test_options + setup['run'])
     endforeach
   endforeach
 endforeach

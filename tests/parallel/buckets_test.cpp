@@ -4,7 +4,7 @@
 #include <limits>
 #include <random>
 
-#include "support/ways.hpp"
+#include "support/targets.hpp"
 
 using namespace support;
 using tutti::ArgumentError;

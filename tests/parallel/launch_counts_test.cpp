@@ -2,7 +2,7 @@
 #include <string>
 
 #include "support/double/control.hpp"
-#include "support/ways.hpp"
+#include "support/targets.hpp"
 
 using namespace support;
 

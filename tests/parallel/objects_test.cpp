@@ -3,7 +3,7 @@
 #include <string>
 #include <tuple>
 
-#include "support/ways.hpp"
+#include "support/targets.hpp"
 
 using namespace support;
 using namespace std::string_literals;

@@ -22,7 +22,7 @@ if [ "$1" = --filenames-as-tags ]; then
   case $2 in
     '~[faults]'*) printf 'core a\\ncore b\\n' ;;
     '[faults]'*) echo fault ;;
-    '[teeth]'*) echo teeth ;;
+    '[stream-order]'*) echo stream-order ;;
     *) echo contact ;;
   esac
   exit 1
@@ -160,7 +160,7 @@ class GpuSteps(unittest.TestCase):
 
     def test_a_sanitizer_that_refuses_the_card_is_a_skip(self) -> None:
         self.write("does/sanitizer", "echo Error: Device not supported; exit 1")
-        self.assertIn("skipped: teeth (Device not supported)", self.gpu(0, "sanitize"))
+        self.assertIn("skipped: stream-order (Device not supported)", self.gpu(0, "sanitize"))
         self.assertEqual(self.statuses()["sanitize"], "skipped")
 
     def test_a_missing_sanitizer_is_a_skip(self) -> None:

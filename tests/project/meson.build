@@ -35,7 +35,7 @@ if has_cuda
     override_options: quickly,
     build_by_default: false,
   )
-  test('teeth', python, args: [files('teeth.py'), dropped_wait_tests], suite: 'world', kwargs: test_options)
+  test('dropped-waits', python, args: [files('teeth.py'), dropped_wait_tests], suite: 'world', kwargs: test_options)
 endif
 
 test('gpu-steps', python, args: files('gpu_steps.py'), timeout: 300)

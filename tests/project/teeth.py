@@ -10,7 +10,7 @@ import sys
 
 
 def passes(**environment):
-    return subprocess.run([sys.argv[1], "[teeth]"], env={**os.environ, **environment}, capture_output=True).returncode == 0
+    return subprocess.run([sys.argv[1], "[stream-order]"], env={**os.environ, **environment}, capture_output=True).returncode == 0
 
 
 waits = [

@@ -68,7 +68,7 @@ std::vector<std::size_t> counts_around_thresholds(int ranks, std::size_t element
   return counts;
 }
 
-Comm start_unhurried(const tutti::Options& options) {
+Comm start_with_long_init(const tutti::Options& options) {
   tutti::Options for_init = options;
   for_init.timeout = std::chrono::minutes{1};
   if (!options.timeout || options.timeout >= for_init.timeout) return start(options);
@@ -79,7 +79,7 @@ Comm start_unhurried(const tutti::Options& options) {
 void on_world(int ranks, const std::function<void(Comm&)>& body, const tutti::Options& options,
               const tutti::TestOptions& test, tutti::Site site) {
   const auto with_world = [&] {
-    Comm world = start_unhurried(options);
+    Comm world = start_with_long_init(options);
     body(world);
   };
   tutti::on_ranks(ranks, with_world, test, site);

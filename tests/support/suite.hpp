@@ -57,9 +57,9 @@ inline constexpr bool on_host = Backend::memory == tutti::Memory::host;
 Comm start(const tutti::Options& options = {});
 
 /// The same, but `init` gets at least a minute, as NCCL needs seconds: a shorter timeout comes from a split.
-Comm start_unhurried(const tutti::Options& options);
+Comm start_with_long_init(const tutti::Options& options);
 
-/// Runs `body` on `ranks` processes, each with its communicator of the world from `start_unhurried`.
+/// Runs `body` on `ranks` processes, each with its communicator of the world from `start_with_long_init`.
 void on_world(int ranks, const std::function<void(Comm&)>& body, const tutti::Options& options = {},
               const tutti::TestOptions& test = {}, tutti::Site site = tutti::Site::current());
 

@@ -110,7 +110,7 @@ def sanitize(kit: Kit) -> list[Case]:
         reason = unless_simulated(kit, "the simulated GPU runs no kernels") or "it is not installed"
         return [Case("compute-sanitizer", [], skip=reason)]
     prefix = [sanitizer, "--target-processes", "all", "--report-api-errors", "no", "--error-exitcode", "1"]
-    cases = [Case("the demo", kit.launch(kit.gpus, "mlp_gpu")), *suite_cases(kit, "[teeth]")]
+    cases = [Case("the demo", kit.launch(kit.gpus, "mlp_gpu")), *suite_cases(kit, "[stream-order]")]
     return [replace(case, command=prefix + case.command, skip_if_it_says="Device not supported") for case in cases]
 
 

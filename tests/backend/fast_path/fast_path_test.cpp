@@ -23,7 +23,7 @@ TEST_CASE("a FastPath on a failed communicator gives its memory back", "[faults]
   const faults::Gate ready;
   const auto body = [&] {
     {
-      const support::Comm world = support::start(faults::patient());
+      const support::Comm world = support::start(faults::with_long_timeout());
       const tutti::FastPath fast{world};
       REQUIRE(fast.enabled());
       auto values = support::upload(world, std::vector(4, 1.F));

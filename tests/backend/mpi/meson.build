@@ -9,7 +9,7 @@ quick_start = {
   'OMPI_MCA_pml': 'ob1',
 }
 as_root = {'OMPI_ALLOW_RUN_AS_ROOT': '1', 'OMPI_ALLOW_RUN_AS_ROOT_CONFIRM': '1'}
-stand_in = executable('stand_in', '../../support/stand_in.cpp', override_options: quickly)
+rank_proxy = executable('rank_proxy', '../../support/rank_proxy.cpp', override_options: quickly)
 own_sources = files('mpi_test.cpp')
 
 mpis = {
@@ -61,11 +61,11 @@ foreach name, mpi : mpis
     build_by_default: in_full,
   )
   launch = {
-    'depends': stand_in,
+    'depends': rank_proxy,
     'env': quick_start + as_root + {
       'GLIBC_TUNABLES': 'glibc.malloc.tcache_count=0',  # or what MPI has freed would count as in use
       'TUTTI_TEST_MPIRUN': mpirun.full_path() + ' ' + mpi['flags'],
-      'TUTTI_TEST_STAND_IN': stand_in.full_path(),
+      'TUTTI_TEST_RANK_PROXY': rank_proxy.full_path(),
     },
   }
   test(name, program, args: '~[faults]~[.]', suite: mpi['suite'], kwargs: test_options + launch)

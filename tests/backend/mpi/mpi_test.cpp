@@ -214,18 +214,18 @@ TEST_CASE("a rank in trouble ends without waiting in MPI_Finalize for one that h
   };
   const auto hold_one = [] {
     Held held;
-    held.push_back(start(patient()).split(0, 0, impatient()));
+    held.push_back(start(with_long_timeout()).split(0, 0, with_short_timeout()));
     return held;
   };
   const auto leave_all = [] {
-    start(patient());
+    start(with_long_timeout());
     return Held{};
   };
   const auto be_refused = [] {
     check_throws<ArgumentError>([] { start({.size = 3}); }, {"Options::size"});
     return Held{};
   };
-  side_by_side({[&] { end_with(0, hold_one, [](const Held& held) { tutti::barrier(held[0]); }); },
+  concurrently({[&] { end_with(0, hold_one, [](const Held& held) { tutti::barrier(held[0]); }); },
                 [&] { end_with(0, hold_one, [](const Held& /*held*/) { start({.timeout = 100ms}); }); },
                 [&] { end_with(3, hold_one); }, [&] { end_with(3, leave_all); },
                 [&] { end_with(3, be_refused); }});
@@ -253,7 +253,7 @@ TEST_CASE("a call that has returned needs nothing more of its rank", "[mpi]") {
       }
     }
   };
-  on_world(3, body, patient());
+  on_world(3, body, with_long_timeout());
 }
 
 TEST_CASE("below MPI_THREAD_MULTIPLE, only the threads that MPI admits call it", "[mpi]") {
@@ -261,7 +261,7 @@ TEST_CASE("below MPI_THREAD_MULTIPLE, only the threads that MPI admits call it",
   const Gate checked;
   tutti::on_ranks(2, [&] {
     start_own_mpi(level);
-    Comm world = start(patient());
+    Comm world = start(with_long_timeout());
     std::vector<int> values(100'000, 1);
     const tutti::Work work = tutti::all_reduce(world.async(), values);
     CHECK(work.done());
@@ -289,7 +289,7 @@ TEST_CASE("below MPI_THREAD_MULTIPLE, only the threads that MPI admits call it",
 TEST_CASE("below MPI_THREAD_MULTIPLE, the check does not make an asynchronous send wait", "[mpi]") {
   tutti::on_ranks(2, [] {
     start_own_mpi(MPI_THREAD_FUNNELED);
-    const Comm world = start(patient(true));
+    const Comm world = start(with_long_timeout(true));
     const Comm other = world.split(0);
     const int peer = 1 - world.rank();
     const std::vector sent{world.rank()};
@@ -311,7 +311,7 @@ TEST_CASE("an error of MPI's is a BackendError, and reaches the peers", "[mpi]")
     next_send_fails = true;
     check_throws<BackendError>([&] { tutti::barrier(world); }, {"MPI_Isend failed: ", "count", "in barrier"});
   };
-  on_world(2, body, patient());
+  on_world(2, body, with_long_timeout());
 }
 
 TEST_CASE("calls of any size reach MPI in pieces", "[mpi]") {

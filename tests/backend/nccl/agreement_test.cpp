@@ -16,7 +16,7 @@ void on_world_with(bool tree, int ranks, const std::function<void(Comm&)>& body)
   tutti::on_ranks(ranks,
                   [&] {
                     if (tree) setenv("TUTTI_SHM_DISABLE", "1", 1);
-                    Comm world = start(patient());
+                    Comm world = start(with_long_timeout());
                     body(world);
                   },
                   {.deadline = 5min});

@@ -29,7 +29,7 @@ void survive(const char* entry_point, const std::function<void(Comm&)>& call) {
   const auto body = [&] {
     setenv("NCCL_COMM_BLOCKING", blocking ? "1" : "0", 1);
     {
-      Comm world = start(patient());
+      Comm world = start(with_long_timeout());
       started.meet(3);
       if (world.rank() == 2) doubled::die_in(entry_point);
       const auto call_and_wait = [&] {
@@ -58,7 +58,7 @@ TEST_CASE("a rank dies in init, and the survivors keep no thread", "[faults]") {
   const auto body = [&] {
     setenv("NCCL_COMM_BLOCKING", blocking ? "1" : "0", 1);
     if (tutti::detail::JobConfig{{}}.rank == victim) doubled::die_in("ncclCommInitRankConfig");
-    check_throws<tutti::PeerError>([] { start(patient()); }, {"rank " + std::to_string(victim)});
+    check_throws<tutti::PeerError>([] { start(with_long_timeout()); }, {"rank " + std::to_string(victim)});
     check_all_is_released(blocking);
   };
   tutti::on_ranks(3, body, {.casualties = {victim}});

@@ -187,5 +187,5 @@ TEST_CASE("a first call that its peer never makes times out, and names that peer
     check_throws<tutti::TimeoutError>(call, {"rank 1 of", within_short_timeout()});
     told.arrive();
   };
-  on_world(2, body, impatient());
+  on_world(2, body, with_short_timeout());
 }

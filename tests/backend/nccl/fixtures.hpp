@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "faults/faults.hpp"
-#include "support/ways.hpp"
+#include "support/targets.hpp"
 
 namespace support {
 
@@ -34,7 +34,7 @@ inline void on_network(Network network, int ranks, const std::function<void(Comm
   CAPTURE(network);
   const auto with_world = [&] {
     use(network);
-    Comm world = start(faults::patient());
+    Comm world = start(faults::with_long_timeout());
     body(world);
   };
   tutti::on_ranks(ranks, with_world, test, site);

@@ -68,8 +68,8 @@ TEST_CASE("memory that is freed behind a peer that stopped after its call comes 
       check_throws<tutti::TimeoutError>([&] { world.check(); }, {within_short_timeout()});
       freed.arrive();
     };
-    on_world(2, body, impatient());
+    on_world(2, body, with_short_timeout());
   };
-  side_by_side({[&] { free_behind(0, false); }, [&] { free_behind(0, true); }, [&] { free_behind(1, false); },
+  concurrently({[&] { free_behind(0, false); }, [&] { free_behind(0, true); }, [&] { free_behind(1, false); },
                 [&] { free_behind(2, true); }});
 }

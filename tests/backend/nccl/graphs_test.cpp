@@ -19,7 +19,7 @@ static_assert(tutti::nccl_dtype_v<__nv_fp8_e4m3> == ncclFloat8e4m3 &&
               tutti::nccl_dtype_v<__nv_fp8_e5m2> == ncclFloat8e5m2);
 #endif
 
-TEST_CASE("calls of every sort are captured in a graph and replayed", "[teeth]") {
+TEST_CASE("calls of every sort are captured in a graph and replayed", "[stream-order]") {
   on_world(GENERATE(1, 2), [](Comm& world) {
     const int ranks = world.size();
     const Stream stream;

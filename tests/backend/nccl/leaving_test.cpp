@@ -25,7 +25,7 @@ void run_to_the_end(Network network, Ending ending, const tutti::Options& option
                     const std::function<void(Comm&)>& body) {
   const auto program = [&] {
     use(network);
-    Comm world = start_unhurried(options);
+    Comm world = start_with_long_init(options);
     body(world);
     if (ending == Ending::exits) std::exit(0);
   };
@@ -59,14 +59,14 @@ TEST_CASE("a rank's last data crosses a network even if its receiver is late") {
     });
     CHECK(*received == 7);
   };
-  side_by_side({[&] { deliver(Ending::returns, false); }, [&] { deliver(Ending::exits, false); },
+  concurrently({[&] { deliver(Ending::returns, false); }, [&] { deliver(Ending::exits, false); },
                 [&] { deliver(Ending::returns, true); }});
 }
 
 TEST_CASE("a rank waits no longer than the timeout for the receiver of its last send", "[faults]") {
   const ExitWatch sender;
   const Shared<std::atomic<bool>> outlived;
-  run_to_the_end(Network::loopback, Ending::returns, impatient(), [&](Comm& world) {
+  run_to_the_end(Network::loopback, Ending::returns, with_short_timeout(), [&](Comm& world) {
     const auto own = upload(world, Ints{7});
     connect(world);
     if (world.rank() == 1) {
@@ -83,7 +83,7 @@ TEST_CASE("a rank that finishes early exits while the others of its machine go o
   const Ending ending = GENERATE(Ending::returns, Ending::exits);
   const ExitWatch early;
   const Shared<std::atomic<bool>> outlived;
-  run_to_the_end(Network::shared_memory, ending, patient(), [&](Comm& world) {
+  run_to_the_end(Network::shared_memory, ending, with_long_timeout(), [&](Comm& world) {
     connect(world);
     if (world.rank() == 1) return early.watch_this_process();
     *outlived = eventually([&] { return early.has_ended(); });

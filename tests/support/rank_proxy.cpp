@@ -22,8 +22,8 @@ int main(int count, char** words) {
       std::snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%s%s", words[1], rank);
   const auto length =
       static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1) + static_cast<socklen_t>(letters);
-  const int line = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-  for (int tries = 0; connect(line, reinterpret_cast<sockaddr*>(&address), length) != 0; ++tries) {
+  const int connection = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+  for (int tries = 0; connect(connection, reinterpret_cast<sockaddr*>(&address), length) != 0; ++tries) {
     if (tries == 3000) return 1;
     usleep(10'000);
   }
@@ -43,7 +43,7 @@ int main(int count, char** words) {
     header->cmsg_type = SCM_RIGHTS;
     std::memcpy(CMSG_DATA(header), &descriptor, sizeof descriptor);
   }
-  if (sendmsg(line, &message, MSG_NOSIGNAL) < 0) return 1;
-  for (char none = 0; read(line, &none, 1) < 0 && errno == EINTR;) {
+  if (sendmsg(connection, &message, MSG_NOSIGNAL) < 0) return 1;
+  for (char none = 0; read(connection, &none, 1) < 0 && errno == EINTR;) {
   }
 }

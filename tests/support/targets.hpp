@@ -12,14 +12,15 @@ namespace support {
 inline constexpr int rank_counts[] = {1, 2, 3, 4, 8};
 
 /// The kinds of target that a call can go to.
-enum class Way { ordered, grouped, asynchronous };
-inline constexpr Way all_ways[] = {Way::ordered, Way::grouped, Way::asynchronous};
+enum class TargetKind { ordered, grouped, asynchronous };
+inline constexpr TargetKind target_kinds[] = {TargetKind::ordered, TargetKind::grouped,
+                                              TargetKind::asynchronous};
 
 /// Has `call` make one call on a target of that kind, and waits for it.
 template <std::invocable<Comm&> Call>
-void call_in(Way way, Comm& comm, Call call) {
-  if (way == Way::ordered) return call(comm);
-  if (way == Way::asynchronous) {
+void call_in(TargetKind kind, Comm& comm, Call call) {
+  if (kind == TargetKind::ordered) return call(comm);
+  if (kind == TargetKind::asynchronous) {
     auto target = comm.async();
     return call(target).wait();
   }
