@@ -66,6 +66,10 @@ auto coalesce(const To& to, Ins& ins, Outs& outs, const Op& call, Record record)
     ++next_out;
     ++index;
   }
+  if constexpr (HasOwnAlgorithm<To>) {
+    auto& batch = batch_of(Access::route(group, call.site));
+    if (Access::try_run(Access::route(to, call.site), batch.calls())) return batch.clear();
+  }
   return group.launch();
 }
 

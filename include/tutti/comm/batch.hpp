@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -33,6 +34,7 @@ class Batch final : public AsyncLaunchOn<typename B::Stream> {
   }
 
   [[nodiscard]] bool empty() const { return calls_.empty(); }
+  [[nodiscard]] std::span<const Call<Engine, Stream>> calls() const { return calls_; }
 
   void record(CommState<B>& comm, Stream stream, const Op& op) {
     expect_independent(comm.info(), op);
@@ -96,8 +98,8 @@ class Batch final : public AsyncLaunchOn<typename B::Stream> {
     return true;
   }
 
-  void recycle() noexcept override {
-    if (std::exchange(unwaited_, false)) task_.order(origin_);
+  /// Forgets the calls.
+  void clear() {
     calls_.clear();
     reads_.clear();
     writes_.clear();
@@ -105,6 +107,11 @@ class Batch final : public AsyncLaunchOn<typename B::Stream> {
     kept_.clear();
     members_.clear();
     has_own_transfer_ = false;
+  }
+
+  void recycle() noexcept override {
+    if (std::exchange(unwaited_, false)) task_.order(origin_);
+    clear();
     const std::shared_ptr<CommState<B>> home =
         std::move(home_);  // it may be the last owner, of this object too
     home->keep_spare(std::unique_ptr<AsyncLaunch>{this});

@@ -62,6 +62,9 @@ template <Target To>
   if constexpr (mode_of<To> == Mode::ordered) {
     if (is_transfer(op.kind) && op.root == comm.info().rank)
       comm.info().refuse(what, op.site, {unpaired_own_transfer});
+    if constexpr (HasOwnAlgorithm<To>) {
+      if (Access::try_run(route, op)) return;
+    }
     comm.run(op, route.stream(), what);
   } else if constexpr (mode_of<To> == Mode::overlapped) {
     auto batch = Batch<B>::open(comm);

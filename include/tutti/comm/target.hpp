@@ -17,15 +17,20 @@ enum class Mode {
   recorded,    ///< it waits in a Group
 };
 
-/// The way in to the insides of targets.
+/// The library's access to the private members of targets.
 struct Access {
   template <Object To>
   static auto route(const To& to, const Site& site) -> decltype(to.route(site)) {
     return to.route(site);
   }
+
+  template <Object R, Object Calls>
+  static auto try_run(const R& route, const Calls& calls) -> decltype(route.try_run(calls)) {
+    return route.try_run(calls);
+  }
 };
 
-/// Where a call goes, spelled out. Every target yields one.
+/// The communicator, the stream and, in a Group, the batch that a call goes to. Every target yields one.
 template <Backend B, Mode how>
 class Route {
  public:
@@ -60,29 +65,33 @@ class Route {
 template <class T>
 concept Routed = requires(const std::remove_cvref_t<T>& to, const Site& site) { Access::route(to, site); };
 
-template <Object R>
-struct RouteTraits;
+template <Routed To>
+using RouteOf = decltype(Access::route(std::declval<const std::remove_cvref_t<To>&>(), Site{}));
 
 template <Backend B, Mode how>
-struct RouteTraits<Route<B, how>> {
+struct RouteTraits {
   using Type = B;
   static constexpr Mode mode = how;
 };
 
+/// Only declared. It also takes a class that is derived from a Route.
+template <Backend B, Mode how>
+RouteTraits<B, how> route_traits(const Route<B, how>& route);
+
 template <Routed To>
-using TraitsOfRoute =
-    RouteTraits<decltype(Access::route(std::declval<const std::remove_cvref_t<To>&>(), Site{}))>;
+using TraitsOfRoute = decltype(detail::route_traits(std::declval<RouteOf<To>>()));
 
 template <Routed To>
 inline constexpr Mode mode_of = TraitsOfRoute<To>::mode;
 
 }  // namespace detail
 
-/// Where a call can go: a communicator, `comm.on(stream)`, `comm.async()`, a Group or `group.with(other)`.
+/// Where a call can go: a communicator, `comm.on(stream)`, `comm.async()`, a Group, `group.with(other)` or a
+/// FastPath.
 template <class To>
 concept Target = detail::Routed<To>;
 
-/// A target whose calls run in the order of a stream: a communicator or `comm.on(stream)`.
+/// A target whose calls run in the order of a stream, such as a communicator or `comm.on(stream)`.
 template <class To>
 concept OrderedTarget = Target<To> && detail::mode_of<To> == detail::Mode::ordered;
 
@@ -105,6 +114,15 @@ namespace detail {
 /// A target that launches a call when it is made, so that the call can copy or ask the other ranks something.
 template <class To>
 concept Unrecorded = Target<To> && mode_of<To> != Mode::recorded;
+
+/// A target with an algorithm of its own, which is offered each validated call, and each coalesced list,
+/// before the engine. `try_run` returns false, on all ranks alike, for what it leaves to the engine.
+template <class To>
+concept HasOwnAlgorithm =
+    OrderedTarget<To> && requires(const RouteOf<To>& route, const Op& op, const Batch<BackendOf<To>>& batch) {
+      { Access::try_run(route, op) } -> std::same_as<bool>;
+      { Access::try_run(route, batch.calls()) } -> std::same_as<bool>;
+    };
 
 template <class T, class To>
 concept InMemoryOf = memory_of<T>() == Memory::unknown || memory_of<T>() == BackendOf<To>::memory;

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include <tutti/backend/nccl/fast_path/choice.hpp>
+#include <tutti/backend/nccl/fast_path/plan.hpp>
 
 namespace kernel_cases {
 
@@ -53,9 +53,9 @@ inline std::vector<Case> cases_up_to(std::size_t most, unsigned seed) {
 }
 
 /// A Case laid out in each rank's memory, with gaps between the tensors that must stay as they are.
-class Scene {
+class CaseMemory {
  public:
-  Scene(const Case& call, std::size_t ranks, unsigned seed) : call_{call}, ranks_{ranks} {
+  CaseMemory(const Case& call, std::size_t ranks, unsigned seed) : call_{call}, ranks_{ranks} {
     std::mt19937 random{seed};
     for (const std::size_t count : call.counts)
       stride_ = std::max(stride_, count * call.rows * ranks * size());

@@ -58,6 +58,34 @@ TEST_CASE("a FastPath's call waits for the last one, on another stream too") {
   });
 }
 
+TEST_CASE("a FastPath runs its kernel for the calls that suit it, and NCCL for the others") {
+  support::on_world(2, [](support::Comm& world) {
+    const tutti::FastPath fast{world};
+    REQUIRE(fast.enabled());
+    auto part = support::upload(world, std::vector(4, 1.F));
+    auto whole = support::upload(world, std::vector(8, 1.F));
+    const std::vector list{tutti::view(part), tutti::view(whole)};
+
+    const std::size_t before = doubled::counters().nccl_calls;
+    tutti::all_reduce(fast, part);
+    tutti::all_gather(fast, part, whole);
+    tutti::reduce_scatter(fast, whole, part);
+    tutti::all_reduce_coalesced(fast, list);
+    CHECK(doubled::counters().nccl_calls == before);
+
+    tutti::all_reduce(fast, part, tutti::max);
+    tutti::all_reduce_coalesced(fast, list, tutti::max);
+    tutti::broadcast(fast, part, 0);
+    {
+      tutti::Group group{fast};
+      tutti::all_reduce(group, part);
+    }
+    CHECK(doubled::counters().nccl_calls == before + 5);
+    CHECK(support::download(world, part) == std::vector(4, 16.F));
+    CHECK(support::download(world, whole) == std::vector(8, 4.F));
+  });
+}
+
 TEST_CASE("a FastPath that one rank cannot use sends all ranks' calls to NCCL") {
   const auto with = [](const char* variable, const char* value, const std::string& reason) {
     tutti::on_ranks(3, [&] {

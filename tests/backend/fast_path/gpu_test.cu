@@ -14,13 +14,13 @@ namespace {
 
 namespace fast_path = tutti::detail::fast_path;
 using kernel_cases::Bytes;
-using kernel_cases::Scene;
+using kernel_cases::CaseMemory;
 using namespace scenarios;
 
 __global__ void __launch_bounds__(fast_path::threads_per_block, 1)
-    play_all_ranks(const fast_path::Job* jobs) {
+    play_all_ranks(const fast_path::KernelArgs* all_args) {
   const fast_path::DeviceBlock block;
-  fast_path::Exchange<fast_path::DeviceBlock>{block, jobs[blockIdx.y]}.run();
+  fast_path::KernelBody<fast_path::DeviceBlock>{block, all_args[blockIdx.y]}.run();
 }
 
 tutti::detail::Allocation on_device(const void* data, std::size_t bytes) {
@@ -33,35 +33,40 @@ void test_kernel(std::uint32_t ranks, std::size_t two_pass_bytes) {
   constexpr std::size_t most = 20'000;
   cudaDeviceProp gpu{};
   expect(cudaGetDeviceProperties(&gpu, 0));
-  const std::uint32_t lanes = std::clamp(static_cast<std::uint32_t>(gpu.multiProcessorCount) / ranks, 1U, 4U);
-  const fast_path::Limits limits{ranks, lanes, fast_path::threads_per_block, most * ranks * sizeof(float),
-                                 two_pass_bytes};
-  const Bytes zeros(limits.memory_bytes());
-  const auto notices = on_device(zeros.data(), sizeof(fast_path::Notices));
-  fast_path::Wiring wiring{
-      {}, reinterpret_cast<fast_path::Notices*>(notices.get()), 5'000'000'000, 0, ranks, limits.slab_packs()};
+  const std::uint32_t channels =
+      std::clamp(static_cast<std::uint32_t>(gpu.multiProcessorCount) / ranks, 1U, 4U);
+  const fast_path::KernelConfig config{ranks, channels, fast_path::threads_per_block,
+                                       most * ranks * sizeof(float), two_pass_bytes};
+  const Bytes zeros(config.memory_bytes());
+  const auto status = on_device(zeros.data(), sizeof(fast_path::KernelStatus));
+  fast_path::DeviceComm comm{{},
+                             reinterpret_cast<fast_path::KernelStatus*>(status.get()),
+                             5'000'000'000,
+                             0,
+                             ranks,
+                             config.staging_packs()};
   std::vector<tutti::detail::Allocation> shared;
   for (std::uint32_t rank = 0; rank < ranks; ++rank) {
     shared.push_back(on_device(zeros.data(), zeros.size()));
-    wiring.memory[rank] = reinterpret_cast<fast_path::Lanes*>(shared.back().get());
+    comm.memory[rank] = reinterpret_cast<fast_path::ChannelTable*>(shared.back().get());
   }
 
   for (unsigned seed = 0; const auto& call : kernel_cases::cases_up_to(most, ranks)) {
-    const Scene scene{call, ranks, ++seed};
+    const CaseMemory layout{call, ranks, ++seed};
     std::vector<tutti::detail::Allocation> memory;
-    std::vector<fast_path::Job> jobs;
-    for (wiring.rank = 0; wiring.rank < ranks; ++wiring.rank) {
-      memory.push_back(on_device(scene.before[wiring.rank].data(), scene.before[0].size()));
-      jobs.push_back({wiring, fast_path::choose(scene.ops(wiring.rank, memory.back().get()), limits)});
+    std::vector<fast_path::KernelArgs> all_args;
+    for (comm.rank = 0; comm.rank < ranks; ++comm.rank) {
+      memory.push_back(on_device(layout.before[comm.rank].data(), layout.before[0].size()));
+      all_args.push_back({comm, fast_path::make_plan(layout.ops(comm.rank, memory.back().get()), config)});
     }
-    const auto table = on_device(jobs.data(), jobs.size() * sizeof(fast_path::Job));
-    play_all_ranks<<<dim3{jobs[0].plan.blocks, ranks}, fast_path::threads_per_block>>>(
-        reinterpret_cast<const fast_path::Job*>(table.get()));
+    const auto table = on_device(all_args.data(), all_args.size() * sizeof(fast_path::KernelArgs));
+    play_all_ranks<<<dim3{all_args[0].plan.blocks, ranks}, fast_path::threads_per_block>>>(
+        reinterpret_cast<const fast_path::KernelArgs*>(table.get()));
     expect(cudaGetLastError());
     for (std::uint32_t rank = 0; rank < ranks; ++rank) {
-      Bytes result(scene.after[rank].size());
+      Bytes result(layout.after[rank].size());
       expect(cudaMemcpy(result.data(), memory[rank].get(), result.size(), cudaMemcpyDeviceToHost));
-      check(result == scene.after[rank], scene.name());
+      check(result == layout.after[rank], layout.name());
     }
   }
 }

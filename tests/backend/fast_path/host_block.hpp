@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include <tutti/backend/nccl/fast_path/exchange.hpp>
+#include <tutti/backend/nccl/fast_path/kernel_body.hpp>
 #include <tutti/core/deadline.hpp>
 
 namespace host_kernel {
@@ -42,7 +42,7 @@ struct HostBlock {
     return vote;
   }
 
-  [[nodiscard]] std::uint64_t from_first(std::uint64_t value) const {
+  [[nodiscard]] std::uint64_t broadcast(std::uint64_t value) const {
     if (own == 0) state->first = value;
     state->barrier.arrive_and_wait();
     return state->first;
@@ -70,12 +70,12 @@ struct HostBlock {
 };
 
 /// Returns when all blocks have ended, as the next launch on a stream would start.
-inline void launch(const fast_path::Job& job) {
-  std::vector<BlockState> states(job.plan.blocks);
+inline void launch(const fast_path::KernelArgs& args) {
+  std::vector<BlockState> states(args.plan.blocks);
   std::vector<std::jthread> threads;
-  for (std::uint32_t at = 0; at < job.plan.blocks * threads_per_block; ++at) {
+  for (std::uint32_t at = 0; at < args.plan.blocks * threads_per_block; ++at) {
     const HostBlock block{&states[at / threads_per_block], at / threads_per_block, at % threads_per_block};
-    threads.emplace_back([block, &job] { fast_path::Exchange<HostBlock>{block, job}.run(); });
+    threads.emplace_back([block, &args] { fast_path::KernelBody<HostBlock>{block, args}.run(); });
   }
 }
 

@@ -60,7 +60,7 @@ inline std::vector<float> download(const World& world, const Floats& array) {
 inline void test_calls(const World& world, const tutti::FastPath& fast) {
   const int ranks = world.size();
   const int total = ranks * (ranks + 1) / 2;
-  // One pass, two passes, and NCCL.
+  // One-shot, two-shot, and NCCL.
   for (const std::size_t count : {1U, 1001U, 100'003U, 300'000U}) {
     Floats values = upload(world, ramp(count, world.rank() + 1));
     tutti::all_reduce(fast, values);
@@ -87,6 +87,33 @@ inline void test_calls(const World& world, const tutti::FastPath& fast) {
   check(download(world, part) == ramp(21, ranks, ranks * world.rank()), "a reduce-scatter along it");
   tutti::all_reduce(fast, part, tutti::max);
   check(download(world, part) == ramp(21, ranks, ranks * (ranks - 1)), "a maximum, which NCCL takes");
+}
+
+static_assert(tutti::OrderedTarget<tutti::FastPath> && tutti::OrderedTarget<tutti::FastPath::OnStream>);
+
+/// Calls that the kernel does not run, and the forms that allocate their result.
+inline void test_as_target(const World& world, const tutti::FastPath& fast) {
+  const int ranks = fast.size();
+  const int rank = fast.rank();
+  check(ranks == world.size() && rank == world.rank(), "the communicator's rank and size");
+  Floats values = upload(world, ramp(12, 1, rank));
+  check(download(world, tutti::all_gather(fast, values)) == download(world, tutti::all_gather(world, values)),
+        "a gather into a new array");
+  tutti::reduce(fast, values, 0);
+  tutti::broadcast(fast, values, 0);
+  tutti::barrier(fast);
+  check(download(world, values) == ramp(12, ranks, ranks * (ranks - 1) / 2), "a reduce and a broadcast");
+
+  Floats received = upload(world, ramp(12, 0));
+  values = upload(world, ramp(12, 1, rank));
+  {
+    tutti::Group group{fast};
+    tutti::send(group, values, (rank + 1) % ranks);
+    tutti::recv(group, received, (rank + ranks - 1) % ranks);
+  }
+  check(download(world, received) == ramp(12, 1, (rank + ranks - 1) % ranks), "a ring in a Group");
+  tutti::all_reduce(fast.on(cudaStreamLegacy).async(), values, tutti::min).wait();
+  check(download(world, values) == ramp(12, 1), "an asynchronous call");
 }
 
 inline void test_streams_and_graphs(const World& world, const tutti::FastPath& fast) {
@@ -118,6 +145,7 @@ inline void test_fast_path(const World& world) {
   const tutti::FastPath fast{world, {.max_bytes = 1 << 20, .two_pass_bytes = 64 << 10, .any_topology = true}};
   check(fast.enabled(), "the fast path is enabled: " + fast.why_disabled());
   test_calls(world, fast);
+  test_as_target(world, fast);
   test_streams_and_graphs(world, fast);
 }
 
@@ -134,8 +162,8 @@ inline void test_usual_options(const World& world) {
 
 /// Only the kernel can tell, because the missing rank skips a replay, which the host never sees.
 inline void test_missing_rank(const World& world) {
-  const World hasty = world.split(0, 0, {.timeout = 3s});
-  const tutti::FastPath fast{hasty, {.any_topology = true}};
+  const World short_timeout = world.split(0, 0, {.timeout = 3s});
+  const tutti::FastPath fast{short_timeout, {.any_topology = true}};
   Floats values = upload(world, ramp(8, 1));
   const auto stream = tutti::detail::nccl::make_stream({});
   cudaGraph_t graph = nullptr;
@@ -147,7 +175,7 @@ inline void test_missing_rank(const World& world) {
   if (world.rank() == 0) {
     expect(cudaGraphLaunch(replay, stream.get()));
     expect(cudaStreamSynchronize(stream.get()));
-    check_throws<tutti::TimeoutError>([&] { hasty.check(); }, "did not arrive within 3 s");
+    check_throws<tutti::TimeoutError>([&] { short_timeout.check(); }, "did not arrive within 3 s");
   }
   // The failure spreads to the device's other communicators.
   check_throws<tutti::TimeoutError>([&] { tutti::barrier(world); }, "did not arrive within 3 s");

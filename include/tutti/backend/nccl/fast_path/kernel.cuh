@@ -8,7 +8,7 @@
 
 #include <cstdint>
 
-#include <tutti/backend/nccl/fast_path/exchange.hpp>
+#include <tutti/backend/nccl/fast_path/kernel_body.hpp>
 
 namespace tutti::detail::fast_path {
 
@@ -21,7 +21,7 @@ struct DeviceBlock {
   __device__ std::uint32_t threads() const { return blockDim.x; }
   __device__ bool all(bool vote) const { return __syncthreads_and(vote ? 1 : 0) != 0; }
 
-  __device__ std::uint64_t from_first(std::uint64_t value) const {
+  __device__ std::uint64_t broadcast(std::uint64_t value) const {
     __shared__ std::uint64_t shared;
     if (threadIdx.x == 0) shared = value;
     __syncthreads();
@@ -76,15 +76,16 @@ struct DeviceBlock {
   }
 };
 
-/// A template only so that a header can define it. The job is indexed where it lies, with no copy per thread.
+/// A template only so that a header can define it. `__grid_constant__` saves a copy for each thread.
 template <Object Block>
-__global__ void __launch_bounds__(threads_per_block, 1) exchange(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(threads_per_block, 1)
+    run_collective(const __grid_constant__ KernelArgs args) {
   const Block block;
-  Exchange<Block>{block, job}.run();
+  KernelBody<Block>{block, args}.run();
 }
 
 inline const void* kernel_address() {
-  void (*const kernel)(Job) = exchange<DeviceBlock>;
+  void (*const kernel)(KernelArgs) = run_collective<DeviceBlock>;
   return reinterpret_cast<const void*>(kernel);
 }
 

@@ -3,12 +3,12 @@
 #include <cstdint>
 #include <cstring>
 
-#include <tutti/backend/nccl/fast_path/visit.hpp>
+#include <tutti/backend/nccl/fast_path/block_barrier.hpp>
 
 namespace tutti::detail::fast_path {
 
 template <Object To, Object From>
-TUTTI_IN_KERNEL To with_bits_of(From from) {
+TUTTI_HOST_DEVICE To with_bits_of(From from) {
   To to;
   memcpy(&to, &from, sizeof to);
   return to;
@@ -16,7 +16,7 @@ TUTTI_IN_KERNEL To with_bits_of(From from) {
 
 /// The first or the second value in a word.
 template <DType dtype, ThreadBlock Block>
-TUTTI_IN_KERNEL float value_in(const Block& block, std::uint32_t word, std::uint32_t which) {
+TUTTI_HOST_DEVICE float value_in(const Block& block, std::uint32_t word, std::uint32_t which) {
   const std::uint32_t half = which == 0 ? word & 0xFFFF : word >> 16;
   if constexpr (dtype == DType::float16) {
     return block.from_float16(static_cast<std::uint16_t>(half));
@@ -27,7 +27,7 @@ TUTTI_IN_KERNEL float value_in(const Block& block, std::uint32_t word, std::uint
 
 /// Rounds to nearest, ties to even.
 template <DType dtype, ThreadBlock Block>
-TUTTI_IN_KERNEL std::uint32_t bits_of(const Block& block, float value) {
+TUTTI_HOST_DEVICE std::uint32_t bits_of(const Block& block, float value) {
   if constexpr (dtype == DType::float16) {
     return block.to_float16(value);
   } else {
@@ -39,7 +39,7 @@ TUTTI_IN_KERNEL std::uint32_t bits_of(const Block& block, float value) {
 
 /// Adds in float32 and in rank order, and rounds once, so that all ranks get the same bits.
 template <DType dtype, ThreadBlock Block>
-TUTTI_IN_KERNEL Pack sum_of(const Block& block, const Job& job, const Pack (&packs)[max_ranks]) {
+TUTTI_HOST_DEVICE Pack sum_of(const Block& block, const KernelArgs& args, const Pack (&packs)[max_ranks]) {
   constexpr std::uint32_t values_per_word = dtype == DType::float32 ? 1 : 2;
   Pack sum{};
   for (std::uint32_t value = 0; value < 4 * values_per_word; ++value) {
@@ -47,26 +47,26 @@ TUTTI_IN_KERNEL Pack sum_of(const Block& block, const Job& job, const Pack (&pac
     const std::uint32_t which = value % values_per_word;
     float total = value_in<dtype>(block, packs[0].words[word], which);
     for (std::uint32_t rank = 1; rank < max_ranks; ++rank) {
-      if (rank < job.wiring.ranks) total += value_in<dtype>(block, packs[rank].words[word], which);
+      if (rank < args.comm.ranks) total += value_in<dtype>(block, packs[rank].words[word], which);
     }
-    if (job.plan.averages) total /= static_cast<float>(job.wiring.ranks);
+    if (args.plan.averages) total /= static_cast<float>(args.comm.ranks);
     sum.words[word] |= bits_of<dtype>(block, total) << 16 * which;
   }
   return sum;
 }
 
-/// The sum of one pack of every rank's slab.
+/// The sum of one pack of every rank's staging buffer.
 template <ThreadBlock Block>
-TUTTI_IN_KERNEL Pack sum_over_ranks(const Block& block, const Job& job, const Visit<Block>& visit,
-                                    std::uint32_t index) {
+TUTTI_HOST_DEVICE Pack sum_over_ranks(const Block& block, const KernelArgs& args,
+                                      const BlockBarrier<Block>& barrier, std::uint32_t index) {
   // All loads are under way before the first is needed. A constant bound keeps them in registers.
   Pack packs[max_ranks]{};
   for (std::uint32_t rank = 0; rank < max_ranks; ++rank) {
-    if (rank < job.wiring.ranks) packs[rank] = visit.slab_of(rank)[index];
+    if (rank < args.comm.ranks) packs[rank] = barrier.staging_of(rank)[index];
   }
-  if (job.plan.dtype == DType::float16) return sum_of<DType::float16>(block, job, packs);
-  if (job.plan.dtype == DType::bfloat16) return sum_of<DType::bfloat16>(block, job, packs);
-  return sum_of<DType::float32>(block, job, packs);
+  if (args.plan.dtype == DType::float16) return sum_of<DType::float16>(block, args, packs);
+  if (args.plan.dtype == DType::bfloat16) return sum_of<DType::bfloat16>(block, args, packs);
+  return sum_of<DType::float32>(block, args, packs);
 }
 
 }  // namespace tutti::detail::fast_path

@@ -11,26 +11,26 @@ namespace tutti::detail::fast_path {
 
 using host_kernel::threads_per_block;
 
-/// The same job with addresses that the host can use.
-inline Job on_the_host(Job job) {
-  Wiring& wiring = job.wiring;
-  const std::size_t slabs = std::size_t{2} * job.plan.blocks * wiring.slab_packs * pack_bytes;
-  for (Lanes*& memory : std::span{wiring.memory, wiring.ranks})
-    memory = reinterpret_cast<Lanes*>(doubled::storage_of(memory, sizeof(Lanes) + slabs));
-  wiring.notices = reinterpret_cast<Notices*>(doubled::storage_of(wiring.notices, sizeof(Notices)));
-  const std::size_t parts_in = job.plan.algorithm == Algorithm::reduce_scatter ? wiring.ranks : 1;
-  const std::size_t parts_out = job.plan.algorithm == Algorithm::all_gather ? wiring.ranks : 1;
-  for (Tensor& tensor : std::span{job.plan.tensors, job.plan.tensor_count}) {
+/// The same arguments with addresses that the host can use.
+inline KernelArgs on_the_host(KernelArgs args) {
+  DeviceComm& comm = args.comm;
+  const std::size_t staging = std::size_t{2} * args.plan.blocks * comm.staging_packs * pack_bytes;
+  for (ChannelTable*& memory : std::span{comm.memory, comm.ranks})
+    memory = reinterpret_cast<ChannelTable*>(doubled::storage_of(memory, sizeof(ChannelTable) + staging));
+  comm.status = reinterpret_cast<KernelStatus*>(doubled::storage_of(comm.status, sizeof(KernelStatus)));
+  const std::size_t parts_in = args.plan.algorithm == Algorithm::reduce_scatter ? comm.ranks : 1;
+  const std::size_t parts_out = args.plan.algorithm == Algorithm::all_gather ? comm.ranks : 1;
+  for (PackedTensor& tensor : std::span{args.plan.tensors, args.plan.tensor_count}) {
     tensor.in = doubled::storage_of(tensor.in, tensor.bytes * parts_in);
     tensor.out = doubled::storage_of(tensor.out, tensor.bytes * parts_out);
   }
-  return job;
+  return args;
 }
 
 inline const void* kernel_address() {
   const doubled::HostKernel kernel = [](dim3 /*blocks*/, dim3 /*threads*/, void** arguments) {
     return std::function<void()>{
-        [job = *static_cast<const Job*>(arguments[0])] { host_kernel::launch(on_the_host(job)); }};
+        [args = *static_cast<const KernelArgs*>(arguments[0])] { host_kernel::launch(on_the_host(args)); }};
   };
   return reinterpret_cast<const void*>(kernel);
 }

@@ -4,20 +4,20 @@
 #include <optional>
 
 #include <tutti/backend/nccl/cuda.hpp>
-#include <tutti/backend/nccl/fast_path/job.hpp>
+#include <tutti/backend/nccl/fast_path/kernel_args.hpp>
 
 namespace tutti::detail::fast_path {
 
 /// Launches the kernel so that one launch runs at a time, in the order of the calls, whatever their streams.
-/// CUDA cannot order a graph after what is outside it; there the kernel itself notices an overlap.
-class Queue {
+/// CUDA cannot order a graph after what is outside it; there the kernel itself detects an overlap.
+class OrderedLauncher {
  public:
   /// Its device is the current one, here and in `launch`.
-  Queue(const void* kernel, unsigned threads) : kernel_{kernel}, threads_{threads} {}
+  OrderedLauncher(const void* kernel, unsigned threads) : kernel_{kernel}, threads_{threads} {}
 
   /// What `after_kernel` enqueues is a part of the launch.
   template <std::invocable AfterKernel>
-  void launch(Job& job, cudaStream_t stream, AfterKernel after_kernel) {
+  void launch(KernelArgs& args, cudaStream_t stream, AfterKernel after_kernel) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     unsigned long long capture = 0;
     nccl::expect(cudaStreamGetCaptureInfo(stream, &status, &capture),
@@ -28,8 +28,8 @@ class Queue {
     cudaEvent_t last = (captured ? last_captured_ : last_direct_).get();
     if (waits) nccl::expect(cudaStreamWaitEvent(stream, last, 0), "make a stream wait");
 
-    void* arguments[] = {&job};
-    nccl::expect(cudaLaunchKernel(kernel_, dim3{job.plan.blocks}, dim3{threads_}, arguments, 0, stream),
+    void* arguments[] = {&args};
+    nccl::expect(cudaLaunchKernel(kernel_, dim3{args.plan.blocks}, dim3{threads_}, arguments, 0, stream),
                  "launch the fast path's kernel");
     after_kernel();
     // Now, because the stream may be gone by the next call.

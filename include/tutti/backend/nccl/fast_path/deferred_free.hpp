@@ -7,17 +7,17 @@
 #include <vector>
 
 #include <tutti/backend/nccl/device_memory.hpp>
-#include <tutti/backend/nccl/fast_path/memory.hpp>
+#include <tutti/backend/nccl/fast_path/peer_memory.hpp>
 #include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::fast_path {
 
-/// Releases a rank's memory when the ranks cannot meet in a barrier. A rank has `key` in its store for as
+/// Frees a rank's memory when the ranks cannot pass a barrier. A rank has `key` in its store for as
 /// long as it may use the others' memory, so this one frees its own, in the background, once no rank has.
 /// With no control plane that cannot be known, and the memory stays.
-inline void release_alone(const std::shared_ptr<SharedMemory>& memory, int device,
-                          const std::shared_ptr<nccl::ControlPlane>& plane,
-                          const std::vector<int>& world_ranks, const std::string& key) noexcept try {
+inline void free_without_barrier(const std::shared_ptr<PeerMemory>& memory, int device,
+                                 const std::shared_ptr<nccl::ControlPlane>& plane,
+                                 const std::vector<int>& world_ranks, const std::string& key) noexcept try {
   const auto unmap = [memory] {
     const cudaError_t result = cudaDeviceSynchronize();
     if (result == cudaSuccess) memory->unmap();
