@@ -25,17 +25,17 @@
 #include <concepts>
 #include <csignal>
 #include <functional>
-#include <memory>
-#include <span>
+#include <iostream>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include <sys/mman.h>
-
+#include <tutti/bootstrap/rank_processes.hpp>
 #include <tutti/bootstrap/spawn.hpp>
 #include <tutti/comm/communicator.hpp>
 #include <tutti/os/backoff.hpp>
+#include <tutti/os/exit_hooks.hpp>
+#include <tutti/os/fork_shared_array.hpp>
 
 namespace tutti {
 
@@ -101,50 +101,43 @@ inline const Catch::ListenerRegistrar<RankListener> rank_listener_registrar = []
 #undef TUTTI_CATCH_LISTENER
 #endif
 
-/// One run of a body on its ranks.
-class RankedRun {
+/// Forks the ranks of one test body, and collects their failures.
+class TestRanks {
  public:
-  RankedRun(int ranks, const TestOptions& options) : options_{options}, endings_(to_size(ranks)) {
-    void* shared = ::mmap(nullptr, endings_.size() * sizeof(RankOutcome), PROT_READ | PROT_WRITE,
-                          MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (shared == MAP_FAILED) raise_errno({"map memory for the ranks' outcomes"});
-    outcomes_ = {static_cast<RankOutcome*>(shared), endings_.size()};
-  }
-  RankedRun(const RankedRun&) = delete;
-  RankedRun& operator=(const RankedRun&) = delete;
-  ~RankedRun() { ::munmap(outcomes_.data(), outcomes_.size_bytes()); }
+  TestRanks(int ranks, const TestOptions& options) : ranks_{ranks}, options_{options} {}
 
   /// Returns what went wrong on which ranks; nothing if all passed.
   std::string run(const std::function<void()>& body) {
-    const Placement placement{.local_size = static_cast<int>(outcomes_.size())};
-    Processes processes;
+    const LaunchConfig config{.local_size = ranks_};
+    RankProcesses processes;
     std::cout.flush();
-    for (RankOutcome& outcome : outcomes_) processes.start(placement, [&] { return play(outcome, body); });
+    for (int rank = 0; rank < ranks_; ++rank)
+      processes.start(config, [&] { return run_rank(outcomes_[rank], body); });
 
     Deadline deadline{options_.deadline};
     const auto is_casualty = [this](int rank) { return std::ranges::count(options_.casualties, rank) != 0; };
     bool failed = false;
     for (Backoff backoff{Milliseconds{5}};
          !std::ranges::all_of(processes.running(), is_casualty) && !deadline.passed(); backoff.pause()) {
-      while (const auto ending = processes.reap()) {
+      while (const auto ended = processes.reap()) {
         const bool passed =
-            ending->status() == 0 && outcomes_[to_size(ending->rank)].result == RankOutcome::Result::passed;
-        if (passed || (is_casualty(ending->rank) && WIFSIGNALED(ending->wait_status))) continue;
-        endings_[to_size(ending->rank)] = ending->describe() + " before the end of the test";
+            ended->status() == 0 && outcomes_[ended->rank].result == RankOutcome::Result::passed;
+        if (passed || (is_casualty(ended->rank) && WIFSIGNALED(ended->wait_status))) continue;
+        bad_exits_[to_size(ended->rank)] = ended->describe() + " before the end of the test";
         failed = true;
         deadline = deadline.or_after(Milliseconds{500});  // others that fail alike are worth reporting too
       }
     }
     for (const int rank : processes.running()) {
       if (!failed && !is_casualty(rank))
-        endings_[to_size(rank)] = "was stuck for " + to_text(options_.deadline);
+        bad_exits_[to_size(rank)] = "was stuck for " + to_text(options_.deadline);
     }
     const std::string causes = report(false);
     return causes.empty() ? report(true) : causes;
   }
 
  private:
-  static int play(RankOutcome& outcome, const std::function<void()>& body) {
+  static int run_rank(RankOutcome& outcome, const std::function<void()>& body) {
     own_outcome = &outcome;
     // Catch2's handlers would report a crash as if this process were the whole test run.
     for (const int signal : {SIGINT, SIGILL, SIGFPE, SIGSEGV, SIGTERM, SIGABRT}) std::signal(signal, SIG_DFL);
@@ -163,23 +156,25 @@ class RankedRun {
     return 0;
   }
 
-  /// A PeerError is usually the echo of another rank's failure, and is then left out.
-  [[nodiscard]] std::string report(bool echoes) const {
+  /// Lists either the ranks that failed with a PeerError, which usually follows from another rank's failure,
+  /// or those that failed otherwise.
+  [[nodiscard]] std::string report(bool peer_errors) const {
     std::string lines;
-    for (std::size_t rank = 0; rank < outcomes_.size(); ++rank) {
+    for (int rank = 0; rank < ranks_; ++rank) {
       const auto result = outcomes_[rank].result.load();
-      if (result == (echoes ? RankOutcome::Result::lost_a_peer : RankOutcome::Result::failed)) {
-        append(lines, {"rank ", rank, " of ", outcomes_.size(), " failed: ", outcomes_[rank].failure, "\n"});
-      } else if (!endings_[rank].empty() && result != RankOutcome::Result::lost_a_peer) {
-        append(lines, {"rank ", rank, " of ", outcomes_.size(), " ", endings_[rank], "\n"});
+      if (result == (peer_errors ? RankOutcome::Result::lost_a_peer : RankOutcome::Result::failed)) {
+        append(lines, {"rank ", rank, " of ", ranks_, " failed: ", outcomes_[rank].failure, "\n"});
+      } else if (!bad_exits_[to_size(rank)].empty() && result != RankOutcome::Result::lost_a_peer) {
+        append(lines, {"rank ", rank, " of ", ranks_, " ", bad_exits_[to_size(rank)], "\n"});
       }
     }
     return lines;
   }
 
+  int ranks_;
   const TestOptions& options_;
-  std::vector<std::string> endings_;
-  std::span<RankOutcome> outcomes_;
+  std::vector<std::string> bad_exits_{to_size(ranks_)};  // empty for ranks that ended as they should
+  ForkSharedArray<RankOutcome> outcomes_{ranks_};
 };
 
 }  // namespace detail
@@ -193,7 +188,7 @@ inline void on_ranks(int ranks, const std::function<void()>& body, const TestOpt
     detail::refuse("on_ranks", site, {"cannot start ", ranks, " ranks"});
   if (!detail::listener_registered)
     detail::refuse("on_ranks", site, {"include <tutti/catch2.hpp> before <catch2/catch.hpp>"});
-  const std::string failures = detail::RankedRun{ranks, options}.run(body);
+  const std::string failures = detail::TestRanks{ranks, options}.run(body);
   Catch::AssertionHandler handler{
       "on_ranks", {site.file_name(), site.line()}, Catch::StringRef{}, Catch::ResultDisposition::Normal};
   handler.handleMessage(failures.empty() ? Catch::ResultWas::Ok : Catch::ResultWas::ExplicitFailure,

@@ -1,4 +1,4 @@
-// What a user types: variables, addresses and tutti-run's command line. Nothing is started or dialled.
+// What a user types: variables, addresses and tutti-run's command line. Nothing is started or connected to.
 #include <cstdint>
 #include <cstdlib>
 #include <string>
@@ -9,6 +9,7 @@
 #include "tutti-run/command_line.hpp"
 
 using namespace tutti::detail;
+using tutti_run::CommandLine;
 
 namespace {
 
@@ -61,7 +62,7 @@ void read_job(std::vector<std::string> settings, const char* address) {
     const JobConfig job{address == nullptr ? tutti::Options{}
                                            : tutti::Options{.rank = 0, .size = 2, .address = address}};
     require(0 <= job.rank && job.rank < job.size && job.size <= max_world_size && job.timeout.count() > 0);
-    require(job.size == 1 || job.master.named || (0 < job.master.port && job.master.port < 65'536));
+    require(job.size == 1 || job.master.is_unix || (0 < job.master.port && job.master.port < 65'536));
   } catch (const tutti::ArgumentError& error) {
     require(*reason_of(error) != '\0');
   }
@@ -74,11 +75,11 @@ void read_command(const std::vector<std::string>& words) {
   for (const std::string& word : words) pointers.push_back(word.c_str());
   try {
     const CommandLine command{pointers};
-    const Placement& place = command.placement;
+    const LaunchConfig& config = command.config;
     require(command.help ||
-            (command.program.empty() == command.check && place.rank_of(0) >= 0 &&
-             (place.local_size > 0 || command.check || command.per != CommandLine::Per::nothing) &&
-             place.rank_of(place.local_size) <= max_world_size));
+            (command.program.empty() == command.check && config.rank_of(0) >= 0 &&
+             (config.local_size > 0 || command.check || command.per != CommandLine::Per::nothing) &&
+             config.rank_of(config.local_size) <= max_world_size));
   } catch (const tutti::ArgumentError& error) {
     require(*reason_of(error) != '\0');
   }

@@ -5,7 +5,7 @@
 
 #include <tutti/bootstrap/peer_info.hpp>
 #include <tutti/bootstrap/store_client.hpp>
-#include <tutti/bootstrap/store_table.hpp>
+#include <tutti/bootstrap/store_handler.hpp>
 #include <tutti/os/random.hpp>
 
 using namespace tutti::detail;
@@ -16,22 +16,21 @@ void require(bool holds) {
   if (!holds) std::abort();
 }
 
-std::string answers_to(std::string_view bytes, std::size_t piece, bool admitted) {
-  StoreTable table{"ours"};
-  StoreTable::Session session{.admitted = admitted};
+std::string answers_to(std::string_view bytes, std::size_t piece, bool authenticated) {
+  StoreHandler handler{"ours"};
+  StoreHandler::Client client{.authenticated = authenticated};
   for (std::size_t start = 0; start < bytes.size(); start += piece) {
-    session.input += bytes.substr(start, piece);
-    table.serve(session);
+    client.input += bytes.substr(start, piece);
+    handler.serve(client);
   }
-  table.carry_out_will(session);
-  if (!admitted && bytes.find("ours") == std::string_view::npos)
-    table.for_each_key([](const std::string&) { require(false); });
-  return session.output;
+  handler.disconnect(client);
+  if (!authenticated && bytes.find("ours") == std::string_view::npos) require(handler.table.empty());
+  return client.output;
 }
 
 /// The answers do not depend on how TCP cuts the bytes.
-void serve_requests(std::string_view bytes, bool admitted) {
-  require(answers_to(bytes, 3, admitted) == answers_to(bytes, bytes.size(), admitted));
+void serve_requests(std::string_view bytes, bool authenticated) {
+  require(answers_to(bytes, 3, authenticated) == answers_to(bytes, bytes.size(), authenticated));
 }
 
 void receive_replies(std::string_view bytes) {
@@ -48,15 +47,15 @@ void receive_replies(std::string_view bytes) {
   client.begin_wait("key");
   const std::string value = client.finish_wait("key");
   require(value.size() <= bytes.size() && (client.is_open() || value.empty()));
-  require(client.propose("key", "value").size() <= bytes.size());
+  require(client.set_if_absent("key", "value").size() <= bytes.size());
   require(client.status() != StoreClient::Status::timed_out);
 }
 
-void read_roster(std::string_view bytes, int ranks) {
+void read_peer_table(std::string_view bytes, int ranks) {
   RendezvousResult rendezvous{{.size = ranks}, {}, {}};
   if (!rendezvous.read(bytes)) return;
   require(rendezvous.peers.size() == to_size(ranks) && rendezvous.info.world_ranks.size() == to_size(ranks));
-  for (const PeerInfo& card : rendezvous.peers) require(std::strlen(card.host) < sizeof card.host);
+  for (const PeerInfo& peer : rendezvous.peers) require(std::strlen(peer.host) < sizeof peer.host);
 }
 
 }  // namespace
@@ -69,7 +68,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     case 0: serve_requests(bytes, false); break;
     case 1: serve_requests(bytes, true); break;
     case 2: receive_replies(bytes); break;
-    default: read_roster(bytes, data[0] / 64 + 1);
+    default: read_peer_table(bytes, data[0] / 64 + 1);
   }
   return 0;
 }

@@ -12,13 +12,13 @@
 
 namespace support {
 
-/// Longer than anything here takes on a crowded machine.
-inline constexpr std::chrono::seconds ample{60};
+/// Longer than anything here takes on a busy machine.
+inline constexpr std::chrono::seconds long_timeout{60};
 
 inline void wait_until(const std::function<bool()>& condition, tutti::Site site = tutti::Site::current()) {
-  const tutti::detail::Deadline deadline{ample};
+  const tutti::detail::Deadline deadline{long_timeout};
   for (tutti::detail::Backoff backoff; !condition(); backoff.pause()) {
-    if (deadline.passed()) FAIL("line " << site.line() << ": waited in vain");
+    if (deadline.passed()) FAIL("line " << site.line() << ": timed out");
   }
 }
 
@@ -26,7 +26,7 @@ inline void wait_until(const std::function<bool()>& condition, tutti::Site site 
 class ReservedPort {
  public:
   explicit ReservedPort(const std::string& host = "127.0.0.1") : at{host} {
-    for (tutti::detail::SocketAddress& address : tutti::detail::Addresses{at}) {
+    for (tutti::detail::SocketAddress& address : tutti::detail::ResolvedAddresses{at}) {
       socket_ = tutti::detail::Descriptor{::socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0)};
       tutti::detail::set_option(socket_, SOL_SOCKET, SO_REUSEADDR, 1);
       if (::bind(socket_.get(), address.get(), address.length) == 0)
@@ -43,10 +43,11 @@ class ReservedPort {
 };
 
 /// A client of the store at `at`, once it is there.
-inline tutti::detail::StoreClient visit(const tutti::detail::Endpoint& at, std::string_view token = "") {
+inline tutti::detail::StoreClient connect_client(const tutti::detail::Endpoint& at,
+                                                 std::string_view token = "") {
   tutti::detail::StoreClient client;
   wait_until([&] {
-    client = {at, tutti::detail::Deadline{ample}};
+    client = {at, tutti::detail::Deadline{long_timeout}};
     return client.is_open();
   });
   client.begin_auth(token);

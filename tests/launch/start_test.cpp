@@ -5,6 +5,9 @@
 #include <sstream>
 #include <thread>
 
+#include <tutti/bootstrap/rank_processes.hpp>
+#include <tutti/bootstrap/rendezvous.hpp>
+
 #include "fixtures.hpp"
 
 using namespace support;
@@ -28,7 +31,8 @@ void set_environment(const std::string& settings) {
 }
 
 /// Runs `body` in `count` processes, numbered from 0, whose environments are empty.
-void unlaunched(int count, const std::function<void(int)>& body, const tutti::TestOptions& options = {}) {
+void on_bare_processes(int count, const std::function<void(int)>& body,
+                       const tutti::TestOptions& options = {}) {
   const auto numbered = [&] {
     const int number = std::atoi(std::getenv("RANK"));
     set_environment("");
@@ -37,7 +41,7 @@ void unlaunched(int count, const std::function<void(int)>& body, const tutti::Te
   tutti::on_ranks(count, numbered, options);
 }
 
-std::string by_hand(int rank, int size, const ReservedPort& port) {
+std::string variables_for(int rank, int size, const ReservedPort& port) {
   return text(
       {"RANK=", rank, "|WORLD_SIZE=", size, "|MASTER_ADDR=", port.at.host, "|MASTER_PORT=", port.at.port});
 }
@@ -47,34 +51,34 @@ void join(int rank, int size, const tutti::Options& options = {}) {
   check_world(world, rank, size);
 }
 
-/// Returns once the store holds the key, such as "card/1" when rank 1 has joined.
-std::string await_key(const ReservedPort& port, const char* key, std::string_view token = "") {
-  auto store = visit(port.at, token);
+/// Returns once the store holds the key, such as "peer/1" when rank 1 has joined.
+std::string wait_for_key(const ReservedPort& port, const char* key, std::string_view token = "") {
+  auto store = connect_client(port.at, token);
   store.begin_wait(key);
   return store.finish_wait(key);
 }
 
 pid_t process_of(const ReservedPort& port, int rank) {
-  const std::string card = await_key(port, text({"card/", rank}).c_str());
-  const pid_t process = tutti::detail::ByteReader{card}.take<tutti::detail::PeerInfo>().process;
+  const std::string peer = wait_for_key(port, text({"peer/", rank}).c_str());
+  const pid_t process = tutti::detail::ByteReader{peer}.take<tutti::detail::PeerInfo>().process;
   REQUIRE(process > 0);
   return process;
 }
 
 /// Stands in for torchrun's agent, whose store asks for no token and lives through restarts.
 void serve_as_agent(const Descriptor& listener) {
-  tutti::detail::StoreTable table{""};
-  std::vector<tutti::detail::StoreTable::Session> sessions;
+  tutti::detail::StoreHandler handler{""};
+  std::vector<tutti::detail::StoreHandler::Client> clients;
   std::vector<int> sockets;
   for (;; ::usleep(200)) {
     if (const int socket = ::accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK); socket >= 0) {
       sockets.push_back(socket);
-      sessions.push_back({.admitted = true});
+      clients.push_back({.authenticated = true});
     }
     for (std::size_t i = 0; i < sockets.size(); ++i) {
-      for (char byte = 0; ::read(sockets[i], &byte, 1) == 1;) sessions[i].input += byte;
-      table.serve(sessions[i]);
-      const std::string output = std::exchange(sessions[i].output, {});
+      for (char byte = 0; ::read(sockets[i], &byte, 1) == 1;) clients[i].input += byte;
+      handler.serve(clients[i]);
+      const std::string output = std::exchange(clients[i].output, {});
       ::send(sockets[i], output.data(), output.size(), MSG_NOSIGNAL);
     }
   }
@@ -82,29 +86,32 @@ void serve_as_agent(const Descriptor& listener) {
 
 }  // namespace
 
-TEST_CASE("each launcher's variables give a rank its place", "[launch]") {
-  unlaunched(1, [](int) {
-    const auto place = [](const std::string& settings, const tutti::Options& options = {}) {
+TEST_CASE("each launcher's variables give the rank, the size and the address", "[launch]") {
+  on_bare_processes(1, [](int) {
+    const auto config_from = [](const std::string& settings, const tutti::Options& options = {}) {
       set_environment(settings);
       const JobConfig job{options};
       return text({job.rank, " of ", job.size, ", local ", job.local_rank.value_or(-1), " at ",
-                   job.master.named ? "a name" : job.master.label()});
+                   job.master.is_unix ? "a name" : job.master.label()});
     };
     const std::string slurm =
         "SLURM_PROCID=3|SLURM_STEP_NUM_TASKS=8|SLURM_LOCALID=2|SLURM_JOB_ID=5|SLURM_STEP_ID=0";
     const std::string master = "|MASTER_ADDR=::1|MASTER_PORT=7";
-    CHECK(place(slurm) == "3 of 8, local 2 at a name");
-    CHECK(place(slurm + "|PMI_RANK=1|PMI_SIZE=4|MPI_LOCALRANKID=0" + master) ==
+    CHECK(config_from(slurm) == "3 of 8, local 2 at a name");
+    CHECK(config_from(slurm + "|PMI_RANK=1|PMI_SIZE=4|MPI_LOCALRANKID=0" + master) ==
           "1 of 4, local 0 at ::1 port 7");
-    CHECK(place(slurm + "|PMI_RANK=3|PMI_SIZE=8") == "3 of 8, local 2 at a name");
-    CHECK(place(slurm + "|OMPI_COMM_WORLD_RANK=1|OMPI_COMM_WORLD_SIZE=2|OMPI_COMM_WORLD_LOCAL_RANK=1") ==
-          "1 of 2, local 1 at a name");
-    CHECK(place(slurm + "|RANK=4|WORLD_SIZE=5" + master) == "4 of 5, local -1 at ::1 port 7");
-    CHECK(place("SLURM_PROCID=0|SLURM_NTASKS=8").starts_with("0 of 1,"));
-    CHECK(place("RANK= 1\r|WORLD_SIZE=\t2 |MASTER_ADDR=[::1]:7\r\n") == "1 of 2, local -1 at ::1 port 7");
-    CHECK(place("RANK=1|WORLD_SIZE=2|MASTER_PORT=7") == "1 of 2, local -1 at 127.0.0.1 port 7");
-    CHECK(place("RANK=x|WORLD_SIZE=|MASTER_ADDR=|MASTER_PORT=x",
-                {.rank = 2, .size = 3, .address = "localhost:9"}) == "2 of 3, local -1 at localhost port 9");
+    CHECK(config_from(slurm + "|PMI_RANK=3|PMI_SIZE=8") == "3 of 8, local 2 at a name");
+    CHECK(
+        config_from(slurm + "|OMPI_COMM_WORLD_RANK=1|OMPI_COMM_WORLD_SIZE=2|OMPI_COMM_WORLD_LOCAL_RANK=1") ==
+        "1 of 2, local 1 at a name");
+    CHECK(config_from(slurm + "|RANK=4|WORLD_SIZE=5" + master) == "4 of 5, local -1 at ::1 port 7");
+    CHECK(config_from("SLURM_PROCID=0|SLURM_NTASKS=8").starts_with("0 of 1,"));
+    CHECK(config_from("RANK= 1\r|WORLD_SIZE=\t2 |MASTER_ADDR=[::1]:7\r\n") ==
+          "1 of 2, local -1 at ::1 port 7");
+    CHECK(config_from("RANK=1|WORLD_SIZE=2|MASTER_PORT=7") == "1 of 2, local -1 at 127.0.0.1 port 7");
+    CHECK(config_from("RANK=x|WORLD_SIZE=|MASTER_ADDR=|MASTER_PORT=x",
+                      {.rank = 2, .size = 3, .address = "localhost:9"}) ==
+          "2 of 3, local -1 at localhost port 9");
 
     set_environment("TUTTI_TIMEOUT=2.5\r");
     CHECK(JobConfig{{}}.timeout.count() == 2500);
@@ -115,9 +122,9 @@ TEST_CASE("each launcher's variables give a rank its place", "[launch]") {
 }
 
 TEST_CASE("a bad variable or option is an error that names it", "[launch]") {
-  unlaunched(1, [](int) {
+  on_bare_processes(1, [](int) {
     const ReservedPort port;
-    const std::string sound = by_hand(1, 2, port) + "|TUTTI_TIMEOUT=1|";
+    const std::string valid = variables_for(1, 2, port) + "|TUTTI_TIMEOUT=1|";
     const auto check_refused = [](const std::string& settings, std::string_view reason) {
       set_environment(settings);
       check_throws<ArgumentError>([] { start(); }, {reason});
@@ -125,19 +132,19 @@ TEST_CASE("a bad variable or option is an error that names it", "[launch]") {
     for (const char* name :
          {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT", "TUTTI_TIMEOUT"}) {
       for (const char* value : {"two", "1x", "-1", "1 1", "0x1", "nan"})
-        check_refused(text({sound, name, "=", value}), text({name, " is \"", value, "\""}));
+        check_refused(text({valid, name, "=", value}), text({name, " is \"", value, "\""}));
       for (const char* value : {"", " \r"})
-        check_refused(text({sound, name, "=", value}), text({name, " is set but empty"}));
+        check_refused(text({valid, name, "=", value}), text({name, " is set but empty"}));
     }
-    check_refused(sound + "RANK=4294967297", "RANK is \"4294967297\"");
-    check_refused(sound + "RANK=2",
+    check_refused(valid + "RANK=4294967297", "RANK is \"4294967297\"");
+    check_refused(valid + "RANK=2",
                   "RANK is 2, but WORLD_SIZE is 2, so it must be from 0 to 1\n  in init at suite.cpp");
-    check_refused(sound + "WORLD_SIZE=100001", "WORLD_SIZE is 100001");
-    check_refused(sound + "MASTER_PORT=65536", "from 1 to 65535");
-    check_refused(sound + "MASTER_ADDR=", "MASTER_ADDR is set but empty");
-    check_refused(sound + "MASTER_ADDR=[::1]:", "the port in MASTER_ADDR");
-    check_refused(sound + "TUTTI_TOKEN=", "TUTTI_TOKEN is set but empty");
-    check_refused(sound + "TUTTI_TOKEN=" + std::string(1025, 'x'), "TUTTI_TOKEN is longer than 1024");
+    check_refused(valid + "WORLD_SIZE=100001", "WORLD_SIZE is 100001");
+    check_refused(valid + "MASTER_PORT=65536", "from 1 to 65535");
+    check_refused(valid + "MASTER_ADDR=", "MASTER_ADDR is set but empty");
+    check_refused(valid + "MASTER_ADDR=[::1]:", "the port in MASTER_ADDR");
+    check_refused(valid + "TUTTI_TOKEN=", "TUTTI_TOKEN is set but empty");
+    check_refused(valid + "TUTTI_TOKEN=" + std::string(1025, 'x'), "TUTTI_TOKEN is longer than 1024");
     check_refused("RANK=0", "RANK is set, but WORLD_SIZE is not");
     check_refused("WORLD_SIZE=2", "WORLD_SIZE is set, but RANK is not");
     check_refused("RANK=0|WORLD_SIZE=2", "set MASTER_ADDR");
@@ -158,12 +165,9 @@ TEST_CASE("a bad variable or option is an error that names it", "[launch]") {
 
 TEST_CASE("ranks start by hand in any order, again and again", "[launch]") {
   const ReservedPort port{GENERATE("127.0.0.1", "::1")};
-  if (port.at.port == 0) {
-    WARN("skipped: this machine has no " << port.at.host);
-    return;
-  }
-  unlaunched(3, [&](int rank) {
-    set_environment(by_hand(rank, 3, port) + "\r");
+  SKIP_UNLESS(port.at.port != 0, "this machine lacks that loopback address");
+  on_bare_processes(3, [&](int rank) {
+    set_environment(variables_for(rank, 3, port) + "\r");
     for (int latest = 0; latest < 20; ++latest) {
       if (rank == latest) ::usleep(100'000);
       join(rank, 3);
@@ -191,15 +195,15 @@ TEST_CASE("options beat the environment", "[launch]") {
 TEST_CASE("threads can be ranks", "[launch]") {
   const ReservedPort port;
   const std::string address = GENERATE(true, false) ? "127.0.0.1:" + port.number() : "";
-  unlaunched(1, [&](int) {
+  on_bare_processes(1, [&](int) {
     int sums[3]{};
-    const auto play = [&](int rank) {
+    const auto run_rank = [&](int rank) {
       for (int round = 0; round < 2; ++round) {
         Comm world = start({.rank = rank, .size = 3, .address = address});
         sums[rank] += tutti::all_reduce_value(world, world.rank() + 1);
       }
     };
-    std::thread threads[] = {std::thread{play, 2}, std::thread{play, 1}, std::thread{play, 0}};
+    std::thread threads[] = {std::thread{run_rank, 2}, std::thread{run_rank, 1}, std::thread{run_rank, 0}};
     for (std::thread& thread : threads) thread.join();
     for (const int sum : sums) CHECK(sum == 12);
   });
@@ -207,12 +211,12 @@ TEST_CASE("threads can be ranks", "[launch]") {
 
 TEST_CASE("ranks that never arrive are named to all, and all can try again", "[launch]") {
   const ReservedPort port;
-  const int impatient = GENERATE(0, 2);
-  unlaunched(2, [&](int number) {
+  const int first_to_time_out = GENERATE(0, 2);
+  on_bare_processes(2, [&](int number) {
     const int rank = 2 * number;
-    set_environment(by_hand(rank, 5, port));
-    if (rank == 2) await_key(port, "card/0");
-    check_throws<tutti::TimeoutError>([&] { start({.timeout = rank == impatient ? 1s : 1h}); },
+    set_environment(variables_for(rank, 5, port));
+    if (rank == 2) wait_for_key(port, "peer/0");
+    check_throws<tutti::TimeoutError>([&] { start({.timeout = rank == first_to_time_out ? 1s : 1h}); },
                                       {"ranks 1,3,4 of 5 did not join", port.number(), "within 1 s"});
     join(number, 2, {.rank = number, .size = 2});
   });
@@ -220,45 +224,45 @@ TEST_CASE("ranks that never arrive are named to all, and all can try again", "[l
 
 TEST_CASE("a rank 0 that never arrives is named", "[launch]") {
   const ReservedPort port;
-  unlaunched(1, [&](int) {
-    set_environment(by_hand(1, 2, port) + "|TUTTI_TIMEOUT=0.1");
+  on_bare_processes(1, [&](int) {
+    set_environment(variables_for(1, 2, port) + "|TUTTI_TIMEOUT=0.1");
     check_throws<tutti::TimeoutError>([] { start(); }, {"rank 0 did not answer", port.number(), "100 ms"});
   });
 }
 
 TEST_CASE("ranks that wait on loopback for another machine say so", "[launch]") {
-  unlaunched(2, [](int rank) {
+  on_bare_processes(2, [](int rank) {
     const ReservedPort port;
-    set_environment(by_hand(rank, 2, port) + "|LOCAL_WORLD_SIZE=1|TUTTI_TIMEOUT=0.1");
+    set_environment(variables_for(rank, 2, port) + "|LOCAL_WORLD_SIZE=1|TUTTI_TIMEOUT=0.1");
     check_throws<tutti::TimeoutError>([] { start(); }, {"MASTER_ADDR is a loopback address"});
   });
 }
 
 TEST_CASE("a rank 0 that may not open a file for each rank says so at once", "[launch]") {
   const ReservedPort port;
-  unlaunched(1, [&](int) {
-    set_environment(by_hand(0, 200, port));
+  on_bare_processes(1, [&](int) {
+    set_environment(variables_for(0, 200, port));
     const rlimit few{100, 100};
     REQUIRE(::setrlimit(RLIMIT_NOFILE, &few) == 0);
     check_throws<tutti::BackendError>([] { start(); }, {"200 ranks, but its hard limit is 100", "ulimit"});
   });
 }
 
-TEST_CASE("a rank that dies at the meeting fails it, and the job restarts on the same port", "[launch]") {
+TEST_CASE("a rank that dies in the rendezvous fails it, and the job restarts on the same port", "[launch]") {
   const ReservedPort port;
   const int victim = GENERATE(0, 1);
-  const auto meet = [&](int rank) {
+  const auto body = [&](int rank) {
     if (rank == 3) {
-      for (const char* key : {"card/0", "card/1", "card/2"}) await_key(port, key);
+      for (const char* key : {"peer/0", "peer/1", "peer/2"}) wait_for_key(port, key);
       ::kill(process_of(port, victim), SIGKILL);
       return;
     }
-    set_environment(by_hand(rank, 4, port));
+    set_environment(variables_for(rank, 4, port));
     check_throws<tutti::PeerError>([] { start(); }, {victim == 0 ? "rank 0 left" : "rank 1 of 4 (process"});
   };
-  unlaunched(4, meet, {.casualties = {victim}});
-  unlaunched(4, [&](int rank) {
-    set_environment(by_hand(rank, 4, port));
+  on_bare_processes(4, body, {.casualties = {victim}});
+  on_bare_processes(4, [&](int rank) {
+    set_environment(variables_for(rank, 4, port));
     join(rank, 4);
   });
 }
@@ -266,29 +270,29 @@ TEST_CASE("a rank that dies at the meeting fails it, and the job restarts on the
 TEST_CASE("a port that another program holds is an error that names it", "[launch]") {
   const ReservedPort port;
   const Descriptor listener = tutti::detail::listen_at(port.at);
-  const std::string manner = GENERATE("talks", "hangs up", "is silent");
-  const auto meet = [&](int rank) {
-    while (rank == 2 && manner != "is silent" && listener.wait_for(POLLIN, Deadline{ample})) {
+  const std::string behaviour = GENERATE("talks", "hangs up", "is silent");
+  const auto body = [&](int rank) {
+    while (rank == 2 && behaviour != "is silent" && listener.wait_for(POLLIN, Deadline{long_timeout})) {
       Descriptor client{::accept(listener.get(), nullptr, nullptr)};
-      if (manner == "talks" && client.write("SSH-2.0\r\n")) ::pause();
+      if (behaviour == "talks" && client.write("SSH-2.0\r\n")) ::pause();
     }
     if (rank == 2) return;
-    set_environment(by_hand(rank, 2, port));
-    if (rank == 1 && manner == "is silent")
+    set_environment(variables_for(rank, 2, port));
+    if (rank == 1 && behaviour == "is silent")
       return check_throws<tutti::TimeoutError>([] { start({.timeout = 200ms}); }, {port.number()});
     check_throws<ArgumentError>([] { start(); },
                                 {"MASTER_PORT", port.number(), rank == 0 ? "is taken" : "not a tutti job"});
   };
-  unlaunched(3, meet, {.casualties = {2}});
+  on_bare_processes(3, body, {.casualties = {2}});
 }
 
-TEST_CASE("strangers are turned away, and the job goes on", "[launch]") {
+TEST_CASE("other jobs and programs are rejected, and the job goes on", "[launch]") {
   const ReservedPort port;
-  unlaunched(3, [&](int rank) {
-    const std::string own = by_hand(rank, 3, port) + "|TUTTI_TOKEN=ours|";
-    std::vector<Descriptor> strangers;
+  on_bare_processes(3, [&](int rank) {
+    const std::string own = variables_for(rank, 3, port) + "|TUTTI_TOKEN=ours|";
+    std::vector<Descriptor> other_programs;
     if (rank == 2) {
-      await_key(port, "card/1", "ours");
+      wait_for_key(port, "peer/1", "ours");
       const auto check_refused = [&](const char* change, std::string_view reason) {
         set_environment(own + change);
         check_throws<ArgumentError>([] { start(); }, {reason});
@@ -298,8 +302,8 @@ TEST_CASE("strangers are turned away, and the job goes on", "[launch]") {
       check_refused("RANK=1", "two processes have RANK 1");
       check_refused("RANK=0", "a second process whose RANK is 0");
       for (const char* words : {"", "", "t", "GET / HTTP/1.1\r\n\r\n"}) {
-        strangers.push_back(tutti::detail::connect_to(port.at, Deadline{ample}));
-        CHECK(strangers.back().write(words));
+        other_programs.push_back(tutti::detail::connect_to(port.at, Deadline{long_timeout}));
+        CHECK(other_programs.back().write(words));
       }
     }
     set_environment(own);
@@ -307,10 +311,10 @@ TEST_CASE("strangers are turned away, and the job goes on", "[launch]") {
   });
 }
 
-TEST_CASE("a job that times out tells whom it turned away", "[launch]") {
+TEST_CASE("a job that times out names the process that it rejected", "[launch]") {
   const ReservedPort port;
-  unlaunched(2, [&](int rank) {
-    set_environment(by_hand(rank, 3 + rank, port));
+  on_bare_processes(2, [&](int rank) {
+    set_environment(variables_for(rank, 3 + rank, port));
     if (rank == 1) check_throws<ArgumentError>([] { start(); }, {"WORLD_SIZE"});
     const tutti::Options options{.timeout = rank == 1 ? 300ms : 1h, .size = 3};
     check_throws<tutti::TimeoutError>([&] { start(options); },
@@ -318,7 +322,7 @@ TEST_CASE("a job that times out tells whom it turned away", "[launch]") {
   });
 }
 
-TEST_CASE("a one-machine job listens on loopback alone, and only while it meets", "[launch]") {
+TEST_CASE("a one-machine job listens on loopback alone, and only during the rendezvous", "[launch]") {
   const ReservedPort port;
   const auto listeners = [&] {
     std::string found;
@@ -332,10 +336,10 @@ TEST_CASE("a one-machine job listens on loopback alone, and only while it meets"
     }
     return found;
   };
-  unlaunched(2, [&](int rank) {
-    set_environment(by_hand(rank, 2, port) + "|MASTER_ADDR=0.0.0.0|LOCAL_WORLD_SIZE=2");
+  on_bare_processes(2, [&](int rank) {
+    set_environment(variables_for(rank, 2, port) + "|MASTER_ADDR=0.0.0.0|LOCAL_WORLD_SIZE=2");
     if (rank == 1) {
-      await_key(port, "card/0");
+      wait_for_key(port, "peer/0");
       CHECK(listeners() == "0100007F:");
     }
     const Comm world = start();
@@ -343,9 +347,9 @@ TEST_CASE("a one-machine job listens on loopback alone, and only while it meets"
   });
 }
 
-TEST_CASE("shared memory is offered to its user alone, and only until all have it", "[launch]") {
+TEST_CASE("shared memory is open to its user alone, and only until all have it", "[launch]") {
   const ReservedPort port;
-  const auto offers_of = [](pid_t process) {
+  const auto memfd_modes = [](pid_t process) {
     std::string modes;
     std::error_code closed_since;
     for (const auto& file : std::filesystem::directory_iterator{text({"/proc/", process, "/fd"})}) {
@@ -354,30 +358,31 @@ TEST_CASE("shared memory is offered to its user alone, and only until all have i
     }
     return modes;
   };
-  unlaunched(2, [&](int rank) {
-    set_environment(by_hand(rank, 2, port));
-    if (rank == 1) CHECK(offers_of(process_of(port, 0)) == "private ");
+  on_bare_processes(2, [&](int rank) {
+    set_environment(variables_for(rank, 2, port));
+    if (rank == 1) CHECK(memfd_modes(process_of(port, 0)) == "private ");
     const Comm world = start();
-    CHECK(offers_of(::getpid()).empty());
+    CHECK(memfd_modes(::getpid()).empty());
   });
 }
 
-TEST_CASE("ranks meet at the store of torchrun's agent, whatever earlier attempts left there", "[launch]") {
+TEST_CASE("the rendezvous works at the store of torchrun's agent, whatever earlier attempts left there",
+          "[launch]") {
   const ReservedPort port;
   const Descriptor listener = tutti::detail::listen_at(port.at);
   const auto attempt = [&](int size, int latest, const std::vector<int>& absent = {}) {
-    const auto meet = [&](int rank) {
+    const auto body = [&](int rank) {
       if (std::ranges::count(absent, rank) != 0) return;
       // Agents on different machines count restarts differently.
-      set_environment(text({by_hand(rank, size, port),
+      set_environment(text({variables_for(rank, size, port),
                             "|TORCHELASTIC_USE_AGENT_STORE=True|TORCHELASTIC_RESTART_COUNT=", rank}));
       if (!absent.empty()) return check_throws<tutti::TimeoutError>([] { start({.timeout = 100ms}); });
       if (rank == latest) ::usleep(50'000);
-      for (int world = 0; world < 2; ++world) join(rank, size, {.timeout = ample});
+      for (int world = 0; world < 2; ++world) join(rank, size, {.timeout = long_timeout});
     };
-    unlaunched(size, meet);
+    on_bare_processes(size, body);
   };
-  tutti::detail::Processes agent;
+  tutti::detail::RankProcesses agent;
   agent.start({}, [&] { return serve_as_agent(listener), 0; });
   for (const int latest : {0, 1}) {
     attempt(2, latest, {0});
@@ -387,10 +392,10 @@ TEST_CASE("ranks meet at the store of torchrun's agent, whatever earlier attempt
     attempt(3, latest);
 
     // A rank 0 that was killed after it had begun a round.
-    tutti::detail::StoreClient store{port.at, Deadline{ample}};
+    tutti::detail::StoreClient store{port.at, Deadline{long_timeout}};
     const auto round = store.increment("tutti//0/rounds/0");
     REQUIRE(round > 1);
-    if (latest == 0) store.propose(text({"tutti//", round, "/size/0"}), "2");
+    if (latest == 0) store.set_if_absent(text({"tutti//", round, "/size/0"}), "2");
     attempt(2, 0);
   }
 }

@@ -1,8 +1,9 @@
-// The store at which ranks meet, with clients that behave and clients that do not.
+// The rendezvous' store, with clients that behave and clients that do not.
 #include <random>
 
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 
 #include <tutti/bootstrap/store_server.hpp>
 #include <tutti/os/random.hpp>
@@ -18,8 +19,8 @@ struct Store {
   ReservedPort port;
   StoreServer server{listen_at(port.at), "ours"};
 
-  [[nodiscard]] StoreClient client() const { return visit(port.at, "ours"); }
-  [[nodiscard]] Descriptor stranger() const { return connect_to(port.at, Deadline{ample}); }
+  [[nodiscard]] StoreClient client() const { return connect_client(port.at, "ours"); }
+  [[nodiscard]] Descriptor raw_connection() const { return connect_to(port.at, Deadline{long_timeout}); }
 };
 
 void send_bytes(const Descriptor& socket, std::string_view bytes) {
@@ -29,7 +30,15 @@ void send_bytes(const Descriptor& socket, std::string_view bytes) {
 
 bool is_dropped(const Descriptor& socket) {
   char byte = 0;
-  return socket.wait_for(POLLIN, Deadline{ample}) && ::recv(socket.get(), &byte, 1, 0) <= 0;
+  return socket.wait_for(POLLIN, Deadline{long_timeout}) && ::recv(socket.get(), &byte, 1, 0) <= 0;
+}
+
+/// Root cannot either, in a user namespace that does not map `user`.
+bool can_become(uid_t user) {
+  const pid_t child = ::fork();
+  if (child == 0) ::_exit(::geteuid() == 0 && ::seteuid(user) == 0 ? 0 : 1);
+  int status = 1;
+  return ::waitpid(child, &status, 0) == child && status == 0;
 }
 
 std::string request(Opcode opcode, std::initializer_list<std::string_view> strings) {
@@ -40,7 +49,7 @@ std::string request(Opcode opcode, std::initializer_list<std::string_view> strin
 
 }  // namespace
 
-TEST_CASE("the store keeps, counts and tells", "[launch]") {
+TEST_CASE("the store sets, gets, counts and wakes waiters", "[launch]") {
   Store store;
   StoreClient client = store.client();
   StoreClient waiter = store.client();
@@ -48,9 +57,9 @@ TEST_CASE("the store keeps, counts and tells", "[launch]") {
 
   waiter.begin_wait("key");
   CHECK_FALSE(client.has("key"));
-  CHECK(client.propose("key", binary) == binary);
+  CHECK(client.set_if_absent("key", binary) == binary);
   CHECK(waiter.finish_wait("key") == binary);
-  CHECK(client.propose("key", "later") == binary);
+  CHECK(client.set_if_absent("key", "later") == binary);
   client.set("key", "other");
   CHECK(client.get("key") == "other");
   client.erase("key");
@@ -62,46 +71,46 @@ TEST_CASE("the store keeps, counts and tells", "[launch]") {
   for (int number = 0; number < 3000; ++number) CHECK(client.get(text({"many/", number})) == text({number}));
 }
 
-TEST_CASE("a will is carried out when its client goes, unless the key is set", "[launch]") {
+TEST_CASE("set_on_disconnect sets a key that has no value", "[launch]") {
   Store store;
-  store.server.set("settled", "first");
-  for (const char* key : {"settled", "open"}) store.client().leave_will(key, "gone");
-  StoreClient heir = store.client();
-  heir.begin_wait("open");
-  CHECK(heir.finish_wait("open") == "gone");
-  CHECK(heir.get("settled") == "first");
+  store.server.set("set", "first");
+  for (const char* key : {"set", "open"}) store.client().set_on_disconnect(key, "gone");
+  StoreClient waiter = store.client();
+  waiter.begin_wait("open");
+  CHECK(waiter.finish_wait("open") == "gone");
+  CHECK(waiter.get("set") == "first");
 }
 
 TEST_CASE("without the token nothing can be read or written", "[launch]") {
   Store store;
   store.server.set("key", "secret");
   for (const char* token : {"", "our", "ourS", "ours2"}) {
-    StoreClient client = visit(store.port.at, token);
+    StoreClient client = connect_client(store.port.at, token);
     CHECK(client.status() == StoreClient::Status::wrong_token);
   }
   for (const std::string& bytes : {request(Opcode::get, {"key"}), request(Opcode::set, {"key", "changed"})}) {
-    const Descriptor stranger = store.stranger();
-    send_bytes(stranger, bytes);
-    CHECK(is_dropped(stranger));
+    const Descriptor socket = store.raw_connection();
+    send_bytes(socket, bytes);
+    CHECK(is_dropped(socket));
   }
   CHECK(store.client().get("key") == "secret");
 }
 
 TEST_CASE("garbage and silence do not disturb the store", "[launch]") {
   Store store;
-  StoreClient veteran = store.client();
+  StoreClient established = store.client();
   std::mt19937 random{1};
   for (int round = 0; round < 200; ++round) {
-    std::string garbage = round % 2 == 0 ? request(Opcode::hello, {"ours"}) : "";
+    std::string garbage = round % 2 == 0 ? request(Opcode::auth, {"ours"}) : "";
     for (auto count = random() % 64; count > 0; --count)
       garbage += static_cast<char>(random() % 3 == 0 ? random() : 0);
-    send_bytes(store.stranger(), garbage);
+    send_bytes(store.raw_connection(), garbage);
   }
   std::vector<Descriptor> silent;
-  for (std::size_t count = 0; count < StoreServer::max_strangers + 20; ++count)
-    silent.push_back(store.stranger());
+  for (std::size_t count = 0; count < StoreServer::max_unauthenticated + 20; ++count)
+    silent.push_back(store.raw_connection());
   CHECK(is_dropped(silent.front()));
-  CHECK(veteran.increment("count") == 1);
+  CHECK(established.increment("count") == 1);
   CHECK(store.client().increment("count") == 2);
 }
 
@@ -116,27 +125,25 @@ TEST_CASE("silent connections cannot use up the store's descriptors", "[launch]"
       server.set("limited", "yes");
       return wait_until([&] { return server.get("done") == "yes"; });
     }
-    wait_until([&] { return visit(port.at, "ours").has("limited"); });
+    wait_until([&] { return connect_client(port.at, "ours").has("limited"); });
     Descriptor silent[200];
-    for (Descriptor& socket : silent) socket = connect_to(port.at, Deadline{ample});
+    for (Descriptor& socket : silent) socket = connect_to(port.at, Deadline{long_timeout});
     CHECK(is_dropped(silent[0]));
-    visit(port.at, "ours").set("done", "yes");
+    connect_client(port.at, "ours").set("done", "yes");
   });
 }
 
-TEST_CASE("a store with a local name is closed to other users", "[launch]") {
+TEST_CASE("a store on a Unix socket is closed to other users", "[launch]") {
+  constexpr uid_t nobody = 65'534;
+  SKIP_UNLESS(can_become(nobody), "only root can act as another user");
   const Endpoint at{text({"tutti-test-", random_u64()}), 0, true};
   tutti::on_ranks(1, [&] {
     const StoreServer server{listen_at(at), ""};
-    CHECK(visit(at).is_open());
+    CHECK(connect_client(at).is_open());
     // The server's thread keeps its user, as the raw call changes this thread's alone.
-    constexpr uid_t nobody = 65'534;
-    if (::geteuid() != 0 || ::syscall(SYS_setresuid, -1, nobody, -1) != 0) {
-      std::puts("skipped: only root can act as another user");
-      return;
-    }
-    CHECK(is_dropped(connect_to(at, Deadline{ample})));
-    CHECK(StoreClient{at, Deadline{ample}}.status() == StoreClient::Status::foreign);
+    REQUIRE(::syscall(SYS_setresuid, -1, nobody, -1) == 0);
+    CHECK(is_dropped(connect_to(at, Deadline{long_timeout})));
+    CHECK(StoreClient{at, Deadline{long_timeout}}.status() == StoreClient::Status::foreign);
   });
 }
 
@@ -150,31 +157,31 @@ TEST_CASE("a client that does not read holds up nobody, and loses nothing", "[la
   send_bytes(slow.socket(), request(Opcode::get, {"large"}) + request(Opcode::get, {"large"}));
   CHECK(client.increment("count") == 1);
 
-  std::string room(1 << 20, '\0');
-  for (std::size_t due = 2 * (8 + large.size()); due > 0;) {
-    const ssize_t count = slow.socket().wait_for(POLLIN, Deadline{ample})
-                              ? ::recv(slow.socket().get(), room.data(), room.size(), 0)
+  std::string buffer(1 << 20, '\0');
+  for (std::size_t remaining = 2 * (8 + large.size()); remaining > 0;) {
+    const ssize_t count = slow.socket().wait_for(POLLIN, Deadline{long_timeout})
+                              ? ::recv(slow.socket().get(), buffer.data(), buffer.size(), 0)
                               : 0;
-    if (count <= 0) FAIL(due << " bytes never came");
-    due -= static_cast<std::size_t>(count);
+    if (count <= 0) FAIL(remaining << " bytes never came");
+    remaining -= static_cast<std::size_t>(count);
   }
 }
 
 TEST_CASE("the store refuses what is over its limits", "[launch]") {
   Store store;
   StoreClient client = store.client();
-  CHECK(client.propose(std::string(max_key_bytes, 'k'), "fits") == "fits");
-  CHECK(client.propose(std::string(max_key_bytes + 1, 'k'), "does not").empty());
+  CHECK(client.set_if_absent(std::string(max_key_bytes, 'k'), "fits") == "fits");
+  CHECK(client.set_if_absent(std::string(max_key_bytes + 1, 'k'), "does not").empty());
   CHECK(client.status() == StoreClient::Status::closed);
 
   // The length alone is enough: the bytes are not waited for.
   client = store.client();
-  std::string announcement = request(Opcode::set, {"key"});
-  put<std::uint64_t>(announcement, max_value_bytes + 1);
-  send_bytes(client.socket(), announcement);
+  std::string header = request(Opcode::set, {"key"});
+  put<std::uint64_t>(header, max_value_bytes + 1);
+  send_bytes(client.socket(), header);
   CHECK(is_dropped(client.socket()));
 
-  StoreTable table{""};
+  StoreTable table;
   const std::string large(max_value_bytes, 'x');
   int stored = 0;
   while (stored < 20 && table.set(text({stored}), large)) ++stored;

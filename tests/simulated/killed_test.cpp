@@ -162,7 +162,7 @@ Outcome run_trial(const Phase& phase, const Trial& trial) {
     gate.meet(2 * ranks - 1);  // If one survivor ended, the other's spinning might end too.
   };
   const tutti::TestOptions options{.deadline = 90s, .casualties = {trial.victim}};
-  const std::string failure = tutti::detail::RankedRun{ranks, options}.run(body);
+  const std::string failure = tutti::detail::TestRanks{ranks, options}.run(body);
   if (failure.empty()) return {log->killed, {}};
   std::ostringstream text;
   text << "rank " << trial.victim << " was killed at call " << trial.point.earlier + 1 << " of "

@@ -210,7 +210,7 @@ TEST_CASE("another thread can revoke an init whose peer never comes", "[faults]"
 
 TEST_CASE("a write to a communicator that NCCL has freed is noticed") {
   const bool writes = GENERATE(false, true);
-  const std::string failure = tutti::detail::RankedRun{1, {}}.run([&] {
+  const std::string failure = tutti::detail::TestRanks{1, {}}.run([&] {
     ncclComm_t comm = nullptr;
     SUCCEEDS(ncclCommInitRank(&comm, 1, new_id(), 0));
     SUCCEEDS(ncclCommDestroy(comm));
@@ -222,7 +222,7 @@ TEST_CASE("a write to a communicator that NCCL has freed is noticed") {
 }
 
 TEST_CASE("a warning from NCCL fails the rank of a healthy test") {
-  const std::string failure = tutti::detail::RankedRun{1, {}}.run(provoke_a_warning);
+  const std::string failure = tutti::detail::TestRanks{1, {}}.run(provoke_a_warning);
   CAPTURE(failure);
   CHECK(failure.find("NCCL warned in a test") != failure.npos);
   CHECK(failure.find("not in a group call") != failure.npos);

@@ -7,11 +7,12 @@
 #include <vector>
 
 #include <tutti/bootstrap/job_config.hpp>
-#include <tutti/bootstrap/processes.hpp>
+#include <tutti/bootstrap/launch_config.hpp>
+#include "tutti-run/namespace.hpp"
 
-namespace tutti::detail {
+namespace tutti_run {
 
-inline constexpr const char* launcher_usage = R"(usage: tutti-run -n RANKS [option...] PROGRAM [argument...]
+inline constexpr const char* usage = R"(usage: tutti-run -n RANKS [option...] PROGRAM [argument...]
        tutti-run --check [option...]
 
 Runs PROGRAM as the ranks of one job, and returns the status of the rank that failed first.
@@ -34,7 +35,7 @@ For a job on several machines, run it once on each:
 /// What tutti-run was asked to do.
 class CommandLine {
  public:
-  /// Takes the words after the launcher's own name. Anything amiss is an ArgumentError.
+  /// Takes the words after the launcher's own name. A wrong one is an ArgumentError.
   explicit CommandLine(std::span<const char* const> words) : rest_{words} {
     while (!help && !rest_.empty() && rest_.front()[0] == '-') {
       const std::string_view word = take_word();
@@ -42,20 +43,20 @@ class CommandLine {
       read_option(word);
     }
     program.assign(rest_.begin(), rest_.end());
-    if (!help) complete();
+    if (!help) validate_and_fill_defaults();
   }
 
-  /// What there is to be one rank for, where `-n` gave no number. `placement.local_size` is then 0.
+  /// What gets one rank each, where `-n` gave no number. `config.local_size` is then 0.
   enum class Per { nothing, gpu, cpu, either };
 
-  /// Settles the number of ranks on this machine.
+  /// Sets the number of ranks on this machine.
   void set_local_size(int ranks) {
-    placement.local_size = ranks;
-    if (const int size = placement.machines * ranks; size > max_world_size)
+    config.local_size = ranks;
+    if (const int size = config.machines * ranks; size > max_world_size)
       raise(ErrorKind::argument, {"that makes ", size, " ranks, but a job has at most ", max_world_size});
   }
 
-  Placement placement{.local_size = 0, .machine = -1};
+  LaunchConfig config{.local_size = 0, .machine = -1};
   Per per = Per::nothing;
   std::vector<std::string> program;
   std::chrono::seconds grace{5};
@@ -96,11 +97,11 @@ class CommandLine {
     } else if (name == "--nnodes") {
       read_machines(value());
     } else if (name == "--node-rank") {
-      placement.machine = parse_int_setting(name, value(), 0);
+      config.machine = parse_int_setting(name, value(), 0);
     } else if (name == "--master-addr") {
-      placement.address = value();
+      config.address = value();
     } else if (name == "--master-port") {
-      placement.port = parse_int_setting(name, value(), 1, 65'535);
+      config.port = parse_int_setting(name, value(), 1, 65'535);
     } else if (name == "--grace") {
       grace = std::chrono::seconds{parse_int_setting(name, value(), 0)};
     } else if (name == "--keep-going") {
@@ -121,43 +122,43 @@ class CommandLine {
           : value == "cpu"  ? Per::cpu
           : value == "auto" ? Per::either
                             : Per::nothing;
-    int ranks = 0;
-    if (per == Per::nothing && ((ranks = parse_int(value).value_or(0)) < 1 || ranks > max_local_ranks)) {
+    const int ranks = parse_int(value).value_or(0);
+    if (per == Per::nothing && (ranks < 1 || ranks > max_local_ranks)) {
       raise(ErrorKind::argument, {name, " is ", in_quotes(value), ", but must be a whole number from 1 to ",
                                   max_local_ranks, ", or gpu, cpu or auto"});
     }
-    placement.local_size = ranks;
+    config.local_size = ranks;
   }
 
   /// torchrun also takes the least and the most, as in 2:4.
   void read_machines(std::string_view value) {
     const std::size_t colon = value.find(':');
-    placement.machines = parse_int_setting("--nnodes", value.substr(0, colon), 1, max_world_size);
+    config.machines = parse_int_setting("--nnodes", value.substr(0, colon), 1, max_world_size);
     if (colon != std::string_view::npos && value.substr(colon + 1) != value.substr(0, colon))
       raise(ErrorKind::argument,
             {"--nnodes is ", in_quotes(value), ", but must be one number; for a range, use torchrun"});
   }
 
-  void complete() {
+  void validate_and_fill_defaults() {
     if (check && !program.empty())
       raise(ErrorKind::argument, {"--check runs no program, but was given ", in_quotes(program.front())});
     if (!check && program.empty()) raise(ErrorKind::argument, {"name a program to run"});
-    if (!check && placement.local_size == 0 && per == Per::nothing)
+    if (!check && config.local_size == 0 && per == Per::nothing)
       raise(ErrorKind::argument,
             {"say how many ranks to start, with -n before the program ", in_quotes(program.front())});
-    if (placement.machines > 1 && (placement.address.empty() || placement.machine < 0))
-      raise(ErrorKind::argument, {"--nnodes ", placement.machines, " needs --master-addr and --node-rank"});
-    placement.machine = std::max(placement.machine, 0);
-    if (placement.machine >= placement.machines) {
-      raise(ErrorKind::argument, {"--node-rank is ", placement.machine, ", but --nnodes is ",
-                                  placement.machines, ", so it must be from 0 to ", placement.machines - 1});
+    if (config.machines > 1 && (config.address.empty() || config.machine < 0))
+      raise(ErrorKind::argument, {"--nnodes ", config.machines, " needs --master-addr and --node-rank"});
+    config.machine = std::max(config.machine, 0);
+    if (config.machine >= config.machines) {
+      raise(ErrorKind::argument, {"--node-rank is ", config.machine, ", but --nnodes is ", config.machines,
+                                  ", so it must be from 0 to ", config.machines - 1});
     }
-    set_local_size(placement.local_size);
-    if (placement.port != 0 && placement.address.empty()) placement.address = "127.0.0.1";
-    if (placement.port == 0) placement.port = 29'500;
+    set_local_size(config.local_size);
+    if (config.port != 0 && config.address.empty()) config.address = "127.0.0.1";
+    if (config.port == 0) config.port = 29'500;
   }
 
   std::span<const char* const> rest_;
 };
 
-}  // namespace tutti::detail
+}  // namespace tutti_run

@@ -13,34 +13,35 @@
 #include <sys/wait.h>
 
 #include <tutti/os/backoff.hpp>
-#include <tutti/os/environment.hpp>
+#include <tutti/os/parse.hpp>
+#include "tutti-run/namespace.hpp"
 
-namespace tutti::detail {
+namespace tutti_run {
 
-/// From now on an orphan among this process's descendants becomes its child, so none can slip away.
+/// From now on an orphan among this process's descendants becomes its child, so that it can still be found.
 inline void adopt_orphans() { ::prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
 /// The children of every process. Empty if /proc is missing, or shows another namespace's numbers.
-inline std::map<pid_t, std::vector<pid_t>> family_tree() {
+inline std::map<pid_t, std::vector<pid_t>> process_tree() {
   std::map<pid_t, std::vector<pid_t>> children;
   std::error_code error;
   if (std::filesystem::read_symlink("/proc/self", error) != text({::getpid()})) return children;
   for (const auto& entry : std::filesystem::directory_iterator{"/proc", error}) {
-    pid_t process = 0;
-    if ((process = parse_int(entry.path().filename().native()).value_or(0)) == 0) continue;
-    std::string facts;
-    std::getline(std::ifstream{entry.path() / "stat"}, facts, '\0');
+    const auto process = parse_int(entry.path().filename().native());
+    if (!process) continue;
+    std::string line;
+    std::getline(std::ifstream{entry.path() / "stat"}, line, '\0');
     // The program's name comes first, in parentheses, and may hold any character.
-    std::istringstream fields{facts.substr(facts.rfind(')') + 1)};
+    std::istringstream fields{line.substr(line.rfind(')') + 1)};
     char state = 0;
-    if (pid_t parent = 0; fields >> state >> parent) children[parent].push_back(process);
+    if (pid_t parent = 0; fields >> state >> parent) children[parent].push_back(*process);
   }
   return children;
 }
 
 /// False if none was found.
 inline bool signal_descendants(int signal) {
-  auto children = family_tree();
+  auto children = process_tree();
   std::vector<pid_t> found = std::exchange(children[::getpid()], {});
   for (std::size_t next = 0; next < found.size(); ++next) {
     ::kill(found[next], signal);
@@ -61,4 +62,4 @@ inline bool end_descendants() {
   return false;
 }
 
-}  // namespace tutti::detail
+}  // namespace tutti_run

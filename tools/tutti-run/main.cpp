@@ -1,15 +1,50 @@
-#include <tutti/tutti.hpp>
-#include "tutti-run/launcher.hpp"
+#include <csignal>
+#include <cstdio>
+#include <exception>
+#include <span>
 
-// The build defines it where it has found NCCL.
-#ifndef TUTTI_NCCL_HEADER_VERSION
-#define TUTTI_NCCL_HEADER_VERSION 0
-#endif
+#include <fcntl.h>
+
+#include "tutti-run/check/machine_check.hpp"
+#include "tutti-run/command_line.hpp"
+#include "tutti-run/launcher.hpp"
+#include "tutti-run/rank_count.hpp"
+
+namespace tutti_run {
+namespace {
+
+/// Undoes what a parent can leave behind that would break a launcher.
+void reset_inherited_state() {
+  std::signal(SIGCHLD, SIG_DFL);
+  // If a standard descriptor is closed, a pipe must not take its number.
+  for (int number = STDIN_FILENO; number <= STDERR_FILENO; ++number) {
+    if (::fcntl(number, F_GETFD) < 0 && ::open("/dev/null", O_RDWR) < 0) raise_errno({"open /dev/null"});
+  }
+}
+
+int run(std::span<const char* const> words) {
+  CommandLine command{words.subspan(words.empty() ? 0 : 1)};
+  if (command.help) return std::fputs(usage, stdout) < 0 ? 1 : 0;
+  reset_inherited_state();
+  if (command.check) return MachineCheck{command}.run();
+  if (command.config.local_size == 0) command.set_local_size(count_ranks(command.per));
+  return launch(command);
+}
+
+}  // namespace
+}  // namespace tutti_run
 
 int main(int argc, char** argv) {
-  const auto sum_on_host = [](const tutti::Options& options, std::span<int> values) {
-    auto world = tutti::init<tutti::Host>(options);
-    tutti::all_reduce(world, values);
-  };
-  return tutti::detail::launcher_main({argv, argv + argc}, {sum_on_host, TUTTI_NCCL_HEADER_VERSION});
+  try {
+    return tutti_run::run({argv, argv + argc});
+  } catch (const tutti::ArgumentError& error) {
+    std::fprintf(stderr, "tutti-run: %s\nSee tutti-run --help.\n", tutti::detail::reason_of(error));
+    return 2;
+  } catch (const tutti::Error& error) {
+    std::fprintf(stderr, "tutti-run: %s\n", tutti::detail::reason_of(error));
+    return 1;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "tutti-run: %s\n", error.what());
+    return 1;
+  }
 }

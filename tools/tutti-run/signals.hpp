@@ -6,8 +6,9 @@
 #include <sys/signalfd.h>
 
 #include <tutti/os/descriptor.hpp>
+#include "tutti-run/namespace.hpp"
 
-namespace tutti::detail {
+namespace tutti_run {
 
 /// The signals that the launcher acts on, as events to read. A forked child reads its own.
 class Signals {
@@ -15,19 +16,21 @@ class Signals {
   struct Event {
     int signal;
     pid_t sender;
-    /// Typed at the terminal, which sends it to the ranks too.
-    bool typed;
+    /// Whether it was typed at the terminal, which sends it to the ranks too.
+    bool from_terminal;
 
-    void forward_to(pid_t process) const { ::sigqueue(process, signal, sigval{.sival_int = typed ? 1 : 0}); }
+    void forward_to(pid_t process) const {
+      ::sigqueue(process, signal, sigval{.sival_int = from_terminal ? 1 : 0});
+    }
   };
 
   /// Tells the supervisor that the launcher is gone.
-  static int orphaned() { return SIGRTMIN; }
+  static int launcher_died() { return SIGRTMIN; }
 
   Signals() {
     sigset_t watched;
     ::sigemptyset(&watched);
-    ::sigaddset(&watched, orphaned());
+    ::sigaddset(&watched, launcher_died());
     for (const int signal : {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}) {
       struct sigaction inherited{};
       ::sigaction(signal, nullptr, &inherited);
@@ -42,14 +45,15 @@ class Signals {
 
   void restore_mask() const { ::sigprocmask(SIG_SETMASK, &inherited_mask_, nullptr); }
 
-  [[nodiscard]] const Descriptor& bell() const { return events_; }
+  [[nodiscard]] const Descriptor& descriptor() const { return events_; }
 
   [[nodiscard]] std::optional<Event> take() const {
     signalfd_siginfo info{};
     if (::read(events_.get(), &info, sizeof info) != sizeof info) return std::nullopt;
     const auto signal = static_cast<int>(info.ssi_signo);
-    const bool typed = info.ssi_code == SI_KERNEL || (info.ssi_code == SI_QUEUE && info.ssi_int == 1);
-    return Event{signal, static_cast<pid_t>(info.ssi_pid), typed && (signal == SIGINT || signal == SIGQUIT)};
+    const bool from_terminal = info.ssi_code == SI_KERNEL || (info.ssi_code == SI_QUEUE && info.ssi_int == 1);
+    return Event{signal, static_cast<pid_t>(info.ssi_pid),
+                 from_terminal && (signal == SIGINT || signal == SIGQUIT)};
   }
 
  private:
@@ -57,4 +61,4 @@ class Signals {
   sigset_t inherited_mask_{};
 };
 
-}  // namespace tutti::detail
+}  // namespace tutti_run

@@ -7,14 +7,15 @@
 
 #include <sys/resource.h>
 
+#include <tutti/bootstrap/rank_processes.hpp>
 #include "tutti-run/command_line.hpp"
 #include "tutti-run/descendants.hpp"
-#include "tutti-run/relay.hpp"
+#include "tutti-run/output_relay.hpp"
 #include "tutti-run/signals.hpp"
 
-namespace tutti::detail {
+namespace tutti_run {
 
-/// Starts a job's ranks on this machine, and sees them and all their descendants to the end.
+/// Starts a job's ranks on this machine, and runs until they and all their descendants have ended.
 class Supervisor {
  public:
   Supervisor(const CommandLine& command, const Signals& signals)
@@ -34,23 +35,24 @@ class Supervisor {
     // survives a SIGKILL to the group, and can end those that left.
     ::setsid();
 
-    while (stage_ != Stage::over) {
-      relay_.pump(signals_.bell(), deadline_);
+    while (stage_ != Stage::done) {
+      relay_.poll(signals_.descriptor(), deadline_);
       read_signals();
       reap();
       if (deadline_.passed()) escalate();
     }
     processes_.signal_all(SIGKILL);
-    if (!end_descendants()) relay_.say({"some of the job's processes do not end, even after SIGKILL"});
-    processes_.forget();
-    return conclude();
+    if (!end_descendants()) relay_.print({"some of the job's processes do not end, even after SIGKILL"});
+    processes_.release();
+    return finish();
   }
 
  private:
-  enum class Stage { running, terminating, over };
-  static constexpr std::chrono::seconds time_for_last_words{3};
+  enum class Stage { running, terminating, done };
+  /// From the first failure to SIGTERM, so that the other ranks can print their own errors.
+  static constexpr std::chrono::seconds failure_grace{3};
   /// For what a rank's script left running, such as a `tee` with a few lines to go.
-  static constexpr Milliseconds time_for_leftovers{500};
+  static constexpr Milliseconds orphan_grace{500};
 
   /// Returns the `errno` with which the program could not be run, or 0.
   int start_ranks() {
@@ -63,26 +65,26 @@ class Supervisor {
     ::getrlimit(RLIMIT_NOFILE, &inherited);
     const rlimit raised{inherited.rlim_max, inherited.rlim_max};
     ::setrlimit(RLIMIT_NOFILE, &raised);
-    const Descriptor nothing{::open("/dev/null", O_RDONLY | O_CLOEXEC)};
+    const Descriptor null_input{::open("/dev/null", O_RDONLY | O_CLOEXEC)};
 
     int error = 0;
-    for (int local_rank = 0; local_rank < command_.placement.local_size && error == 0; ++local_rank) {
-      const int rank = command_.placement.rank_of(local_rank);
+    for (int local_rank = 0; local_rank < command_.config.local_size && error == 0; ++local_rank) {
+      const int rank = command_.config.rank_of(local_rank);
       const Descriptor output = relay_.connect(rank, STDOUT_FILENO);
       const Descriptor errors = relay_.connect(rank, STDERR_FILENO);
-      Pipe verdict = Pipe::open();
-      processes_.start(command_.placement, [&] {
-        if (rank != 0) ::dup2(nothing.get(), STDIN_FILENO);
+      Pipe exec_error = Pipe::open();
+      processes_.start(command_.config, [&] {
+        if (rank != 0) ::dup2(null_input.get(), STDIN_FILENO);
         ::dup2(output.get(), STDOUT_FILENO);
         ::dup2(errors.get(), STDERR_FILENO);
         ::setrlimit(RLIMIT_NOFILE, &inherited);
         signals_.restore_mask();
         ::execvp(arguments.front(), arguments.data());
         const int reason = errno;
-        return verdict.writer.write(bytes_of(reason)) ? 127 : 126;
+        return exec_error.writer.write(bytes_of(reason)) ? 127 : 126;
       });
-      verdict.writer = {};
-      if (::read(verdict.reader.get(), &error, sizeof error) != sizeof error) error = 0;
+      exec_error.writer = {};
+      if (::read(exec_error.reader.get(), &error, sizeof error) != sizeof error) error = 0;
     }
     return error;
   }
@@ -90,13 +92,13 @@ class Supervisor {
   void read_signals() {
     while (const auto event = signals_.take()) {
       if (event->signal == SIGCHLD) {
-        // Of several ranks that ended since the last look, the signal names the earliest.
-        if (const auto ending = processes_.reap(event->sender)) note(*ending);
+        // Of several ranks that ended since the last read, the signal names the earliest.
+        if (const auto ended = processes_.reap(event->sender)) record_exit(*ended);
       } else if (event->signal == SIGUSR1 || event->signal == SIGUSR2) {
         processes_.signal_all(event->signal);
-      } else if (event->signal == Signals::orphaned()) {
+      } else if (event->signal == Signals::launcher_died()) {
         stop_signal_ = SIGKILL;
-        stage_ = Stage::over;
+        stage_ = Stage::done;
       } else {
         stop_on(*event);
       }
@@ -104,14 +106,14 @@ class Supervisor {
   }
 
   void stop_on(const Signals::Event& event) {
-    const bool insists = event.typed && stop_signal_ != 0;
-    // A typed signal can end the ranks before it arrives here, and the verdict must stay the last line.
-    if (stop_signal_ == 0 && stage_ != Stage::over)
-      relay_.say({"stopping on signal ", event.signal, " (", ::strsignal(event.signal), ")"});
+    const bool repeated = event.from_terminal && stop_signal_ != 0;
+    // A typed signal can end the ranks before it arrives here, and the first failure must stay the last line.
+    if (stop_signal_ == 0 && stage_ != Stage::done)
+      relay_.print({"stopping on signal ", event.signal, " (", ::strsignal(event.signal), ")"});
     stop_signal_ = event.signal;
-    if (!event.typed) signal_job(event.signal);
+    if (!event.from_terminal) signal_job(event.signal);
     begin_terminating();
-    if (insists) deadline_ = Deadline{Milliseconds{0}};
+    if (repeated) deadline_ = Deadline{Milliseconds{0}};
   }
 
   void signal_job(int signal) const {
@@ -127,65 +129,64 @@ class Supervisor {
 
   void reap() {
     for (;;) {
-      siginfo_t ended{};
-      if (::waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) != 0) stage_ = Stage::over;
-      if (ended.si_pid == 0) break;
-      if (const auto ending = processes_.reap(ended.si_pid)) {
-        note(*ending);
+      siginfo_t child{};
+      if (::waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) != 0) stage_ = Stage::done;
+      if (child.si_pid == 0) break;
+      if (const auto ended = processes_.reap(child.si_pid)) {
+        record_exit(*ended);
       } else {
-        ::waitpid(ended.si_pid, nullptr, WNOHANG);  // an adopted orphan
+        ::waitpid(child.si_pid, nullptr, WNOHANG);  // an adopted orphan
       }
     }
-    if (stage_ == Stage::running && processes_.running().empty())
-      deadline_ = deadline_.or_after(time_for_leftovers);
+    if (stage_ == Stage::running && !processes_.any_running()) deadline_ = deadline_.or_after(orphan_grace);
   }
 
-  void note(Ending ending) {
-    ending.rank = command_.placement.rank_of(ending.rank);
-    relay_.drain(ending.rank);
-    // How a rank ends once the launcher has turned on it is no news.
-    if (ending.status() == 0 || (stage_ != Stage::running && blame_.first)) return;
-    blame_.note(ending, relay_.lost_a_peer(ending.rank));
+  void record_exit(RankExit ended) {
+    ended.rank = command_.config.rank_of(ended.rank);
+    relay_.drain(ended.rank);
+    // Ranks that fail after they were signalled are not reported.
+    if (ended.status() == 0 || (stage_ != Stage::running && failure_.exit)) return;
+    failure_.record(ended, relay_.lost_a_peer(ended.rank));
     if (stage_ != Stage::running) return;
-    relay_.say({"rank ", ending.rank, " ", ending.describe()});
-    if (!command_.keep_going) deadline_ = deadline_.or_after(time_for_last_words);
+    relay_.print({"rank ", ended.rank, " ", ended.describe()});
+    if (!command_.keep_going) deadline_ = deadline_.or_after(failure_grace);
   }
 
   void escalate() {
     std::vector<int> ranks = processes_.running();
-    for (int& rank : ranks) rank = command_.placement.rank_of(rank);
-    if (!ranks.empty() && stage_ != Stage::over) {
-      relay_.say({"sending ", stage_ == Stage::running ? "SIGTERM" : "SIGKILL",
-                  ranks.size() == 1 ? " to rank " : " to ranks ", list_ranks(ranks)});
+    for (int& rank : ranks) rank = command_.config.rank_of(rank);
+    if (!ranks.empty() && stage_ != Stage::done) {
+      relay_.print({"sending ", stage_ == Stage::running ? "SIGTERM" : "SIGKILL",
+                    ranks.size() == 1 ? " to rank " : " to ranks ", list_ranks(ranks)});
     }
     if (stage_ == Stage::running) {
       signal_job(SIGTERM);
       begin_terminating();
     } else {
-      if (!ranks.empty() && !blame_.first) blame_.note({ranks.front(), W_EXITCODE(0, SIGKILL)}, false);
-      stage_ = Stage::over;
+      if (!ranks.empty() && !failure_.exit) failure_.record({ranks.front(), W_EXITCODE(0, SIGKILL)}, false);
+      stage_ = Stage::done;
     }
   }
 
-  int conclude() {
+  int finish() {
     relay_.close();
-    if (blame_.first) relay_.say({blame_.verdict()});
+    if (failure_.exit) relay_.print({failure_.describe()});
     // Like any program, it waits for a slow reader of its output, until it is told to stop.
-    for (Deadline parting{Milliseconds::max()}; !relay_.idle() && !parting.passed(); read_signals()) {
-      if (stop_signal_ != 0) parting = parting.or_after(std::chrono::seconds{1});
-      relay_.pump(signals_.bell(), parting);
+    for (Deadline deadline{Milliseconds::max()}; !relay_.idle() && !deadline.passed(); read_signals()) {
+      if (stop_signal_ != 0) deadline = deadline.or_after(std::chrono::seconds{1});
+      relay_.poll(signals_.descriptor(), deadline);
     }
-    return blame_.first ? blame_.first->status() : relay_.failed() ? 1 : 0;
+    return failure_.exit ? failure_.exit->status() : relay_.failed() ? 1 : 0;
   }
 
   const CommandLine& command_;
   const Signals& signals_;
-  Relay relay_;
-  Processes processes_;
-  Blame blame_;
+  OutputRelay relay_;
+  RankProcesses processes_;
+  FirstFailure failure_;
   Stage stage_ = Stage::running;
   Deadline deadline_{Milliseconds::max()};  // of the stage
   int stop_signal_ = 0;
 };
 
-}  // namespace tutti::detail
+}  // namespace tutti_run

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include <tutti/bootstrap/launcher_variables.hpp>
 #include <tutti/bootstrap/options.hpp>
 #include <tutti/bootstrap/store_protocol.hpp>
 #include <tutti/bootstrap/timeout.hpp>
@@ -15,55 +16,11 @@ namespace tutti::detail {
 
 inline constexpr int max_world_size = 100'000;
 
-/// The variables through which a launcher tells a rank its place. One of the last two is null.
-struct LauncherVariables {
-  const char* name;
-  const char* rank;
-  const char* size;
-  const char* local_rank;
-  const char* local_size;
-  const char* machines = nullptr;
-};
-
-/// The launcher that started this process, if any. Slurm comes last because the others run inside it.
-[[gnu::cold]] inline const LauncherVariables* detect_launcher() {
-  static constexpr LauncherVariables plain{"RANK and WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK",
-                                           "LOCAL_WORLD_SIZE"};
-  static constexpr LauncherVariables open_mpi{"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-                                              "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"};
-  static constexpr LauncherVariables mpich{"MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID",
-                                           "MPI_LOCALNRANKS"};
-  static constexpr LauncherVariables slurm{"Slurm",         "SLURM_PROCID", "SLURM_STEP_NUM_TASKS",
-                                           "SLURM_LOCALID", nullptr,        "SLURM_STEP_NUM_NODES"};
-  if (env_string(plain.rank)) return &plain;
-  if (env_string(open_mpi.rank)) return &open_mpi;
-  // A batch script has a SLURM_PROCID too, but only a step has ranks.
-  const bool in_step = env_string(slurm.size).has_value();
-  // `srun --mpi=pmi2` sets MPICH's rank and size, but not the rest.
-  if (env_string(mpich.rank) && (!in_step || env_string(mpich.local_rank))) return &mpich;
-  return in_step ? &slurm : env_string(plain.size) ? &plain : nullptr;
-}
-
-/// What sets this launch apart from others on the machine; empty if the launcher tells nothing.
-[[gnu::cold]] inline std::string launch_id() {
-  for (const char* name : {"TUTTI_JOB_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}) {
-    if (const auto id = env_nonempty(name)) return std::string{*id};
-  }
-  // MPICH names no job, but all ranks of a machine hold a socket to one proxy process.
-  ucred proxy{};
-  socklen_t length = sizeof proxy;
-  if (::getsockopt(env_int("PMI_FD", 0).value_or(-1), SOL_SOCKET, SO_PEERCRED, &proxy, &length) == 0) {
-    return text({"pmi-", proxy.pid});
-  }
-  if (const auto step = env_string("SLURM_STEP_ID"))
-    return text({"slurm-", env_string("SLURM_JOB_ID").value_or(""), ".", *step});
-  return {};
-}
-
-/// This rank's place in its job, and where the job meets.
+/// This rank's number, the size of its job, and the address of the rendezvous.
 struct JobConfig {
   int rank = 0;
   int size = 1;
+  // The option or variable that each value came from, for messages.
   const char* rank_source = "Options::rank";
   const char* size_source = "Options::size";
   const char* address_source = "Options::address";
@@ -72,22 +29,21 @@ struct JobConfig {
   std::optional<int> local_rank{};
   /// Known only if the launcher says, or the address is a loopback one.
   std::optional<bool> one_machine{};
-  /// Whether the launcher spoke of several machines, and a loopback address overruled it.
+  /// Whether the launcher named several machines, but the address is a loopback one.
   bool kept_to_loopback = false;
   Endpoint master{};
   std::string token{};
   /// Whether torchrun's agent, and not rank 0, hosts the store.
-  bool agent_hosts = false;
+  bool uses_agent_store = false;
   Milliseconds timeout{};
   std::string name{};
 
-  /// Reads the environment wherever `options` are silent. Anything amiss is an ArgumentError that names its
-  /// source.
-  [[gnu::cold]] explicit JobConfig(const Options& options, const Site& site = Site::current())
+  /// What `options` do not give comes from the environment. An ArgumentError names a wrong value's source.
+  explicit JobConfig(const Options& options, const Site& site = Site::current())
       : timeout{timeout_of(options)}, name{options.name} {
     if (name.empty()) name = "world";
     try {
-      read_place(options);
+      read_rank_and_size(options);
       if (size == 1) one_machine = true;
       if (size == 1) return;
       read_address(options);
@@ -100,7 +56,7 @@ struct JobConfig {
   }
 
  private:
-  [[gnu::cold]] void read_place(const Options& options) {
+  void read_rank_and_size(const Options& options) {
     rank = options.rank.value_or(0);
     size = options.size.value_or(1);
     const bool stated = options.size && (options.rank || size == 1);
@@ -127,13 +83,13 @@ struct JobConfig {
     }
   }
 
-  [[gnu::cold]] static int required(const char* name, int least, const char* because_of) {
+  static int required(const char* name, int least, const char* because_of) {
     const auto number = env_int(name, least);
     if (!number) raise(ErrorKind::argument, {because_of, " is set, but ", name, " is not"});
     return *number;
   }
 
-  [[gnu::cold]] void read_address(const Options& options) {
+  void read_address(const Options& options) {
     std::string_view host =
         options.address.empty() ? env_nonempty(address_source = "MASTER_ADDR").value_or("") : options.address;
     std::optional<int> port = options.port;
@@ -148,9 +104,9 @@ struct JobConfig {
     if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
     if (!port) {
       port = env_int(port_source = "MASTER_PORT", 1, 65'535);
-      agent_hosts = env_flag("TORCHELASTIC_USE_AGENT_STORE");
+      uses_agent_store = env_flag("TORCHELASTIC_USE_AGENT_STORE");
     }
-    if (host.empty() && !port) return meet_locally(options);
+    if (host.empty() && !port) return choose_unix_socket(options);
     if (!port)
       raise(ErrorKind::argument,
             {address_source, " ", in_quotes(host), " comes without a port: set MASTER_PORT"});
@@ -160,14 +116,14 @@ struct JobConfig {
       raise(ErrorKind::argument, {"this job spans machines, so it needs MASTER_ADDR"});
 
     master = {std::string{host.empty() ? "127.0.0.1" : host}, *port};
-    // Under torchrun, only the first machine need call itself localhost.
-    if (!master.is_loopback() || (agent_hosts && one_machine)) return;
+    // Under torchrun, the first machine of several may be given as localhost.
+    if (!master.is_loopback() || (uses_agent_store && one_machine)) return;
     kept_to_loopback = one_machine == false;
     one_machine = true;
   }
 
-  [[gnu::cold]] void meet_locally(const Options& options) {
-    // Ranks that state a place of their own are threads of this process, unless it is their launcher's job.
+  void choose_unix_socket(const Options& options) {
+    // Ranks given by Options::rank are threads of this process, unless a launcher started a job of this size.
     const LauncherVariables* launcher = detect_launcher();
     const bool launched = launcher != nullptr && env_string(launcher->size) == text({size});
     const std::string id = launched ? launch_id() : options.rank ? text({"threads-", ::getpid()}) : "";

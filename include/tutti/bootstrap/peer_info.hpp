@@ -23,23 +23,22 @@ struct PeerInfo {
   char host[64]{};  ///< numeric; ranks on rank 0's machine leave it empty, and each reader fills it in
 };
 
-/// What every rank knows once all have met.
+/// What every rank knows after the rendezvous.
 struct RendezvousResult {
   CommInfo info;
   std::vector<PeerInfo> peers;
   std::string root_payload;  ///< rank 0's bytes for everyone
 
-  /// Takes in a peer table: the communicator's id, the root payload, and a card for each of the
-  /// communicator's ranks. False if it is anything else.
-  [[gnu::cold]] bool read(std::string_view peer_table) {
+  /// Parses a peer table for `info.size` ranks. False if it is malformed.
+  bool read(std::string_view peer_table) {
     ByteReader reader{peer_table};
     info.id = reader.take<std::uint64_t>();
     root_payload = reader.take_string(max_key_bytes);
     if (reader.rest().size() != to_size(info.size) * sizeof(PeerInfo)) return false;
     peers = std::vector<PeerInfo>(to_size(info.size));
-    for (PeerInfo& card : peers) {
-      card = reader.take<PeerInfo>();
-      card.host[sizeof card.host - 1] = '\0';
+    for (PeerInfo& peer : peers) {
+      peer = reader.take<PeerInfo>();
+      peer.host[sizeof peer.host - 1] = '\0';
       info.world_ranks.push_back(static_cast<int>(info.world_ranks.size()));
     }
     return reader.ok();

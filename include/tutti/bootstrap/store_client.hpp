@@ -12,41 +12,41 @@
 
 namespace tutti::detail {
 
-/// One connection to a store. It never throws for the other side's sake: after the first trouble,
-/// `status()` says what it was, and every request answers with nothing.
+/// One connection to a store. Nothing that the other side does makes it throw: after the first failure,
+/// `status()` says what it was, and every request returns an empty or zero reply.
 class StoreClient {
  public:
   enum class Status {
     open,
-    absent,       ///< nobody listens there
+    refused,      ///< nobody listens there
     closed,       ///< the other side hung up
     timed_out,    ///< the deadline passed
-    foreign,      ///< what answered is no store
+    foreign,      ///< what answered is no store, or is another user's
     wrong_token,  ///< the store is another job's
   };
 
   StoreClient() = default;
 
   /// Connects without waiting for an answer. That is all that torchrun's store needs.
-  [[gnu::cold]] StoreClient(const Endpoint& endpoint, const Deadline& deadline)
+  StoreClient(const Endpoint& endpoint, const Deadline& deadline)
       : socket_{connect_to(endpoint, deadline)}, deadline_{deadline} {
-    status_ = socket_ ? Status::open : errno == ECONNREFUSED ? Status::absent : Status::timed_out;
-    if (socket_ && belongs_to_stranger(socket_)) status_ = Status::foreign;
-    request(Opcode::validate, {}, bytes_of(validation_word));
+    status_ = socket_ ? Status::open : errno == ECONNREFUSED ? Status::refused : Status::timed_out;
+    if (socket_ && peer_is_other_user(socket_)) status_ = Status::foreign;
+    request(Opcode::validate, {}, bytes_of(validation_magic));
   }
 
-  /// Shows the token to one of tutti's stores. The next answer that is read waits for the verdict.
+  /// Sends the token to one of tutti's stores. Reading any later reply implies `finish_auth`.
   void begin_auth(std::string_view token) {
-    request(Opcode::hello, {token});
-    greeting_due_ = true;
+    request(Opcode::auth, {token});
+    auth_pending_ = true;
   }
 
-  /// Waits for the verdict on the token.
-  [[gnu::cold]] void finish_auth() {
-    if (!std::exchange(greeting_due_, false)) return;
-    const auto greeting = receive<Greeting>();
-    if (is_open() && greeting != Greeting::welcome) {
-      status_ = greeting == Greeting::wrong_token ? Status::wrong_token : Status::foreign;
+  /// Waits until the token is accepted or rejected.
+  void finish_auth() {
+    if (!std::exchange(auth_pending_, false)) return;
+    const auto result = receive<AuthResult>();
+    if (is_open() && result != AuthResult::accepted) {
+      status_ = result == AuthResult::wrong_token ? Status::wrong_token : Status::foreign;
     }
   }
 
@@ -54,7 +54,7 @@ class StoreClient {
   [[nodiscard]] bool is_open() const { return status_ == Status::open; }
   [[nodiscard]] const Descriptor& socket() const { return socket_; }
 
-  /// Bounds the requests that follow.
+  /// Sets the deadline of the requests that follow.
   StoreClient& until(const Deadline& deadline) {
     deadline_ = deadline;
     return *this;
@@ -63,7 +63,7 @@ class StoreClient {
   void set(std::string_view key, std::string_view value) { request(Opcode::set, {key, value}); }
 
   /// The key's value. tutti's store answers for an absent key with nothing; torchrun's must have it.
-  [[gnu::cold]] std::string get(std::string_view key) {
+  std::string get(std::string_view key) {
     begin_get(key);
     return finish_get();
   }
@@ -76,15 +76,17 @@ class StoreClient {
   void begin_wait(std::string_view key) { request(Opcode::wait, {key}); }
 
   /// Waits until the key is set, and returns its value.
-  [[gnu::cold]] std::string finish_wait(std::string_view key) {
+  std::string finish_wait(std::string_view key) {
     receive<std::uint8_t>();
     return get(key);
   }
 
-  /// Has one of tutti's stores propose this value when the connection ends.
-  void leave_will(std::string_view key, std::string_view value) { request(Opcode::will, {key, value}); }
+  /// Has one of tutti's stores do a `set_if_absent` when this connection ends.
+  void set_on_disconnect(std::string_view key, std::string_view value) {
+    request(Opcode::set_on_disconnect, {key, value});
+  }
 
-  [[gnu::cold]] bool has(std::string_view key) {
+  bool has(std::string_view key) {
     begin_has(key);
     return finish_has();
   }
@@ -93,22 +95,17 @@ class StoreClient {
   bool finish_has() { return receive<std::uint8_t>() == 0 && is_open(); }
 
   /// Sets the key unless it has a value, and returns the value that it then has.
-  [[gnu::cold]] std::string propose(std::string_view key, std::string_view value) {
-    begin_proposal(key, value);
-    return finish_proposal();
-  }
-
-  void begin_proposal(std::string_view key, std::string_view value) {
+  std::string set_if_absent(std::string_view key, std::string_view value) {
     request(Opcode::compare_set, {key, "", value});
+    return receive_string();
   }
-  std::string finish_proposal() { return receive_string(); }
 
   /// Requests for the StoreService of one of tutti's stores. `finish_get` takes the answer to a call.
   void begin_call(std::string_view key, std::string_view value) { request(Opcode::call, {key, value}); }
   void post(std::string_view key, std::string_view value) { request(Opcode::post, {key, value}); }
 
   /// Adds to a counter, and returns it.
-  [[gnu::cold]] std::int64_t increment(std::string_view key, std::int64_t step = 1) {
+  std::int64_t increment(std::string_view key, std::int64_t step = 1) {
     request(Opcode::add, {key}, bytes_of(step));
     return receive<std::int64_t>();
   }
@@ -119,14 +116,14 @@ class StoreClient {
   }
 
  private:
-  [[gnu::cold]] void request(Opcode opcode, std::initializer_list<std::string_view> strings,
-                             std::string_view word = {}) {
+  void request(Opcode opcode, std::initializer_list<std::string_view> strings, std::string_view number = {}) {
     std::string message{bytes_of(opcode)};
     if (opcode == Opcode::check || opcode == Opcode::wait) put<std::uint64_t>(message, strings.size());
     for (const std::string_view string : strings) put_string(message, string);
-    message += word;
+    message += number;
     for (std::string_view rest = message; is_open() && !rest.empty();) {
-      rest.remove_prefix(moved(::send(socket_.get(), rest.data(), rest.size(), MSG_NOSIGNAL), POLLOUT));
+      rest.remove_prefix(
+          bytes_transferred(::send(socket_.get(), rest.data(), rest.size(), MSG_NOSIGNAL), POLLOUT));
     }
   }
 
@@ -137,7 +134,7 @@ class StoreClient {
     return is_open() ? value : T{};
   }
 
-  [[gnu::cold]] std::string receive_string() {
+  std::string receive_string() {
     const auto length = receive<std::uint64_t>();
     if (length > max_value_bytes) status_ = Status::foreign;
     std::string value(is_open() ? length : 0, '\0');
@@ -146,15 +143,15 @@ class StoreClient {
     return value;
   }
 
-  [[gnu::cold]] void receive_bytes(char* into, std::size_t count) {
+  void receive_bytes(char* into, std::size_t count) {
     finish_auth();
     for (std::size_t done = 0; is_open() && done < count;) {
-      done += moved(::recv(socket_.get(), into + done, count - done, 0), POLLIN);
+      done += bytes_transferred(::recv(socket_.get(), into + done, count - done, 0), POLLIN);
     }
   }
 
-  /// The bytes that a send or a recv moved. If none, it waits until the socket is ready.
-  [[gnu::cold]] std::size_t moved(ssize_t result, short event) {
+  /// The bytes that a send or a recv bytes_transferred. If none, it waits until the socket is ready.
+  std::size_t bytes_transferred(ssize_t result, short event) {
     if (result > 0) return static_cast<std::size_t>(result);
     if (result == 0 || (errno != EAGAIN && errno != EINTR)) {
       status_ = Status::closed;
@@ -166,8 +163,8 @@ class StoreClient {
 
   Descriptor socket_;
   Deadline deadline_{Milliseconds{0}};
-  Status status_ = Status::absent;
-  bool greeting_due_ = false;
+  Status status_ = Status::refused;
+  bool auth_pending_ = false;
 };
 
 }  // namespace tutti::detail

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <list>
 #include <mutex>
 #include <string>
 #include <utility>
@@ -9,41 +11,40 @@
 #include <pthread.h>
 #include <sys/eventfd.h>
 
-#include <tutti/bootstrap/chain.hpp>
-#include <tutti/bootstrap/store_table.hpp>
+#include <tutti/bootstrap/store_handler.hpp>
 #include <tutti/os/backoff.hpp>
 #include <tutti/os/socket.hpp>
 
 namespace tutti::detail {
 
-/// Serves a StoreTable from a thread of its own. No client can block it: all its sockets are non-blocking.
+/// Runs a store on a thread of its own. No client can block it: all its sockets are non-blocking.
 class StoreServer {
  public:
-  /// Connections that have not shown the token. Beyond this many, the oldest is dropped.
-  static constexpr std::size_t max_strangers = 256;
+  /// Connections that have not sent the token. Beyond this many, the oldest is dropped.
+  static constexpr std::size_t max_unauthenticated = 256;
   static constexpr std::size_t max_connections = 131'072;
 
   /// Serves nobody until it is started.
   explicit StoreServer(std::string token, StoreService* service = nullptr)
-      : table_{std::move(token), service} {}
+      : handler_{std::move(token), service} {}
   StoreServer(Descriptor listener, std::string token) : StoreServer{std::move(token)} {
     start(std::move(listener));
   }
 
-  [[gnu::cold]] ~StoreServer() {
+  ~StoreServer() {
     if (!started_) return;
     {
       const std::lock_guard lock{mutex_};
       stopping_ = true;
     }
-    ring();
+    wake();
     ::pthread_join(thread_, nullptr);
   }
 
-  [[gnu::cold]] void start(Descriptor listener) {
+  void start(Descriptor listener) {
     listener_ = std::move(listener);
-    bell_ = Descriptor{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
-    if (!bell_) raise_errno({"create an eventfd"});
+    wakeup_ = Descriptor{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    if (!wakeup_) raise_errno({"create an eventfd"});
     const int error = ::pthread_create(&thread_, nullptr, run, this);
     errno = error;
     if (error != 0) raise_errno({"start the store's thread"});
@@ -51,138 +52,141 @@ class StoreServer {
   }
 
   /// Frees the address for the next job. Clients that are connected are still served.
-  [[gnu::cold]] void stop_listening() {
+  void stop_listening() {
     for (Backoff backoff;; backoff.pause()) {
       const std::lock_guard lock{mutex_};
       if (!listener_) return;
       listening_ = false;
-      ring();
+      wake();
     }
   }
 
-  /// Waits until every client that has left a will has hung up.
-  [[gnu::cold]] void see_off(const Deadline& deadline) {
+  /// Waits until every client that has sent a `set_on_disconnect` has disconnected.
+  void wait_for_disconnects(const Deadline& deadline) {
     for (Backoff backoff; !deadline.passed(); backoff.pause()) {
       const std::lock_guard lock{mutex_};
-      const Connection* client = connections_.first();
-      while (client != nullptr && client->will_key.empty()) client = client->next;
-      if (client == nullptr) return;
+      if (std::all_of(connections_.begin(), connections_.end(),
+                      [](const Connection& client) { return client.disconnect_key.empty(); }))
+        return;
     }
   }
 
   void set(const std::string& key, std::string_view value) {
     const std::lock_guard lock{mutex_};
-    table_.set(key, value);
+    handler_.table.set(key, value);
   }
 
   std::string get(const std::string& key) {
     const std::lock_guard lock{mutex_};
-    return std::string{table_.get(key)};
+    return std::string{handler_.table.get(key)};
   }
 
   void erase(const std::string& key) {
     const std::lock_guard lock{mutex_};
-    table_.erase(key);
+    handler_.table.erase(key);
   }
 
  private:
-  struct Connection : StoreTable::Session {
+  struct Connection : StoreHandler::Client {
     Descriptor socket;
-    Connection* next;
   };
 
-  void ring() const { ::eventfd_write(bell_.get(), 1); }
+  void wake() const { ::eventfd_write(wakeup_.get(), 1); }
 
-  [[gnu::cold]] static void* run(void* self) {
+  static void* run(void* self) {
     auto& server = *static_cast<StoreServer*>(self);
     try {
-      while (server.take_turn()) {
+      while (server.poll_once()) {
       }
     } catch (const std::bad_alloc&) {
       // Hanging up on everyone gives them an error, where an exception would end the process.
       const std::lock_guard lock{server.mutex_};
       server.listener_ = {};
-      server.connections_.erase_if([](Connection&) { return true; });
+      server.connections_.clear();
     }
     return nullptr;
   }
 
-  /// Only this thread changes the listener and the connections, so it reads them without the lock.
-  [[gnu::cold]] bool take_turn() {
-    std::vector<pollfd> watched(count_ + 2);
+  /// False once the server is to stop. Only this thread changes the listener and the connections, so it reads
+  /// them without the lock.
+  bool poll_once() {
+    std::vector<pollfd> watched(connections_.size() + 2);
     pollfd* event = watched.data();
-    *event++ = {bell_.get(), POLLIN, 0};
+    *event++ = {wakeup_.get(), POLLIN, 0};
     *event++ = {listener_.get(), POLLIN, 0};
-    for (const Connection* client = connections_.first(); client != nullptr; client = client->next)
-      *event++ = {client->socket.get(), static_cast<short>(client->output.empty() ? POLLIN : POLLOUT), 0};
+    for (const Connection& client : connections_)
+      *event++ = {client.socket.get(), static_cast<short>(client.output.empty() ? POLLIN : POLLOUT), 0};
     ::poll(watched.data(), watched.size(), -1);
-    if (eventfd_t rings = 0; watched[0].revents != 0) ::eventfd_read(bell_.get(), &rings);
+    if (eventfd_t wakeups = 0; watched[0].revents != 0) ::eventfd_read(wakeup_.get(), &wakeups);
 
     const std::lock_guard lock{mutex_};
     event = watched.data() + 2;
-    for (Connection* client = connections_.first(); client != nullptr; client = client->next) {
-      if ((event++)->revents != 0 && client->output.empty()) receive(*client);
+    for (Connection& client : connections_) {
+      if ((event++)->revents != 0 && client.output.empty()) receive(client);
     }
     if (!listening_) listener_ = {};
-    if (listening_ && watched[1].revents != 0) accept_some();
-    // Only now are all new keys set, so only now can every wait be answered.
-    std::size_t strangers = 0;
-    connections_.erase_if([&](Connection& client) {
-      reply(client);
-      if (!client.broken && (client.admitted || ++strangers <= stranger_room_)) return false;
-      if (table_.carry_out_will(client)) ring();
-      --count_;
-      return true;
-    });
-    strangers_ = strangers < stranger_room_ ? strangers : stranger_room_;
-    stranger_room_ = max_strangers;
+    reply_and_drop(listening_ && watched[1].revents != 0 ? accept_some() : max_unauthenticated);
     return !stopping_;
   }
 
-  [[gnu::cold]] void receive(Connection& client) {
+  void receive(Connection& client) {
     char bytes[16'384];
     const ssize_t count = ::recv(client.socket.get(), bytes, sizeof bytes, 0);
     if (count > 0) client.input.append(bytes, static_cast<std::size_t>(count));
-    if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) client.broken = true;
-    table_.serve(client);
+    if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) client.closing = true;
+    handler_.serve(client);
   }
 
-  [[gnu::cold]] void reply(Connection& client) {
-    table_.serve(client);
+  /// Accepts fewer than `max_unauthenticated` at a time, so that each is read before it can be the oldest.
+  /// Returns how many unauthenticated connections may stay.
+  std::size_t accept_some() {
+    for (std::size_t taken = 0; taken < max_unauthenticated / 4; ++taken) {
+      Descriptor socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)};
+      if (!socket) {
+        if (errno != EMFILE && errno != ENFILE) break;
+        // Out of descriptors: the older half of the unauthenticated makes room. If there are none, do not
+        // spin.
+        if (unauthenticated_ == 0) ::poll(nullptr, 0, 5);
+        return taken + unauthenticated_ / 2;
+      }
+      if (peer_is_other_user(socket) || connections_.size() == max_connections) continue;
+      set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+      connections_.emplace_front().socket = std::move(socket);
+    }
+    return max_unauthenticated;
+  }
+
+  /// Comes after all input is read, since any client's request may end another's wait.
+  void reply_and_drop(std::size_t unauthenticated_limit) {
+    unauthenticated_ = 0;
+    for (auto client = connections_.begin(); client != connections_.end();) {
+      reply(*client);
+      if (client->closing || (!client->authenticated && unauthenticated_ == unauthenticated_limit)) {
+        if (handler_.disconnect(*client)) wake();
+        client = connections_.erase(client);
+      } else {
+        if (!client->authenticated) ++unauthenticated_;
+        ++client;
+      }
+    }
+  }
+
+  void reply(Connection& client) {
+    handler_.serve(client);
     if (client.output.empty()) return;
     const ssize_t sent =
         ::send(client.socket.get(), client.output.data(), client.output.size(), MSG_NOSIGNAL);
     if (sent > 0) client.output.erase(0, static_cast<std::size_t>(sent));
-    if (sent < 0 && errno != EAGAIN && errno != EINTR) client.broken = true;
-    table_.serve(client);  // requests that were waiting for room in the output
-  }
-
-  /// Takes fewer than `max_strangers` at a time, so that each is heard before it can be the oldest.
-  [[gnu::cold]] void accept_some() {
-    for (std::size_t taken = 0; taken < max_strangers / 4; ++taken) {
-      Descriptor socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)};
-      if (!socket) {
-        if (errno != EMFILE && errno != ENFILE) return;
-        // Out of descriptors: the older half of the strangers makes room.
-        stranger_room_ = taken + strangers_ / 2;
-        if (strangers_ == 0) ::poll(nullptr, 0, 5);
-        return;
-      }
-      if (belongs_to_stranger(socket) || count_ == max_connections) continue;
-      set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
-      connections_.add().socket = std::move(socket);
-      ++count_;
-    }
+    if (sent < 0 && errno != EAGAIN && errno != EINTR) client.closing = true;
+    handler_.serve(client);  // requests that were waiting for room in the output
   }
 
   std::mutex mutex_;
   Descriptor listener_;
-  Descriptor bell_;
-  StoreTable table_;
-  Chain<Connection> connections_;
-  std::size_t count_ = 0;
-  std::size_t strangers_ = 0;
-  std::size_t stranger_room_ = max_strangers;  // in this turn
+  Descriptor wakeup_;
+  StoreHandler handler_;
+  std::list<Connection> connections_;  // newest first
+  std::size_t unauthenticated_ = 0;
   bool started_ = false;
   bool listening_ = true;
   bool stopping_ = false;

@@ -1,22 +1,16 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
-#include <cstdio>
-#include <exception>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <string_view>
 
-#include <fcntl.h>
-#include <sys/file.h>
-
 #include <tutti/core/comm_info.hpp>
-#include <tutti/core/signature.hpp>
-#include <tutti/os/backoff.hpp>
-#include <tutti/os/descriptor.hpp>
-#include <tutti/os/environment.hpp>
+#include <tutti/core/config.hpp>
+#include <tutti/core/op.hpp>
 
 namespace tutti::detail {
 
@@ -25,32 +19,14 @@ namespace tutti::detail {
 class Trace {
  public:
   /// Null unless a trace is asked for.
-  [[gnu::cold]] static std::unique_ptr<Trace> open(const CommInfo& info) {
-    const std::string_view path = env_string("TUTTI_TRACE").value_or("");
-    return path.empty() ? nullptr : std::make_unique<Trace>(path, info);
-  }
+  TUTTI_INLINE static std::unique_ptr<Trace> open(const CommInfo& info);
 
-  [[gnu::cold]] Trace(std::string_view path, const CommInfo& info) : path_{path} {
-    // The first communicator stands for the run. A file that starts otherwise is an earlier run's.
-    static const std::uint64_t run = info.id;
-    heading_ = text({R"([{"ph":"M","name":"tutti_run","pid":0,"args":{"id":")", run, "\"}}"});
-    const int world_rank = info.world_ranks[to_size(info.rank)];
-    track_ =
-        text({"\"pid\":", world_rank + 1, ",\"tid\":", mix(info.id, to_size(world_rank)) % 1'000'000'000});
-    append(events_, {",\n", R"({"ph":"M","name":"process_name",)", track_, R"(,"args":{"name":"rank )",
-                     world_rank, "\"}}", ",\n", R"({"ph":"M","name":"thread_name",)", track_,
-                     R"(,"args":{"name":)", json_string(info.name), "}}"});
-    if (!write()) raise_errno({"write to TUTTI_TRACE ", in_quotes(path_)});
-  }
+  TUTTI_INLINE Trace(std::string_view path, const CommInfo& info);
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
-  ~Trace() { flush(); }
+  TUTTI_INLINE ~Trace();
 
-  [[gnu::cold]] void flush() {
-    const std::lock_guard lock{mutex_};
-    if (events_.empty() || write()) return;
-    if (!std::exchange(complained_, true)) std::perror("tutti: TUTTI_TRACE is incomplete");
-  }
+  TUTTI_INLINE void flush();
 
   /// Times the calls of one launch, from its construction to its destruction.
   class Span {
@@ -79,78 +55,21 @@ class Trace {
     return std::chrono::nanoseconds{std::chrono::system_clock::now().time_since_epoch()}.count();
   }
 
-  /// The length of the well-formed UTF-8 character that `bytes` start with, or 0.
-  static std::size_t character_length(std::string_view bytes) {
-    const auto lead = static_cast<unsigned char>(bytes[0]);
-    const std::size_t length = lead < 0x80   ? 1
-                               : lead < 0xC2 ? 0
-                               : lead < 0xE0 ? 2
-                               : lead < 0xF0 ? 3
-                               : lead < 0xF5 ? 4
-                                             : 0;
-    if (length > bytes.size()) return 0;
-    for (std::size_t i = 1; i < length; ++i) {
-      const int least = i == 1 && lead == 0xE0 ? 0xA0 : i == 1 && lead == 0xF0 ? 0x90 : 0x80;
-      const int most = i == 1 && lead == 0xED ? 0x9F : i == 1 && lead == 0xF4 ? 0x8F : 0xBF;
-      const auto next = static_cast<unsigned char>(bytes[i]);
-      if (next < least || next > most) return 0;
-    }
-    return length;
-  }
-
-  /// JSON must be UTF-8, so any other byte becomes the replacement character.
-  [[gnu::cold]] static std::string json_string(std::string_view bytes) {
-    std::string characters;
-    while (!bytes.empty()) {
-      const std::size_t length = character_length(bytes);
-      characters += length == 0 ? "\xEF\xBF\xBD" : bytes.substr(0, length);
-      bytes.remove_prefix(length == 0 ? 1 : length);
-    }
-    return in_quotes(characters);
-  }
-
-  static std::string microseconds(std::int64_t nanoseconds) {
-    return text({nanoseconds / 1000, ".", nanoseconds / 100 % 10, nanoseconds / 10 % 10, nanoseconds % 10});
-  }
-
-  [[gnu::cold, gnu::noinline]] void add(const Span& span) {
-    const std::int64_t end = now();
-    const Op& op = span.first_;
-    std::unique_lock lock{mutex_};
-    append(events_, {",\n", R"({"ph":"X","name":")", span.calls_ == 1 ? name_of(op.kind) : "group", "\",",
-                     track_, ",\"ts\":", microseconds(span.start_), ",\"dur\":",
-                     microseconds(std::max<std::int64_t>(end - span.start_, 0)), R"(,"args":{"call":")",
-                     describe(Signature{op, span.ranks_}), R"(","calls":)", span.calls_,
-                     ",\"site\":", json_string(text({file_of(op.site), ":", op.site.line()})), "}}"});
-    const bool due = events_.size() > 65'536 || next_write_.passed() || std::uncaught_exceptions() != 0;
-    lock.unlock();
-    if (due) flush();
-  }
-
-  [[gnu::cold]] bool write() {
-    constexpr std::string_view closing = "\n]\n";
-    const std::string events = std::exchange(events_, {});
-    next_write_ = Deadline{std::chrono::seconds{1}};
-    const Descriptor file{::open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)};
-    // A rank that is stopped while it holds the lock must not hold up the others.
-    for (Backoff backoff; file && ::flock(file.get(), LOCK_EX | LOCK_NB) != 0; backoff.pause()) {
-      if (errno != EWOULDBLOCK || next_write_.passed()) return false;
-    }
-    std::string found(heading_.size(), '\0');
-    if (!file || ::read(file.get(), found.data(), found.size()) < 0) return false;
-    const bool begun = found == heading_;
-    if (!begun && ::ftruncate(file.get(), 0) != 0) return false;
-    ::lseek(file.get(), begun ? -static_cast<off_t>(closing.size()) : 0, SEEK_END);
-    return file.write(text({begun ? "" : heading_, events, closing}));
-  }
+  TUTTI_INLINE void add(const Span& span);
+  /// Appends the buffered events to the file. False on an error, with `errno` set.
+  TUTTI_INLINE bool write();
 
   std::mutex mutex_;
   std::string path_;
-  std::string heading_;
+  std::string header_;
   std::string track_;
   std::string events_;
   Deadline next_write_{Milliseconds{0}};
-  bool complained_ = false;
+  bool warned_ = false;
 };
 
 }  // namespace tutti::detail
+
+#if TUTTI_DEFINITIONS
+#include <tutti/comm/trace_impl.hpp>
+#endif

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include <unistd.h>
+
 #include <tutti/core/deadline.hpp>
 
 namespace tutti::detail {

@@ -1,7 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <mutex>
-#include <utility>
+#include <vector>
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -11,48 +12,47 @@
 
 namespace tutti::detail {
 
-/// Keeps a descriptor from forked children while this object lives. Peers learn of a rank's death when its
-/// port refuses them, which a child that outlives it, such as a data loader, would prevent.
+/// Closes a descriptor in children that are forked while this object lives. Peers learn of a rank's death
+/// when its port refuses them, which a child that outlives it, such as a data loader, would prevent.
 class CloseOnFork {
  public:
   explicit CloseOnFork(int descriptor) : descriptor_{descriptor} {
-    const std::lock_guard lock{all().mutex};
-    next_ = std::exchange(all().first, this);
+    const std::lock_guard lock{registry().mutex};
+    registry().descriptors.push_back(descriptor);
   }
   CloseOnFork(const CloseOnFork&) = delete;
   CloseOnFork& operator=(const CloseOnFork&) = delete;
 
   ~CloseOnFork() {
-    const std::lock_guard lock{all().mutex};
-    CloseOnFork** link = &all().first;
-    while (*link != this) link = &(*link)->next_;
-    *link = next_;
+    const std::lock_guard lock{registry().mutex};
+    std::vector<int>& descriptors = registry().descriptors;
+    descriptors.erase(std::find(descriptors.begin(), descriptors.end(), descriptor_));
   }
 
  private:
-  struct List {
+  struct Registry {
     std::mutex mutex;
-    CloseOnFork* first = nullptr;
+    std::vector<int> descriptors;
   };
 
-  [[gnu::visibility("default")]] static List& all() {
-    static constinit List list;
-    [[maybe_unused]] static const int registered = ::pthread_atfork(
-        [] { list.mutex.lock(); }, [] { list.mutex.unlock(); }, [] { replace_in_child(list); });
-    return list;
+  /// One for all shared libraries. It is never destroyed, since static objects may own descriptors.
+  [[gnu::visibility("default")]] static Registry& registry() {
+    static Registry& all = *new Registry;
+    [[maybe_unused]] static const int registered =
+        ::pthread_atfork([] { all.mutex.lock(); }, [] { all.mutex.unlock(); }, [] { close_in_child(all); });
+    return all;
   }
 
-  /// The number stays taken, since the child has a copy of its owner.
-  static void replace_in_child(List& list) {
-    for (const CloseOnFork* entry = list.first; entry != nullptr; entry = entry->next_) {
-      const Descriptor stand_in{::eventfd(0, EFD_CLOEXEC)};
-      ::dup3(stand_in.get(), entry->descriptor_, O_CLOEXEC);
+  /// A placeholder takes each number, since the child's copy of its owner may still close it.
+  static void close_in_child(Registry& all) {
+    for (const int descriptor : all.descriptors) {
+      const Descriptor placeholder{::eventfd(0, EFD_CLOEXEC)};
+      ::dup3(placeholder.get(), descriptor, O_CLOEXEC);
     }
-    list.mutex.unlock();
+    all.mutex.unlock();
   }
 
   int descriptor_;
-  CloseOnFork* next_;
 };
 
 }  // namespace tutti::detail

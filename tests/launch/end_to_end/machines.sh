@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Jobs of tutti-run across two machines. usage: two_machines.sh machines.sh TUTTI_RUN RANK GUEST FAULTY_MACHINE
-tutti_run=$(realpath "$1") rank=$(realpath "$2") guest=$(realpath "$3") gpus=$(realpath "$4")
+tutti_run=$(realpath "$1") rank=$(realpath "$2") rendezvous_only=$(realpath "$3") gpus=$(realpath "$4")
 source "$(dirname "$0")/expect.sh"
 export TUTTI_TIMEOUT=120
 
@@ -23,7 +23,7 @@ for address in alpha 192.0.2.1 alpha6 2001:db8::1 '[2001:db8::1]' '[2001:db8::1]
 done
 
 try "alpha's name is a loopback address there, and nowhere else"
-both 0 alpha -n 1 "$guest"
+both 0 alpha -n 1 "$rendezvous_only"
 says "rank 0 .* first at 127.0.1.1 and the last at 192.0.2.2" "rank 1 .* first at 192.0.2.1 and the last at 192.0.2.2"
 
 for address in alpha alpha6; do
@@ -70,7 +70,7 @@ wait $!
 ran nccl 0 0
 
 try "beta never comes"
-TUTTI_TIMEOUT=1 machine alpha 1 alpha -n 2 "$guest"
+TUTTI_TIMEOUT=1 machine alpha 1 alpha -n 2 "$rendezvous_only"
 says "ranks (1,)?2,3 of 4 did not join at alpha port 29500"
 
 try "Host refuses to span machines"
@@ -89,10 +89,10 @@ says "^PROBLEM +meeting .*rank 0 did not answer at alpha port 29500"
 
 try "the check of an address that does not resolve, and of a port that is taken"
 ends_with 1 on beta env RANK=1 WORLD_SIZE=2 MASTER_ADDR=nobody MASTER_PORT=29500 "$tutti_run" --check
-machine alpha 0 alpha -n 1 "$guest" &
+machine alpha 0 alpha -n 1 "$rendezvous_only" &
 await on beta bash -c ': >/dev/tcp/alpha/29500'
 ends_with 1 on alpha env RANK=0 WORLD_SIZE=2 MASTER_ADDR=alpha MASTER_PORT=29500 "$tutti_run" --check
-machine beta 0 alpha -n 1 "$guest"
+machine beta 0 alpha -n 1 "$rendezvous_only"
 wait $!
 says "nobody port 29500, which does not resolve" "cannot listen: Address already in use"
 
@@ -105,6 +105,6 @@ says "^PROBLEM +shared memory +cannot open /proc" "^PROBLEM +all-reduce +on Host
 try "1,000 ranks, with 1,024 descriptors for each, and the short queue of older kernels"
 on alpha sh -c 'echo 128 >/proc/sys/net/core/somaxconn'
 ulimit -Sn 1024
-both 0 alpha -n 500 sh -c 'ulimit -n 1024 && exec "$0"' "$guest"
-says_times 1000 "of 1000 has a gift from 0"
+both 0 alpha -n 500 sh -c 'ulimit -n 1024 && exec "$0"' "$rendezvous_only"
+says_times 1000 "of 1000 has the payload from 0"
 echo "done (at $SECONDS s)"

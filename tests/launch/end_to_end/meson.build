@@ -12,9 +12,9 @@ test('check', find_program('check.sh'), args: [tutti_run, faulty_machine], timeo
 
 for_world = {'override_options': quickly, 'build_by_default': false}
 rank = executable('rank', 'rank.cpp', dependencies: [tutti_dep, double_dep], kwargs: for_world)
-guest = executable('guest', 'guest.cpp', dependencies: tutti_dep, kwargs: for_world)
+rendezvous_only = executable('rendezvous_only', 'rendezvous_only.cpp', dependencies: tutti_dep, kwargs: for_world)
 foreach name, arguments : {
-  'machines': [files('machines.sh'), tutti_run, rank, guest, faulty_machine],
+  'machines': [files('machines.sh'), tutti_run, rank, rendezvous_only, faulty_machine],
   'torchrun': [files('torchrun.sh'), rank, tutti_run],
   'openmpi': [files('mpirun.sh'), rank, tutti_run, 'openmpi'],
   'mpich': [files('mpirun.sh'), rank, tutti_run, 'mpich'],

@@ -11,7 +11,7 @@
 namespace {
 
 template <tutti::Backend B>
-void take_part(const char* job, tutti::Communicator<B> world, int device) {
+void sum_and_print(const char* job, tutti::Communicator<B> world, int device) {
   const int sum = tutti::all_reduce_value(world, world.rank() + 1);
   std::printf("%s: rank %d of %d on device %d has %d\n", job, world.rank(), world.size(), device, sum);
   std::fflush(stdout);
@@ -33,13 +33,13 @@ tutti::Communicator<tutti::Nccl> survivors_of(tutti::Communicator<tutti::Nccl>& 
 int main(int argc, char** argv) try {
   for (const std::string_view job : std::span{argv + 1, argv + argc}) {
     if (job == "host") {
-      take_part("host", tutti::init<tutti::Host>(), 0);
+      sum_and_print("host", tutti::init<tutti::Host>(), 0);
       continue;
     }
     auto world = tutti::init<tutti::Nccl>();
     int device = -1;
     cudaGetDevice(&device);
-    take_part("nccl", job == "loss" ? survivors_of(world) : std::move(world), device);
+    sum_and_print("nccl", job == "loss" ? survivors_of(world) : std::move(world), device);
   }
 } catch (const tutti::Error& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -4,14 +4,15 @@
 #include <cstdio>
 #include <string>
 
-#include <tutti/bootstrap/processes.hpp>
+#include <tutti/os/fork_shared_array.hpp>
+#include "tutti-run/namespace.hpp"
 
-namespace tutti::detail::check {
+namespace tutti_run {
 
 /// Prints findings as they come, so that the last one shows how far a check got. Forked children add to it.
 class Report {
  public:
-  static void fine(const char* topic, TextParts finding) { print("ok", topic, finding, {}); }
+  static void ok(const char* topic, TextParts finding) { print("ok", topic, finding, {}); }
 
   /// Something to know, which does not keep a job from running.
   static void note(const char* topic, TextParts finding, TextParts advice = {}) {
@@ -26,17 +27,17 @@ class Report {
   [[nodiscard]] int problems() const { return problems_[0]; }
 
  private:
-  static void print(const char* verdict, const char* topic, TextParts finding, TextParts advice) {
+  static void print(const char* level, const char* topic, TextParts finding, TextParts advice) {
     std::string lines;
     for (const char letter : text({text(finding), advice.size() == 0 ? "" : "\n-> ", text(advice)})) {
       lines += letter;
       if (letter == '\n') lines.append(24, ' ');
     }
-    std::printf("%-8s %-14s %s\n", verdict, topic, lines.c_str());
+    std::printf("%-8s %-14s %s\n", level, topic, lines.c_str());
     std::fflush(stdout);
   }
 
-  SharedWithForks<int> problems_{1};
+  ForkSharedArray<int> problems_{1};
 };
 
 inline std::string mebibytes(std::uint64_t bytes) { return text({bytes >> 20, " MiB"}); }
@@ -45,4 +46,4 @@ inline std::string counted(int count, const char* thing) {
   return text({count, " ", thing, count == 1 ? "" : "s"});
 }
 
-}  // namespace tutti::detail::check
+}  // namespace tutti_run
