@@ -8,6 +8,7 @@ gpu_sources += files(
   'nccl/freeing_test.cpp',
   'nccl/graphs_test.cpp',
   'nccl/leaving_test.cpp',
+  'nccl/pool_streams_test.cpp',
   'nccl/raw_groups_test.cpp',
   'nccl/split_options_test.cpp',
   'nccl/symmetric_test.cpp',
@@ -21,6 +22,7 @@ double_sources += files(
   'nccl/deadlocks_test.cpp',
   'nccl/deaths_test.cpp',
   'nccl/registration_test.cpp',
+  'nccl/teardown_test.cpp',
   'fast_path/fast_path_test.cpp',
 )
 

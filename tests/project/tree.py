@@ -6,7 +6,7 @@ import sys
 
 LAYERS = ["core", "os", "sharding", "bootstrap", "comm", "memory", "collectives", "objects", "parallel", "parameters", "checkpoint"]
 # A back end runs validated Ops. It knows nothing of shapes, sharding or parameters.
-FOR_BACK_ENDS = ("core/", "os/", "bootstrap/", "comm/backend.hpp", "comm/trace.hpp")
+FOR_BACK_ENDS = ("core/", "os/", "bootstrap/", "comm/backend.hpp", "comm/holds.hpp", "comm/trace.hpp")
 BACK_ENDS = {
     "backend/cpu/": (),
     "backend/shm/": ("backend/cpu/",),

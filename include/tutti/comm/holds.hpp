@@ -6,20 +6,40 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <string>
+#include <string_view>
 #include <utility>
 
 #include <tutti/comm/backend.hpp>
 
 namespace tutti::detail {
 
+/// The calls on a block that the pool hands out without knowing the stream. A back end with streams keeps it,
+/// to find two requests for the block that are in use at once.
+struct StreamHistory {
+  explicit StreamHistory(std::string_view pool_name) : name{pool_name} {}
+
+  const std::string name;
+  std::atomic<int> new_requests{0};  ///< since the last call
+
+  std::mutex mutex;                   ///< guards the rest, which is about the last call
+  bool had_several_requests = false;  ///< whether more than one came before it with no call between
+  StreamId stream{};
+  std::shared_ptr<void> event;  ///< the back end's, recorded behind it
+};
+
 /// Memory that a pool hands out again and again. A deferred call finds it by any address within it,
 /// whatever span the user made of it, and holds it so that the pool does not hand it out meanwhile.
-class Block : public std::enable_shared_from_this<Block> {
+class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this<Block> {
  public:
-  Block(Allocation memory, std::size_t bytes) : memory_{std::move(memory)}, region_{memory_.get(), bytes} {
+  Block(Allocation memory, std::size_t bytes, std::unique_ptr<StreamHistory> history)
+      : memory_{std::move(memory)}, region_{memory_.get(), bytes}, history_{std::move(history)} {
     const std::lock_guard lock{registry().mutex};
     registry().by_end[region_.last()] = this;
     registry().in_use.store(true, std::memory_order_release);
+    if (!history_) return;
+    if (history_end_ == 0 || region_.first() < history_begin_) history_begin_ = region_.first();
+    if (region_.last() > history_end_) history_end_ = region_.last();
   }
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
@@ -32,6 +52,15 @@ class Block : public std::enable_shared_from_this<Block> {
   [[nodiscard]] std::size_t bytes() const { return region_.bytes; }
   [[nodiscard]] bool is_held() const { return holds_.load(std::memory_order_acquire) != 0; }
 
+  /// Null if the block is one stream's.
+  [[nodiscard]] StreamHistory* history() const { return history_.get(); }
+
+  /// False if `region` is surely in no block with a history. It takes no lock.
+  static bool may_have_history(const Region& region) {
+    return region.first() < history_end_.load(std::memory_order_relaxed) &&
+           region.first() >= history_begin_.load(std::memory_order_relaxed);
+  }
+
   struct Release {
     std::shared_ptr<Block> owner;
     void operator()(Block* block) {
@@ -41,17 +70,23 @@ class Block : public std::enable_shared_from_this<Block> {
   };
   using Hold = std::unique_ptr<Block, Release>;
 
-  /// Holds the block that `region` lies in; null if it lies in none.
-  static Hold hold(const Region& region) {
+  /// The block that `region` lies in; null if it lies in none.
+  static std::shared_ptr<Block> find(const Region& region) {
     Registry& blocks = registry();
     if (region.bytes == 0 || !blocks.in_use.load(std::memory_order_acquire)) return nullptr;
     const std::lock_guard lock{blocks.mutex};
     const auto found = blocks.by_end.upper_bound(region.first());
     if (found == blocks.by_end.end() || !found->second->region_.overlaps(region)) return nullptr;
-    std::shared_ptr<Block> owner = found->second->weak_from_this().lock();
+    return found->second->weak_from_this().lock();
+  }
+
+  /// Holds that block.
+  static Hold hold(const Region& region) {
+    std::shared_ptr<Block> owner = find(region);
     if (!owner) return nullptr;
-    owner->holds_.fetch_add(1, std::memory_order_relaxed);
-    return {found->second, Release{std::move(owner)}};
+    Block* const block = owner.get();
+    block->holds_.fetch_add(1, std::memory_order_relaxed);
+    return {block, Release{std::move(owner)}};
   }
 
  private:
@@ -62,13 +97,17 @@ class Block : public std::enable_shared_from_this<Block> {
   };
 
   /// One in the process, across shared libraries too. It is never destroyed, as blocks may outlive `main`.
-  [[gnu::visibility("default")]] static Registry& registry() {
+  static Registry& registry() {
     static Registry& blocks = *new Registry{};
     return blocks;
   }
 
+  // All blocks with a history lie between these addresses.
+  static constinit inline std::atomic<std::uintptr_t> history_begin_{0}, history_end_{0};
+
   Allocation memory_;
   Region region_;
+  std::unique_ptr<StreamHistory> history_;
   std::atomic<int> holds_{0};
 };
 

@@ -75,7 +75,8 @@ class [[gnu::visibility("default")]] MemoryBuffer {
         shape, site);
   }
 
-  /// The same on the current device, with one block for all streams and threads: the caller orders its uses.
+  /// The same on the current device, with one block for all streams and threads. On `Nccl`, a call that uses
+  /// it is an ArgumentError while another stream's call on an earlier request has not finished.
   template <Transferable T = bfloat16>
   [[nodiscard]] Scratch<T, B::memory> get(std::string_view name, const Shape& shape,
                                           Site site = Site::current()) {
@@ -94,13 +95,14 @@ class [[gnu::visibility("default")]] MemoryBuffer {
                      comm.device(),
                      {.communicator = detail::mix(state.info().id, detail::to_size(comm.rank()))}};
     const auto found = find(key, bytes);
-    if (detail::agree_on(state, {bytes, found ? found->serial : 0}, site)) return {found->block, shape};
+    if (detail::agree_on(state, {bytes, found ? found->serial : 0}, site))
+      return hand_out<T>(found->block, shape);
     if (bytes == 0) return {nullptr, shape};
     drop_unheld(key);
     drop_orphans();
-    return {add(key, detail::allocate_symmetric(state, bytes, site), bytes, state.next_salt(),
-                state.weak_from_this()),
-            shape};
+    return hand_out<T>(add(key, detail::allocate_symmetric(state, bytes, site), bytes, state.next_salt(),
+                           state.weak_from_this()),
+                       shape);
   }
 
   /// What it holds, by name.
@@ -161,11 +163,18 @@ class [[gnu::visibility("default")]] MemoryBuffer {
   Scratch<T, B::memory> get_block(const Lookup& key, const Shape& shape, const Site& site) {
     const std::size_t bytes = detail::bytes_for<T>(shape, site);
     if (bytes == 0) return {nullptr, shape};
-    if (auto found = find(key, bytes)) return {std::move(found->block), shape};
+    if (auto found = find(key, bytes)) return hand_out<T>(std::move(found->block), shape);
     // First, so that growing needs no room for both sizes. A graph goes on using the smaller block.
     if (std::get<Owner>(key).stream.capture == 0) drop_unheld(key);
-    return {add(key, detail::allocate_for<B>("MemoryBuffer::get", site, bytes, std::get<int>(key)), bytes),
-            shape};
+    return hand_out<T>(
+        add(key, detail::allocate_for<B>("MemoryBuffer::get", site, bytes, std::get<int>(key)), bytes),
+        shape);
+  }
+
+  template <Transferable T>
+  static Scratch<T, B::memory> hand_out(std::shared_ptr<detail::Block> block, const Shape& shape) {
+    if (detail::StreamHistory* const history = block->history()) ++history->new_requests;
+    return {std::move(block), shape};
   }
 
   std::optional<Slot> find(const Lookup& key, std::size_t bytes) const {
@@ -201,7 +210,10 @@ class [[gnu::visibility("default")]] MemoryBuffer {
 
   std::shared_ptr<detail::Block> add(const Lookup& key, detail::Allocation memory, std::size_t bytes,
                                      std::uint64_t serial = 0, const std::weak_ptr<void>& communicator = {}) {
-    auto block = std::make_shared<detail::Block>(std::move(memory), bytes);
+    const bool is_for_any_stream = B::memory == Memory::device && std::get<Owner>(key).rank < 0;
+    auto block = std::make_shared<detail::Block>(
+        std::move(memory), bytes,
+        is_for_any_stream ? std::make_unique<detail::StreamHistory>(std::get<0>(key)) : nullptr);
     const std::lock_guard lock{mutex_};
     entries_[Key{key}].push_back({block, serial, communicator});
     return block;

@@ -69,7 +69,39 @@ TEST_CASE("a capture may begin as soon as a communicator has been dropped") {
   });
 }
 
-TEST_CASE("a communicator that ends in the background does not spoil a capture", "[faults]") {
+TEST_CASE("a capture is not spoiled when the other ranks drop a communicator later") {
+  const Gate idle;
+  const Gate capturing;
+  const Gate dropped;
+  on_network(GENERATE(Network::shared_memory, Network::loopback, Network::hosts_of_two), 3, [&](Comm& world) {
+    const Stream stream;
+    auto cleared = upload(world, Ints(4, 1));
+    std::optional<Comm> child = world.split(0);
+    connect(*child);
+    idle.meet(3);
+    if (world.rank() != 0) {
+      capturing.await(1);
+      child.reset();
+      dropped.arrive();
+    } else {
+      child.reset();  // NCCL's destroy would go on until rank 1 drops its own
+      const CapturedGraph graph{
+          stream.get(), [&] {
+            capturing.arrive();
+            dropped.await(2);
+            std::this_thread::sleep_for(1s);
+            REQUIRE(cudaMemsetAsync(cleared.data(), 0, 4 * sizeof(int), stream.get()) == cudaSuccess);
+          }};
+      graph.launch(stream.get());
+      stream.synchronize();
+      check_holds(world, cleared, Ints(4, 0));
+    }
+    Comm next = world.split(0);
+    check_works(next, {0, 1, 2});
+  });
+}
+
+TEST_CASE("a communicator of one machine may end during a capture", "[faults]") {
   SKIP_UNLESS(count_devices() > 1, "ranks that share a GPU use the network, where NCCL's proxy thread does");
   const bool aborts = GENERATE(false, true);
   const Gate idle;

@@ -11,11 +11,9 @@ using namespace support;
 
 namespace {
 
-constexpr bool can_revoke = NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7);
-
 /// A blocking handle that cannot be revoked is abandoned, with the thread that is in its call.
 void check_all_is_released(bool blocking) {
-  if (blocking && !can_revoke) return;
+  if (blocking && !tutti::detail::nccl::has_revoke) return;
   CHECK(eventually([] { return doubled::live() == doubled::Live{}; }));
   CHECK(eventually(
       [] { return std::ranges::distance(std::filesystem::directory_iterator{"/proc/self/task"}) == 1; }));
@@ -75,8 +73,6 @@ TEST_CASE("a rank dies at its first collective", "[faults]") {
   survive("ncclAllReduce", [](Comm& world) { static_cast<void>(tutti::all_reduce_value(world, 1)); });
 }
 
-// This blocks the caller's own thread, which nothing but a revoke ends safely.
-#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7)
 TEST_CASE("a rank dies at its first send", "[faults]") {
   survive("ncclSend", [](Comm& world) {
     auto values = upload(world, Ints(2));
@@ -85,4 +81,26 @@ TEST_CASE("a rank dies at its first send", "[faults]") {
     tutti::recv(group, values.subview(1, 1), (world.rank() + 2) % 3);
   });
 }
-#endif
+
+TEST_CASE("a rank dies at its first send to one peer", "[faults]") {
+  survive("ncclSend", [](Comm& world) {
+    auto values = upload(world, Ints(1));
+    if (world.rank() == 2) tutti::send(world, values, 0);
+    if (world.rank() == 0) tutti::recv(world, values, 2);
+  });
+}
+
+TEST_CASE("a rank dies at its first collective that NCCL makes of sends", "[faults]") {
+  const std::string kind = GENERATE("gather", "scatter", "all_to_all", "all_to_all_v");
+  CAPTURE(kind);
+  const bool is_native = kind == "all_to_all" && NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 3);
+  survive(is_native ? "ncclAlltoAll" : "ncclSend", [&](Comm& world) {
+    auto in = upload(world, Ints(3));
+    auto out = unwritten(world, 3);
+    const std::vector<std::size_t> counts(3, 1);
+    if (kind == "gather") tutti::gather(world, in.subview(0, 1), out, 0);
+    if (kind == "scatter") tutti::scatter(world, in, out.subview(0, 1), 2);
+    if (kind == "all_to_all") tutti::all_to_all(world, in, out);
+    if (kind == "all_to_all_v") tutti::all_to_all_v(world, in, out, counts, counts);
+  });
+}

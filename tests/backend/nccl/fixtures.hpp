@@ -15,15 +15,18 @@ namespace support {
 /// How the ranks of a test reach each other.
 enum class Network {
   shared_memory,
-  sockets,   ///< tutti uses no shared memory
-  loopback,  ///< nor does NCCL: each rank claims to be a host of its own
+  sockets,       ///< tutti uses no shared memory
+  loopback,      ///< nor does NCCL: each rank claims to be a host of its own
+  hosts_of_two,  ///< each pair of ranks claims to be a host
 };
 
 /// For a rank, before it starts.
 inline void use(Network network) {
   if (network == Network::sockets) setenv("TUTTI_SHM_DISABLE", "1", 1);
-  if (network != Network::loopback) return;
-  setenv("NCCL_HOSTID", ("rank-" + std::to_string(tutti::detail::JobConfig{{}}.rank)).c_str(), 1);
+  if (network != Network::loopback && network != Network::hosts_of_two) return;
+  const int rank = tutti::detail::JobConfig{{}}.rank;
+  setenv("NCCL_HOSTID", ("host-" + std::to_string(network == Network::loopback ? rank : rank / 2)).c_str(),
+         1);
   setenv("NCCL_SOCKET_IFNAME", "lo", 1);
   setenv("NCCL_NET", "Socket", 1);
 }

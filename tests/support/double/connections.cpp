@@ -104,10 +104,12 @@ void connect_algorithms(Fabric& fabric, const Connections& added) {
   for (const std::size_t algorithm : added.algorithms) fabric.hosts.barrier({Kind::connect, algorithm});
 }
 
-void disconnect(Fabric& fabric) {
+bool disconnect(Fabric& fabric) {
   RankState& own = fabric.state(fabric.rank);
   own.closed = true;
+  bool uses_network = false;
   for (std::size_t peer = 0; peer < fabric.size; ++peer) {
+    uses_network = uses_network || !fabric.shares_host(peer);
     const auto awaited = [&] {
       if (fabric.state(peer).closed || !fabric.exists(peer)) return false;
       if (!fabric.shares_host(peer)) return fabric.channel(fabric.rank, peer).fifo.size() > 0;
@@ -115,6 +117,7 @@ void disconnect(Fabric& fabric) {
     };
     while (awaited()) std::this_thread::sleep_for(std::chrono::milliseconds{2});
   }
+  return uses_network;
 }
 
 }  // namespace doubled

@@ -24,6 +24,7 @@ void connect_peers(Fabric& fabric, const Connections& added);
 void connect_algorithms(Fabric& fabric, const Connections& added);
 
 /// Blocks until the peers on this host have begun to close, and those on others have this rank's last sends.
-void disconnect(Fabric& fabric);
+/// Returns whether there is a peer on another host.
+bool disconnect(Fabric& fabric);
 
 }  // namespace doubled

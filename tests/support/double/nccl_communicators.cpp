@@ -1,6 +1,7 @@
 // NCCL's entry points that query and end communicators.
 #include <algorithm>
 #include <cstdio>
+#include <thread>
 
 #include "group.hpp"
 
@@ -117,7 +118,11 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
       const CallScope scope{comm};
       if (const char* const what = lasting_obstacle(*comm))
         violation(std::string{"the communicator has "} + what);
-      if (comm->fabric && !comm->revoked) Task::after({}, [comm] { disconnect(*comm->fabric); })->wait();
+      bool uses_network = false;
+      if (comm->fabric && !comm->revoked)
+        Task::after({}, [&] { uses_network = disconnect(*comm->fabric); })->wait();
+      // NCCL's proxy thread frees the network's buffers, in CUDA's default capture mode.
+      if (uses_network) std::thread{free_pinned_memory, comm->device}.join();
       discard(*comm, handle);
     });
   });

@@ -20,7 +20,8 @@
 //
 // A rank sends a request to each peer that it needs, and waits. A peer answers from any of tutti's waits,
 // with a proposal. The rank accepts one at a time, and the two are then partners until they have connected:
-//   - directly, by their own launches, if each needs only the other and their directions mirror;
+//   - directly, by their own launches, if NCCL has revoke, each needs only the other and their directions
+//     mirror;
 //   - else by a grouped send and receive in a stream capture whose graph is discarded. NCCL connects and no
 //     kernel runs, so this takes no place in either rank's order of calls.
 namespace tutti::detail::nccl {
@@ -57,9 +58,13 @@ class Connector {
   /// Whether any in this process needs `advance`.
   static bool any_has_work() { return with_work() != 0; }
 
-  /// Whether a transfer needs a connection first.
+  /// Whether a call needs a connection first. With revoke, NCCL itself connects for a collective.
   [[nodiscard]] bool lacks(const Op& op) const {
-    return (connected_[to_size(op.root)].load(std::memory_order_relaxed) & direction_of(op)) == 0;
+    if (is_transfer(op.kind)) return lacks(op.root, direction_of(op));
+    for (int peer = 0; !has_revoke && is_made_of_transfers(op) && peer < info_.size; ++peer) {
+      if (lacks(peer, directions_with(peer, op))) return true;
+    }
+    return false;
   }
 
   /// After a call in which NCCL connects all pairs itself.
@@ -68,17 +73,19 @@ class Connector {
     for (auto& directions : connected_) directions = both;
   }
 
-  /// Notes a transfer of the next launch. `advance` must then be called until `is_ready`.
+  /// Notes a call of the next launch. `advance` must then be called until `is_ready`.
   void want(const Op& op) {
     const std::lock_guard lock{mutex_};
-    if (lacks(op)) wanted_[op.root].directions |= direction_of(op);
+    if (!lacks(op)) return;
+    if (is_transfer(op.kind)) return want(op.root, direction_of(op));
+    for (int peer = 0; peer < info_.size; ++peer) want(peer, directions_with(peer, op));
   }
 
   /// `alone` says that NCCL will connect nothing else in that launch.
   void begin(bool alone) {
     const std::lock_guard lock{mutex_};
     for (auto& [peer, request] : wanted_) {
-      request.alone = alone && wanted_.size() == 1;
+      request.alone = has_revoke && alone && wanted_.size() == 1;
       unsent_.push_back(peer);
     }
     set_has_work(true);
@@ -134,6 +141,27 @@ class Connector {
 
   static Directions direction_of(const Op& op) { return op.kind == Kind::send ? sending : receiving; }
   static Directions mirrored(Directions directions) { return directions == both ? both : directions ^ both; }
+
+  static bool is_made_of_transfers(const Op& op) {
+    return (op.kind == Kind::gather || op.kind == Kind::scatter || op.kind == Kind::all_to_all) &&
+           (op.in.bytes != 0 || op.out.bytes != 0);
+  }
+
+  /// For such a collective.
+  [[nodiscard]] Directions directions_with(int peer, const Op& op) const {
+    if (op.kind == Kind::all_to_all) return both;
+    const Directions of_root = op.kind == Kind::gather ? receiving : sending;
+    if (info_.rank == op.root) return of_root;
+    return peer == op.root ? mirrored(of_root) : Directions{0};
+  }
+
+  [[nodiscard]] bool lacks(int peer, Directions directions) const {
+    return (directions & ~connected_[to_size(peer)].load(std::memory_order_relaxed)) != 0;
+  }
+
+  void want(int peer, Directions directions) {
+    if (lacks(peer, directions)) wanted_[peer].directions |= directions;
+  }
 
   [[gnu::visibility("default")]] static std::atomic<int>& with_work() {
     static constinit std::atomic<int> connectors{0};

@@ -13,6 +13,7 @@
 
 #include <tutti/backend/nccl/enqueue.hpp>
 #include <tutti/backend/nccl/inspect.hpp>
+#include <tutti/backend/nccl/pool_streams.hpp>
 #include <tutti/backend/nccl/ranges.hpp>
 #include <tutti/backend/nccl/raw_group.hpp>
 #include <tutti/backend/nccl/settings.hpp>
@@ -118,10 +119,13 @@ class Engine {
   void run_by(const Op& op, cudaStream_t stream, Launcher launch) {
     const Trace::Span span{trace_.get(), op, info().size};
     const Range range{names_.of(op.kind)};
+    const PooledBuffers pooled{op.in, op.out, stream, device()};
+    pooled.check(info(), name_of(op), op.site);
     if (is_log_half_full(op)) make_room(is_transfer(op.kind) ? 0 : 1, is_transfer(op.kind) ? 1 : 0, op);
     log_alone(op, stream);
     if (settings_.checks && transport_->agreement) compare_before_launch(op);
     launch();
+    pooled.record(stream);
   }
 
   /// Lets `synchronize` wait for what tutti itself has put on `stream`. The device is the current one.
@@ -137,7 +141,11 @@ class Engine {
     expect_no_raw_group(what, site);
     const DeviceScope scope{device()};
     const Transport::TimedCall timed{*transport_};  // a copy of pageable memory waits for the stream
+    const PooledBuffers pooled{
+        {const_cast<std::byte*>(copy.from), copy.width}, {copy.to, copy.width}, stream, device()};
+    pooled.check(info(), what, site);
     enqueue_copy(copy, stream);
+    pooled.record(stream);
     note_own_work(stream);
   }
 
@@ -160,13 +168,18 @@ class Engine {
   static std::unique_ptr<Engine> create(CommInfo info, const std::shared_ptr<ControlPlane>& plane, int device,
                                         const Settings& settings, const ncclUniqueId& id, const Site& site);
   void map_logs(Transport& waiter, std::string_view what, const Site& site);
-  void end_handle();
-  [[nodiscard]] bool uses_network() const;
+  [[nodiscard]] bool defers_destroy() const;
   void align_windows(const Site& site);
   void await_stream(cudaStream_t stream, std::string_view what, const Site& site);
   void verify_all_launches(std::string_view what, const Site& site);
   std::function<bool()> begin_drain(std::string_view what, const Site& site);
   void make_room(std::size_t collectives, std::size_t transfers, const Op& op);
+
+  /// None for a call on the side stream: an asynchronous launch knows the stream that it was made on.
+  [[nodiscard]] PooledBuffers pooled_buffers(const Op& op, cudaStream_t stream) const {
+    const bool is_own = stream == side_stream_.get();
+    return {is_own ? Region{} : op.in, is_own ? Region{} : op.out, stream, device()};
+  }
 
   /// Returns the launch's number.
   [[gnu::always_inline]] std::uint64_t begin_launch() {
@@ -190,7 +203,7 @@ class Engine {
 
   [[gnu::always_inline]] bool is_one_nccl_call(const Op& op) {
     return !Staging::is_needed_for(op) && op.kind != Kind::all_to_all && info().size != 1 &&
-           raw_group.depth == 0 && !(is_transfer(op.kind) && transport_->connector.lacks(op));
+           raw_group.depth == 0 && !PooledBuffers::may_be_in(op) && !transport_->connector.lacks(op);
   }
 
   [[gnu::always_inline]] bool is_log_half_full(const Op& op) {

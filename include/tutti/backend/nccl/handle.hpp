@@ -16,11 +16,10 @@
 
 namespace tutti::detail::nccl {
 
-#if NCCL_VERSION_CODE < NCCL_VERSION(2, 28, 7)
-/// With no revoke, a collective that waits to connect on the user's thread cannot be ended safely. So NCCL
-/// connects in init and split, which can be abandoned.
-inline const int connect_at_init = ::setenv("NCCL_RUNTIME_CONNECT", "0", 0);
-#endif
+/// Without ncclCommRevoke, a call that waits to connect can only be abandoned, so it must not be on the
+/// user's thread. NCCL then connects its algorithms in init and split, and the Connector connects all pairs.
+inline constexpr bool has_revoke = NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7);
+inline const int connect_at_init = has_revoke ? 0 : ::setenv("NCCL_RUNTIME_CONNECT", "0", 0);
 
 /// An `ncclComm_t`, owned or borrowed. It is shared with what may outlive the communicator: registered
 /// memory, and detached calls.
@@ -121,9 +120,9 @@ class Handle : public std::enable_shared_from_this<Handle> {
   }
 
   /// These two go on in the background after `deadline`: they wait for peers and for CUDA graphs. A borrowed
-  /// handle only loses its registrations. `delivery` is as in Teardowns.
-  void destroy(const Deadline& deadline, Milliseconds delivery) {
-    end(deadline, delivery, [this] {
+  /// handle only loses its registrations.
+  void destroy(const Deadline& deadline) {
+    end(deadline, [this] {
       const Lock lock = try_lock_until(Deadline{Milliseconds::max()});
       comm_ = nullptr;
       if (made_ == nullptr) return;
@@ -133,13 +132,16 @@ class Handle : public std::enable_shared_from_this<Handle> {
   }
 
   void abort(const Deadline& deadline) {
-    end(deadline, Milliseconds{0}, [this] {
+    end(deadline, [this] {
       // A call that stays in NCCL is waiting for a peer.
       Lock lock = try_lock_until(Deadline{Milliseconds{200}});
       if (!lock) lock = interrupt();
       if (lock) abort_now();
     });
   }
+
+  /// Whether a destroy or an abort has finished.
+  [[nodiscard]] bool has_ended() const { return has_ended_; }
 
   /// Deregisters what has been released, unless a call keeps the lock; then the next chance will.
   void deregister_released() {
@@ -158,12 +160,13 @@ class Handle : public std::enable_shared_from_this<Handle> {
   }
 
   template <std::invocable Ending>
-  void end(const Deadline& deadline, Milliseconds delivery, Ending ending) {
+  void end(const Deadline& deadline, Ending ending) {
     if (is_ending_.exchange(true)) return;
-    DetachedCall{[self = shared_from_this(), ending, teardown = Teardowns::instance().begin(delivery)] {
+    DetachedCall{[self = shared_from_this(), ending, teardown = Teardowns::instance().begin()] {
       cudaSetDevice(self->device_);
       const RelaxedCapture relaxed;  // NCCL frees pinned memory in its caller's mode
       self->owned_ ? ending() : self->give_back();
+      self->has_ended_ = true;
       return 0;
     }}.await(deadline);
   }
@@ -204,8 +207,8 @@ class Handle : public std::enable_shared_from_this<Handle> {
     return true;
   }
 #else
-  /// With no revoke, a detached call is abandoned with its handle. Only an abort beneath it frees the user's
-  /// thread.
+  /// With no revoke, a detached call is abandoned with its handle. The user's thread can be in NCCL only
+  /// behind a full launch queue, which nothing but an abort empties.
   Lock interrupt() {
     if (is_non_blocking_) return try_lock_until(Deadline{Milliseconds::max()});
     Lock lock = try_lock_until(Deadline{std::chrono::seconds{1}});
@@ -234,6 +237,7 @@ class Handle : public std::enable_shared_from_this<Handle> {
   std::atomic<Holder> holder_{Holder::none};
   std::atomic<bool> in_detached_call_{false};
   std::atomic<bool> is_ending_{false};
+  std::atomic<bool> has_ended_{false};
   std::atomic<bool> is_exposed_{false};
   std::atomic<bool> is_non_blocking_{false};  // NCCL_COMM_BLOCKING=0 overrides tutti's choice
 

@@ -34,6 +34,8 @@ class Engine::Launch {
     const Range range{first_.names_.of(lead.kind, calls_.size())};
     // These can fail for this rank alone, and then the calls must take no place in the order.
     for (Engine* engine : engines_) expect_within_limits(*engine);
+    for (const auto& [engine, stream, op] : calls_)
+      engine->pooled_buffers(op, stream).check(engine->info(), name_of(op), op.site);
     for (Engine* engine : engines_) engine->staging_.begin_launch();
     for (const auto& call : calls_) staged_.push_back(pack(call));
     try {
@@ -45,6 +47,7 @@ class Engine::Launch {
         rest = rest.subspan(count);
       }
       for (std::size_t index = 0; index < calls_.size(); ++index) unpack(calls_[index], staged_[index]);
+      for (const auto& [engine, stream, op] : calls_) engine->pooled_buffers(op, stream).record(stream);
     } catch (const std::exception& error) {
       first_.locks_.clear();
       for (Engine* engine : engines_) fail_too(*engine, error);
@@ -196,21 +199,31 @@ class Engine::Launch {
 
   /// `engines` are ranks of one communicator.
   void connect_and_launch(std::span<Engine* const> engines) {
-    const auto lacks_connection = [&](const Engine* engine) {
-      return count(*engine, [&](const Op& op) {
-               return is_transfer(op.kind) && engine->transport_->connector.lacks(op);
-             }) != 0;
-    };
-    if (std::ranges::none_of(engines, lacks_connection)) return launch(engines, Part::all);
-
+    if (lacks_connection(engines, Part::collectives)) connect(engines, Part::collectives);
+    if (!lacks_connection(engines, Part::transfers)) return launch(engines, Part::all);
     // NCCL would connect the transfers first, while a peer that does not group waits in the collectives.
     launch(engines, Part::collectives);
+    connect(engines, Part::transfers);
+    launch(engines, Part::transfers);
+  }
+
+  static Part part_of(const Op& op) { return is_transfer(op.kind) ? Part::transfers : Part::collectives; }
+
+  [[nodiscard]] bool lacks_connection(std::span<Engine* const> engines, Part part) const {
+    return std::ranges::any_of(engines, [&](const Engine* engine) {
+      return count(*engine, [&](const Op& op) {
+               return part_of(op) == part && engine->transport_->connector.lacks(op);
+             }) != 0;
+    });
+  }
+
+  void connect(std::span<Engine* const> engines, Part part) const {
     for (Engine* engine : engines) {
       Connector& connector = engine->transport_->connector;
-      // All ranks make an exchange with all, so NCCL's own handshake suits it, and connects what follows.
       for (const auto& call : calls_) {
-        if (call.engine != engine || !is_transfer(call.op.kind)) continue;
-        if (is_in_exchange(call.op)) break;
+        if (call.engine != engine || part_of(call.op) != part) continue;
+        // All ranks make an exchange with all, so NCCL's own handshake suits it, and connects what follows.
+        if (has_revoke && is_in_exchange(call.op)) break;
         connector.want(call.op);
       }
       connector.begin(engines.size() == 1 && count_exchanges(*engine) == 0);
@@ -219,7 +232,6 @@ class Engine::Launch {
       engine->transport_->await(name(), calls_.front().op.site,
                                 [&] { return engine->transport_->connector.is_ready(); });
     }
-    launch(engines, Part::transfers);
   }
 
   void launch(std::span<Engine* const> engines, Part part) {
@@ -231,8 +243,7 @@ class Engine::Launch {
       for (std::size_t index = 0;
            index < calls_.size() && result == ncclSuccess && (part == next || part == Part::all); ++index) {
         const auto& [engine, stream, op] = calls_[index];
-        if (is_transfer(op.kind) != (next == Part::transfers) || id_of(engine) != id_of(engines.front()) ||
-            is_copy(calls_[index]))
+        if (part_of(op) != next || id_of(engine) != id_of(engines.front()) || is_copy(calls_[index]))
           continue;
         result = enqueue(staged_[index], engine->info(), engine->transport_->handle->get(), stream);
         if (result == ncclInProgress) result = ncclSuccess;

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <utility>
 
+#include <tutti/backend/nccl/deferred_destroy.hpp>
 #include <tutti/backend/nccl/launch.hpp>
 #include <tutti/backend/nccl/peer_info.hpp>
 
@@ -53,6 +54,7 @@ inline void Engine::map_logs(Transport& waiter, std::string_view what, const Sit
 inline std::unique_ptr<Engine> Engine::create(CommInfo info, const std::shared_ptr<ControlPlane>& plane,
                                               int device, const Settings& settings, const ncclUniqueId& id,
                                               const Site& site) {
+  DeferredDestroys::instance().vote();
   const auto handle = std::make_shared<Handle>(device);
   auto engine = std::make_unique<Engine>(std::move(info), plane, handle, settings);
   Transport& transport = *engine->transport_;
@@ -73,6 +75,7 @@ inline std::unique_ptr<Engine> Engine::split(const CommInfo* child, int color, c
                                              const Site& site) {
   const DeviceScope scope{device()};
   const Settings settings = settings_.with(options);
+  DeferredDestroys::instance().vote();
   const auto handle = std::make_shared<Handle>(device());
   std::unique_ptr<Engine> engine;
   try {
@@ -111,6 +114,7 @@ inline std::unique_ptr<Engine> Engine::shrink(const Site& site) {
     const Survivors survivors = election_.run();
     if (std::ranges::find(survivors.ranks, info().rank) == survivors.ranks.end())
       info().raise(ErrorKind::peer, "shrink", site, {left_behind});
+    DeferredDestroys::instance().destroy_without_vote();
     try {
       return create(info().subset(survivors.ranks, ~survivors.attempt), channel().plane(), device(),
                     settings_, survivors.id, site);
@@ -155,29 +159,30 @@ inline void Engine::leave() noexcept {
     std::fprintf(stderr, "tutti::MismatchError: %s\n", health.failure().message.c_str());
   transport_->leave();
   // After `exit` no destructor may follow, while stuck kernels hold up freeing and the network may hold data.
-  if (!transport_->has_left_healthy() || uses_network()) end_handle();
-}
-
-inline Engine::~Engine() {
-  leave();
-  if (process_ == ::getpid()) end_handle();
-  scratch_.reset();  // while the transport can time the wait for the device
-}
-
-inline bool Engine::uses_network() const {
-  for (int rank = 0; channel() && rank < info().size; ++rank) {
-    if (details_of(channel().peer(rank)).nccl_host != details_of(channel().peer(0)).nccl_host) return true;
+  if (!transport_->has_left_healthy()) {
+    transport_->handle->abort(Deadline{std::chrono::seconds{1}});
+  } else if (defers_destroy()) {
+    DeferredDestroys::instance().add(transport_->handle, info(), channel().plane());
   }
-  return false;
 }
 
 /// ncclCommDestroy can wait for peers, who may be waiting to hear that this rank left another communicator.
-inline void Engine::end_handle() {
-  if (!transport_->has_left_healthy()) return transport_->handle->abort(Deadline{std::chrono::seconds{1}});
-  if (!uses_network()) return transport_->handle->destroy(Deadline{Milliseconds{250}}, Milliseconds{0});
-  // NCCL's proxy thread frees the network's pinned buffers, which would spoil a capture that begins
-  // meanwhile.
-  transport_->handle->destroy(Deadline{std::chrono::seconds{2}}, info().timeout);
+/// So it goes on in the background, where on one machine it invalidates no capture.
+inline Engine::~Engine() {
+  leave();
+  if (process_ == ::getpid() && transport_->has_left_healthy()) {
+    defers_destroy() ? DeferredDestroys::instance().vote()
+                     : transport_->handle->destroy(Deadline{Milliseconds{250}});
+  }
+  scratch_.reset();  // while the transport can time the wait for the device
+}
+
+/// Whether the handle is tutti's to destroy, and spans machines.
+inline bool Engine::defers_destroy() const {
+  for (int rank = 0; transport_->handle->owned() && rank < info().size; ++rank) {
+    if (details_of(channel().peer(rank)).nccl_host != details_of(channel().peer(0)).nccl_host) return true;
+  }
+  return false;
 }
 
 }  // namespace tutti::detail::nccl

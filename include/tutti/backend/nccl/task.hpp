@@ -16,6 +16,8 @@ class Engine::Task {
  public:
   void start(Calls calls) {
     calls.front().engine->expect_no_raw_group(name_of(calls.front().op), calls.front().op.site);
+    for (const auto& [engine, stream, op] : calls)
+      engine->pooled_buffers(op, stream).check(engine->info(), name_of(op), op.site);
     calls_.clear();
     used_ = 0;
     for (const auto& call : calls) {
@@ -32,6 +34,8 @@ class Engine::Task {
       calls_.push_back({&engine, engine.side_stream_.get(), call.op});
     }
     calls_.size() == 1 ? calls_[0].engine->run(calls_[0].op, calls_[0].stream) : run_all(calls_);
+    for (const auto& [engine, stream, op] : calls)
+      engine->pooled_buffers(op, stream).record(engine->side_stream_.get());
     for (Join& join : std::span{joins_.data(), used_}) {
       const DeviceScope scope{join.device};
       join.launch = join.engine->transport_->launches.made;

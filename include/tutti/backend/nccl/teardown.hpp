@@ -6,13 +6,14 @@
 #include <memory>
 #include <mutex>
 
+#include <unistd.h>
+
 #include <tutti/os/backoff.hpp>
-#include <tutti/os/exit_hooks.hpp>
 
 namespace tutti::detail::nccl {
 
-/// The communicators that are being destroyed or aborted in the background, for which the process waits when
-/// it exits.
+/// The destroys and aborts that go on in the background. A process that exits waits for one that no live peer
+/// holds up, so that CUDA does not unload beneath it.
 class Teardowns {
  public:
   /// Must come before the first communicator, so that the wait comes after all have been left.
@@ -21,43 +22,39 @@ class Teardowns {
     return teardowns;
   }
 
-  /// The teardown lasts as long as the result. With a `delivery` time, NCCL may still hold data for the
-  /// network, and the process waits that long for it. Else it waits only for a teardown that no live peer
-  /// holds up, so that CUDA does not unload beneath it.
-  std::shared_ptr<void> begin(Milliseconds delivery) {
+  /// The teardown lasts as long as the result.
+  std::shared_ptr<void> begin() {
     constexpr Milliseconds usual_length{750};
     auto alive = std::make_shared<char>();
     const std::lock_guard lock{mutex_};
-    std::erase_if(under_way_, [](const Teardown& teardown) { return teardown.alive.expired(); });
-    under_way_.push_back({alive, Deadline{delivery}, Deadline{usual_length}});
+    under_way_.remove_if([](const Teardown& teardown) { return teardown.alive.expired(); });
+    under_way_.push_back({alive, Deadline{usual_length}});
     return alive;
+  }
+
+  void await() {
+    const auto is_over = [](const Teardown& teardown) {
+      return teardown.alive.expired() || teardown.deadline.passed();
+    };
+    for (Backoff backoff; process_ == ::getpid(); backoff.pause()) {
+      const std::lock_guard lock{mutex_};
+      if (std::ranges::all_of(under_way_, is_over)) return;
+    }
   }
 
  private:
   struct Teardown {
     std::weak_ptr<void> alive;
-    Deadline delivery;
-    Deadline unloading;
+    Deadline deadline;
   };
 
   Teardowns() {
-    std::atexit([] { instance().await(&Teardown::unloading); });
-  }
-
-  void await(Deadline Teardown::* deadline) {
-    for (Backoff backoff; process_ == ::getpid(); backoff.pause()) {
-      const std::lock_guard lock{mutex_};
-      if (std::ranges::all_of(under_way_, [&](const Teardown& teardown) {
-            return teardown.alive.expired() || (teardown.*deadline).passed();
-          }))
-        return;
-    }
+    std::atexit([] { instance().await(); });
   }
 
   pid_t process_ = ::getpid();
   std::mutex mutex_;
   std::list<Teardown> under_way_;
-  ExitHook hook_{[](void* self) { static_cast<Teardowns*>(self)->await(&Teardown::delivery); }, this};
 };
 
 }  // namespace tutti::detail::nccl

@@ -62,6 +62,9 @@ class Transport : public std::enable_shared_from_this<Transport> {
         channel{std::move(plane), info},
         connector{info, channel, *handle, scratch} {
     if (!channel || info.size == 1) return;
+    channel.serve(Topic::has_finished, [this](int /*sender*/, ByteReader /*body*/) {
+      return std::string{bytes_of(!launches.may_be_unfinished())};
+    });
     agreement.emplace(info, channel, health, last_calls, [this] { watchdog_.wake(); });
     peer_watch_.emplace(info, channel, health, last_calls, *agreement);
     blocked_launch_.emplace(info, channel, connector, agreement->log, last_calls);

@@ -42,6 +42,9 @@ enum class Topic : std::uint32_t {
   blocked_launch,
   shrink_state,
   survivors,
+  has_finished,
+  destroy_ready,
+  destroy_commit,
 };
 
 struct RequestHeader {

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <mutex>
+#include <string_view>
+
+#include <tutti/backend/nccl/stream_id.hpp>
+#include <tutti/comm/holds.hpp>
+
+// `MemoryBuffer::get` with no target gives all streams the same block, since it is told of none. Work on two
+// streams would overwrite each other's data there. So an event is recorded behind each call on such a block,
+// and a call on another stream is refused if the block has been requested again and that event is pending.
+// Captured calls are left out: a graph has no stream until it is replayed.
+namespace tutti::detail::nccl {
+
+/// The two buffers of a call, as far as they are such blocks.
+class PooledBuffers {
+ public:
+  /// Whether a call needs this class at all.
+  static bool may_be_in(const Op& op) {
+    return Block::may_have_history(op.in) || Block::may_have_history(op.out);
+  }
+
+  /// `stream` is the one that the call was made on.
+  PooledBuffers(const Region& in, const Region& out, cudaStream_t stream, int device)
+      : blocks_{find(in), find(out)}, device_{device} {
+    if (blocks_[0] || blocks_[1]) stream_ = identify_stream(stream, device);
+    if (stream_.capture != 0) blocks_ = {};
+  }
+
+  /// Before the call is enqueued. Throws if another stream may be using one for another request.
+  void check(const CommInfo& info, std::string_view what, const Site& site) const {
+    for (const auto& block : blocks_) {
+      if (!block || !is_in_use_elsewhere(*block->history())) continue;
+      info.refuse(what, site,
+                  {"the pool's ", in_quotes(block->history()->name),
+                   " is still in use on another stream; get it with MemoryBuffer::get(comm.on(stream), name, "
+                   "shape), which gives each stream its own, or use one name for each stream"});
+    }
+  }
+
+  /// After it has been enqueued on `stream`, which for an asynchronous call is the side stream.
+  void record(cudaStream_t stream) const {
+    for (const auto& block : blocks_) {
+      if (!block) continue;
+      const DeviceScope scope{device_};
+      StreamHistory& history = *block->history();
+      const std::lock_guard lock{history.mutex};
+      if (const int requests = history.new_requests.exchange(0); requests != 0)
+        history.had_several_requests = requests > 1;
+      history.stream = stream_;
+      if (!history.event) history.event = make_event();
+      expect(cudaEventRecord(static_cast<cudaEvent_t>(history.event.get()), stream), "record an event");
+    }
+  }
+
+ private:
+  static std::shared_ptr<Block> find(const Region& buffer) {
+    std::shared_ptr<Block> block = Block::may_have_history(buffer) ? Block::find(buffer) : nullptr;
+    return block && block->history() != nullptr ? block : nullptr;
+  }
+
+  [[nodiscard]] bool is_in_use_elsewhere(StreamHistory& history) const {
+    const std::lock_guard lock{history.mutex};
+    if (!history.event || history.stream == stream_ ||
+        (history.new_requests == 0 && !history.had_several_requests))
+      return false;
+    const DeviceScope scope{device_};
+    const RelaxedCapture relaxed;
+    return cudaEventQuery(static_cast<cudaEvent_t>(history.event.get())) == cudaErrorNotReady;
+  }
+
+  std::array<std::shared_ptr<Block>, 2> blocks_;
+  int device_;
+  StreamId stream_{};
+};
+
+}  // namespace tutti::detail::nccl
