@@ -10,13 +10,18 @@
 #error "<tutti/nccl.hpp> needs NCCL: install libnccl-dev, conda's nccl or NVIDIA's wheel; add its -I"
 #endif
 
+#include <tutti/backend/nccl/task.hpp>
+#include <tutti/library.hpp>
+
+#if TUTTI_DEFINITIONS
 #include <tutti/backend/nccl/borrow.hpp>
+#include <tutti/backend/nccl/device_failures.hpp>
 #include <tutti/backend/nccl/launch.hpp>
 #include <tutti/backend/nccl/lifetime.hpp>
 #include <tutti/backend/nccl/registered_memory.hpp>
-#include <tutti/backend/nccl/task.hpp>
 #include <tutti/backend/nccl/waits.hpp>
-#include <tutti/library.hpp>
+#include <tutti/backend/nccl/watchdog_thread.hpp>
+#endif
 
 namespace tutti {
 

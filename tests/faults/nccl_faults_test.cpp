@@ -216,7 +216,7 @@ TEST_CASE("everything may be destroyed after CUDA has unloaded", "[faults]") {
 }
 
 TEST_CASE("a communicator's name stays text in an NVTX range", "[faults]") {
-  const tutti::detail::nccl::RangeNames names{"%s\"\n"};
+  const tutti::detail::nccl::NvtxRangeNames names{"%s\"\n"};
   CHECK(std::string{names.of(tutti::detail::Kind::recv)} == R"(tutti::recv "%s\"\u000a")");
   CHECK(std::string{names.of(tutti::detail::Kind::recv, 2)} == R"(tutti::Group "%s\"\u000a")");
 }

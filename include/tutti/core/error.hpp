@@ -60,6 +60,7 @@ enum class ErrorKind : unsigned char { argument, mismatch, timeout, peer, backen
 struct Failure {
   ErrorKind kind = ErrorKind::peer;
   std::string message{};
+  bool is_inherited = false;  ///< it began on another communicator, of this rank or of a peer
 };
 
 [[noreturn, gnu::cold, gnu::noinline]] inline void raise(ErrorKind fault, TextParts pieces) {

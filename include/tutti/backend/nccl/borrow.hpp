@@ -55,10 +55,10 @@ inline std::string address_for_peers() {
         {"no network interface has an address for the other ranks; name one in NCCL_SOCKET_IFNAME"});
 }
 
-/// Every rank's card. The call is detached, since NCCL may block in it and the handle is not tutti's to
+/// Every rank's PeerInfo. The call is detached, since NCCL may block in it and the handle is not tutti's to
 /// abort.
-inline std::vector<PeerInfo> gather_cards(Handle& handle, const CommInfo& info, const PeerInfo& own,
-                                          const Site& site) {
+inline std::vector<PeerInfo> gather_peer_infos(CommHandle& handle, const CommInfo& info, const PeerInfo& own,
+                                               const Site& site) {
   const auto peers = std::make_shared<std::vector<PeerInfo>>(to_size(info.size), own);
   const std::size_t bytes = peers->size() * sizeof(PeerInfo);
   const std::shared_ptr stream = make_stream({});
@@ -87,8 +87,8 @@ inline std::vector<PeerInfo> gather_cards(Handle& handle, const CommInfo& info, 
   return *peers;
 }
 
-inline std::unique_ptr<Engine> Engine::borrow(ncclComm_t comm, bool checked, const Options& options,
-                                              const Site& site) {
+TUTTI_INLINE std::unique_ptr<Engine> Engine::borrow(ncclComm_t comm, bool checked, const Options& options,
+                                                    const Site& site) {
   if (comm == nullptr) refuse("borrow", site, {"the ncclComm_t is null"});
   expect_matching_library();
   CommInfo info{.id = hash_of(launch_id()),
@@ -102,25 +102,25 @@ inline std::unique_ptr<Engine> Engine::borrow(ncclComm_t comm, bool checked, con
   info.world_ranks.resize(to_size(info.size));
   std::iota(info.world_ranks.begin(), info.world_ranks.end(), 0);
   const DeviceScope scope{device};
-  const auto handle = std::make_shared<Handle>(device, comm);
-  Settings settings = Settings{}.with(options);
-  if (!checked) return std::make_unique<Engine>(std::move(info), nullptr, handle, settings);
+  const auto handle = std::make_shared<CommHandle>(device, comm);
+  CommConfig config = CommConfig{}.with(options);
+  if (!checked) return std::make_unique<Engine>(std::move(info), nullptr, handle, config);
 
-  PeerInfo own = describe_this_rank(settings);
-  const bool one_machine = std::ranges::count(gather_cards(*handle, info, own, site), own.machine,
+  PeerInfo own = describe_this_rank(config);
+  const bool one_machine = std::ranges::count(gather_peer_infos(*handle, info, own, site), own.machine,
                                               &PeerInfo::machine) == info.size;
   (one_machine ? "127.0.0.1" : address_for_peers()).copy(own.host, sizeof own.host - 1);
   const auto plane = std::make_shared<ControlPlane>(one_machine, own);
-  plane->peers = gather_cards(*handle, info, own, site);
+  plane->peers = gather_peer_infos(*handle, info, own, site);
   for (PeerInfo& peer : plane->peers) {
     peer.host[sizeof peer.host - 1] = '\0';
-    settings.merge(peer);
+    config.merge(peer);
   }
   info.id = hash_of(bytes_of(plane->peers[0]));
-  auto engine = std::make_unique<Engine>(std::move(info), plane, handle, settings);
-  engine->map_logs(*engine->transport_, "borrow", site);
+  auto engine = std::make_unique<Engine>(std::move(info), plane, handle, config);
+  engine->map_logs(*engine->comm_, "borrow", site);
   // No rank goes on, and perhaps leaves, before all can answer requests and have mapped the logs.
-  gather_cards(*handle, engine->info(), own, site);
+  gather_peer_infos(*handle, engine->info(), own, site);
   return engine;
 }
 

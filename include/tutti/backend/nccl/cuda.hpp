@@ -16,7 +16,7 @@
 // the runtime may have unloaded.
 namespace tutti::detail::nccl {
 
-[[noreturn, gnu::cold]] inline void raise_cuda(cudaError_t result, TextParts attempt) {
+[[noreturn]] inline void raise_cuda(cudaError_t result, TextParts attempt) {
   cudaGetLastError();  // or the user's next check would find it
   raise(ErrorKind::backend,
         {"cannot ", text(attempt), ": ", cudaGetErrorString(result), " (", cudaGetErrorName(result), ")"});
@@ -85,7 +85,7 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-struct Destroy {
+struct CudaDeleter {
   void operator()(cudaEvent_t event) const {
     const DeviceScope scope{device};
     cudaEventDestroy(event);
@@ -98,13 +98,13 @@ struct Destroy {
   int device;
 };
 
-using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Destroy>;
-using OwnedStream = std::unique_ptr<std::remove_pointer_t<cudaStream_t>, Destroy>;
+using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, CudaDeleter>;
+using OwnedStream = std::unique_ptr<std::remove_pointer_t<cudaStream_t>, CudaDeleter>;
 
 inline Event make_event() {
   cudaEvent_t event = nullptr;
   expect(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-  return Event{event, Destroy{current_device()}};
+  return Event{event, CudaDeleter{current_device()}};
 }
 
 /// A stream that does not wait for the legacy one. Without a priority, it has the highest.
@@ -115,7 +115,7 @@ inline OwnedStream make_stream(std::optional<int> priority) {
   cudaStream_t stream = nullptr;
   expect(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority.value_or(highest)),
          "create a stream");
-  return OwnedStream{stream, Destroy{current_device()}};
+  return OwnedStream{stream, CudaDeleter{current_device()}};
 }
 
 /// Orders `later` after the work that is now on `earlier`.

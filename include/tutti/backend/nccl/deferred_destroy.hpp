@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/backend/nccl/handle.hpp>
+#include <tutti/backend/nccl/comm_handle.hpp>
 #include <tutti/backend/nccl/watchdog/control_channel.hpp>
 #include <tutti/backend/nccl/watchdog/rank_tree.hpp>
 #include <tutti/os/exit_hooks.hpp>
@@ -28,7 +28,7 @@ namespace tutti::detail::nccl {
 /// A handle that this rank has left and not yet destroyed, and its part in the votes.
 class DeferredDestroy {
  public:
-  DeferredDestroy(std::shared_ptr<Handle> handle, const CommInfo& info,
+  DeferredDestroy(std::shared_ptr<CommHandle> handle, const CommInfo& info,
                   const std::shared_ptr<ControlPlane>& plane)
       : handle_{std::move(handle)},
         info_{info},
@@ -69,7 +69,7 @@ class DeferredDestroy {
   }
 
   /// Returns at once.
-  std::shared_ptr<const Handle> begin_destroy() {
+  std::shared_ptr<const CommHandle> begin_destroy() {
     handle_->destroy(Deadline{Milliseconds{0}});
     return handle_;
   }
@@ -104,7 +104,7 @@ class DeferredDestroy {
     return own;
   }
 
-  std::shared_ptr<Handle> handle_;
+  std::shared_ptr<CommHandle> handle_;
   CommInfo info_;
   CommInfo vote_info_;
   RankTree tree_{info_};
@@ -125,7 +125,8 @@ class DeferredDestroys {
     return all;
   }
 
-  void add(std::shared_ptr<Handle> handle, const CommInfo& info, const std::shared_ptr<ControlPlane>& plane) {
+  void add(std::shared_ptr<CommHandle> handle, const CommInfo& info,
+           const std::shared_ptr<ControlPlane>& plane) {
     const std::lock_guard lock{mutex_};
     deferred_.emplace_back(std::move(handle), info, plane);
   }
@@ -157,7 +158,7 @@ class DeferredDestroys {
   }
 
  private:
-  using Handles = std::vector<std::shared_ptr<const Handle>>;
+  using Handles = std::vector<std::shared_ptr<const CommHandle>>;
 
   static constexpr Milliseconds vote_length{400};
 
@@ -173,13 +174,13 @@ class DeferredDestroys {
     std::list<DeferredDestroy> all = take();
     for (DeferredDestroy& deferred : all) deferred.begin_destroy();
     for (const DeferredDestroy& deferred : all) deferred.await_delivery(start);
-    Teardowns::instance().await();
+    BackgroundTeardowns::instance().await();
   }
 
   /// With no rank to wait for, only a CUDA graph that outlives its communicator takes this long.
   static void await(const Handles& handles) {
     const Deadline deadline{std::chrono::seconds{5}};
-    for (Backoff backoff; !std::ranges::all_of(handles, &Handle::has_ended) && !deadline.passed();)
+    for (Backoff backoff; !std::ranges::all_of(handles, &CommHandle::has_ended) && !deadline.passed();)
       backoff.pause();
   }
 

@@ -7,8 +7,8 @@
 #include <exception>
 #include <utility>
 
+#include <tutti/backend/nccl/monitored_comm.hpp>
 #include <tutti/backend/nccl/raw_group.hpp>
-#include <tutti/backend/nccl/transport.hpp>
 #include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::nccl {
@@ -22,11 +22,11 @@ bool call_when_idle(int device, Call call) noexcept try {
     const RelaxedCapture relaxed;
     return call();
   };
-  const Transport::List transports = Transport::all(device);
-  const auto is_busy = [](const auto& transport) {
-    return !transport->has_left_healthy() && transport->launches.may_be_unfinished();
+  const MonitoredComm::List comms = MonitoredComm::all(device);
+  const auto is_busy = [](const auto& comm) {
+    return !comm->has_left_healthy() && comm->launches.may_be_unfinished();
   };
-  if (std::ranges::none_of(transports, is_busy)) return on_device() == cudaSuccess;
+  if (std::ranges::none_of(comms, is_busy)) return on_device() == cudaSuccess;
 
   const DetachedCall detached{on_device};
   const Clock::time_point start = Clock::now();
@@ -34,15 +34,15 @@ bool call_when_idle(int device, Call call) noexcept try {
   bool connecting = false;
   for (Backoff backoff{Milliseconds{1}}; !detached.done() || connecting; backoff.pause()) {
     bool can_end = false;
-    for (const auto& transport : transports) {
-      if (!is_busy(transport)) continue;
-      if (transport->has_outlasted_timeout(Clock::now() - start)) transport->fail_for_stall();
-      can_end = can_end || !transport->health.has_failed();
+    for (const auto& comm : comms) {
+      if (!is_busy(comm)) continue;
+      if (comm->has_outlasted_timeout(Clock::now() - start)) comm->fail_for_stall();
+      can_end = can_end || !comm->failure_state.has_failed();
     }
     if (can_end) all_healthy_at = Clock::now();
     // An abort takes a moment. Only its owner may abort a borrowed communicator.
     if (Clock::now() - all_healthy_at > std::chrono::seconds{2}) break;
-    connecting = Transport::advance_connectors();
+    connecting = MonitoredComm::advance_connectors();
   }
   return detached.result() == cudaSuccess;
 } catch (const std::exception&) {  // there is no thread or memory for it

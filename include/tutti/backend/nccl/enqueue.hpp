@@ -12,7 +12,8 @@
 namespace tutti::detail::nccl {
 
 /// A gather, a scatter or an all-to-all as sends and receives.
-inline ncclResult_t exchange_parts(const Op& op, const CommInfo& info, ncclComm_t comm, cudaStream_t stream) {
+inline ncclResult_t enqueue_as_transfers(const Op& op, const CommInfo& info, ncclComm_t comm,
+                                         cudaStream_t stream) {
   const std::size_t part = part_bytes(op, info.size);
   const bool everyone = op.kind == Kind::all_to_all;
   ncclResult_t result = pncclGroupStart();
@@ -32,7 +33,7 @@ inline ncclResult_t exchange_parts(const Op& op, const CommInfo& info, ncclComm_
 }
 
 /// Sends the first byte of `scratch` to `peer`, and receives the second from it.
-inline ncclResult_t exchange_a_byte(ncclComm_t comm, int peer, std::byte* scratch, cudaStream_t stream) {
+inline ncclResult_t send_recv_byte(ncclComm_t comm, int peer, std::byte* scratch, cudaStream_t stream) {
   pncclGroupStart();
   ncclSend(scratch, 1, ncclUint8, peer, comm, stream);
   ncclRecv(scratch + 1, 1, ncclUint8, peer, comm, stream);
@@ -67,7 +68,7 @@ inline ncclResult_t exchange_a_byte(ncclComm_t comm, int peer, std::byte* scratc
 #endif
     // ncclGather and ncclScatter make the same sends and receives, but on copy engines and with
     // NCCL_CHECK_POINTERS=1 they need the root's buffer on every rank.
-    default: return exchange_parts(op, info, comm, stream);
+    default: return enqueue_as_transfers(op, info, comm, stream);
   }
 }
 

@@ -8,7 +8,7 @@
 // The checks of a call's arguments that only the GPU has.
 namespace tutti::detail::nccl {
 
-[[gnu::cold]] inline void expect_float8_reductions(const CommInfo& info, const Op& op, int device) {
+inline void expect_float8_reductions(const CommInfo& info, const Op& op, int device) {
   int major = 0;
   expect(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
          "read the compute capability");
@@ -19,8 +19,8 @@ namespace tutti::detail::nccl {
   }
 }
 
-[[gnu::cold]] inline void expect_on_device(const CommInfo& info, const Op& op, const Region& region,
-                                           const char* role, int device) {
+inline void expect_on_device(const CommInfo& info, const Op& op, const Region& region, const char* role,
+                             int device) {
   if (region.bytes == 0) return;
   cudaPointerAttributes where{};
   expect(cudaPointerGetAttributes(&where, region.data), "look up a pointer");

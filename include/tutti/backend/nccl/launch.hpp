@@ -11,7 +11,7 @@
 
 #include <tutti/backend/nccl/engine.hpp>
 
-// The launches that take more than one call of NCCL's: groups, staged calls and first transfers.
+// All that is enqueued other than by one call of NCCL's: groups, staged calls, first transfers and copies.
 namespace tutti::detail::nccl {
 
 /// Packs, logs, makes NCCL's calls in one group for each communicator, and unpacks.
@@ -31,7 +31,7 @@ class Engine::Launch {
   void run() {
     const Op& lead = calls_.front().op;
     const Trace::Span span{first_.trace_.get(), lead, first_.info().size, calls_.size()};
-    const Range range{first_.names_.of(lead.kind, calls_.size())};
+    const NvtxRange range{first_.names_.of(lead.kind, calls_.size())};
     // These can fail for this rank alone, and then the calls must take no place in the order.
     for (Engine* engine : engines_) expect_within_limits(*engine);
     for (const auto& [engine, stream, op] : calls_)
@@ -67,7 +67,7 @@ class Engine::Launch {
     for (const auto& call : calls) {
       const auto& [engine, stream, op] = call;
       const bool joins = !engine->channel() && engine->info().size != 1;
-      if (joins && op.kind != Kind::barrier && Staging::is_needed_for(op))
+      if (joins && op.kind != Kind::barrier && StagingBuffer::is_needed_for(op))
         engine->expect_no_raw_group(name_of(op), op.site);
       (joins ? joining : later).push_back(call);
     }
@@ -81,11 +81,11 @@ class Engine::Launch {
   enum class Part { collectives, transfers, all };
 
   static std::uint64_t id_of(const Engine* engine) { return engine->info().id; }
-  static bool is_in_exchange(const Op& op) {
+  static bool is_in_alltoallv(const Op& op) {
     return is_transfer(op.kind) && op.origin == origin_named<"all_to_all_v">();
   }
-  static bool ends_exchange(const Op& op, const CommInfo& info) {
-    return is_in_exchange(op) && op.kind == Kind::recv && op.root == info.size - 1;
+  static bool ends_alltoallv(const Op& op, const CommInfo& info) {
+    return is_in_alltoallv(op) && op.kind == Kind::recv && op.root == info.size - 1;
   }
 
   /// ncclGroupEnd cannot throw, so an error stays with the communicators.
@@ -93,8 +93,8 @@ class Engine::Launch {
     const std::unique_ptr<std::vector<Call<Engine, cudaStream_t>>> calls{std::exchange(deferred(), nullptr)};
     try {
       for (const auto& [engine, stream, op] : *calls) {
-        const Handle::Lock lock = engine->transport_->lock(op);
-        engine->transport_->complete(result, "ncclGroupEnd", op.site);
+        const CommHandle::Lock lock = engine->comm_->lock(op);
+        engine->comm_->complete(result, "ncclGroupEnd", op.site);
       }
       if (!calls->empty()) Launch{*calls}.run();
       return result;
@@ -106,7 +106,7 @@ class Engine::Launch {
 
   /// Its peers would wait for the rest of the launch.
   static void fail_too(Engine& engine, const std::exception& error) {
-    engine.transport_->inherit_failures();
+    engine.comm_->inherit_failures();
     engine.fail({ErrorKind::backend, error.what()});
   }
 
@@ -116,7 +116,7 @@ class Engine::Launch {
   }
 
   static Op pack(const Call<Engine, cudaStream_t>& call) {
-    if (is_copy(call) || !Staging::is_needed_for(call.op)) return call.op;
+    if (is_copy(call) || !StagingBuffer::is_needed_for(call.op)) return call.op;
     const DeviceScope scope{call.engine->device()};
     return call.engine->staging_.pack(call.op, call.stream);
   }
@@ -124,11 +124,11 @@ class Engine::Launch {
   static void unpack(const Call<Engine, cudaStream_t>& call, const Op& staged) {
     Engine& engine = *call.engine;
     engine.note_enqueued(call.op, call.stream);
-    if (engine.info().size != 1 && !Staging::is_needed_for(call.op)) return;
+    if (engine.info().size != 1 && !StagingBuffer::is_needed_for(call.op)) return;
     const DeviceScope scope{engine.device()};
     if (is_copy(call)) {
       enqueue_copy({call.op.out.data, call.op.in.data, call.op.in.bytes}, call.stream);
-    } else if (Staging::is_needed_for(call.op)) {
+    } else if (StagingBuffer::is_needed_for(call.op)) {
       engine.staging_.unpack(call.op, staged, call.stream);
     }
     if (engine.info().size == 1 || call.op.out.rows != 1) engine.note_own_work(call.stream);
@@ -144,53 +144,53 @@ class Engine::Launch {
     return count(engine, [](const Op& op) { return is_transfer(op.kind); });
   }
 
-  [[nodiscard]] std::size_t count_exchanges(const Engine& engine) const {
-    return count(engine, [&](const Op& op) { return ends_exchange(op, engine.info()); });
+  [[nodiscard]] std::size_t count_alltoallvs(const Engine& engine) const {
+    return count(engine, [&](const Op& op) { return ends_alltoallv(op, engine.info()); });
   }
 
   /// A launch's transfers are logged as a whole.
   void expect_within_limits(const Engine& engine) const {
-    const auto& agreement = engine.transport_->agreement;
-    if (!agreement || calls_.size() <= SharedLog::max_unconfirmed_collectives) return;
-    if (count_transfers(engine) > agreement->log.transfer_capacity() ||
-        count_exchanges(engine) > SharedLog::max_unconfirmed_collectives) {
+    const auto& checker = engine.comm_->checker;
+    if (!checker || calls_.size() <= SharedLog::max_unconfirmed_collectives) return;
+    if (count_transfers(engine) > checker->log.transfer_capacity() ||
+        count_alltoallvs(engine) > SharedLog::max_unconfirmed_collectives) {
       engine.info().refuse(
           "a group", calls_.front().op.site,
-          {"a group takes at most ", agreement->log.transfer_capacity(), " sends and receives and ",
+          {"a group takes at most ", checker->log.transfer_capacity(), " sends and receives and ",
            SharedLog::max_unconfirmed_collectives, " calls of all_to_all_v on one communicator"});
     }
   }
 
   /// Logs the collectives and then the transfers, which is the order in which NCCL runs them.
   void log(Engine& engine) const {
-    Transport& transport = *engine.transport_;
-    CallLog* const log = transport.agreement ? &transport.agreement->log : nullptr;
+    MonitoredComm& comm = *engine.comm_;
+    CallLog* const log = comm.checker ? &comm.checker->log : nullptr;
     const std::uint64_t launch = engine.begin_launch();
     std::size_t collectives = count(engine, [](const Op& op) { return !is_transfer(op.kind); });
     for (const auto& [owner, stream, op] : calls_) {
       if (owner != &engine) continue;
       const Signature signature{op, engine.info().size};
       engine.note_use_of(stream);
-      transport.last_calls.recorder.record(signature, op.site);
+      comm.last_calls.recorder.record(signature, op.site);
       if (log == nullptr || is_transfer(op.kind)) continue;
       if (!log->has_room(1, 0, 2)) engine.make_room(1, 0, op);
-      log->add_collective(signature.followed(--collectives != 0),
-                          transport.handle->registrations.placement_of(op), launch, op.site);
+      log->add_collective(signature.followed(--collectives != 0), comm.handle->registrations.placement_of(op),
+                          launch, op.site);
       log->publish();
     }
     if (log == nullptr) return;
     if (const std::size_t transfers = count_transfers(engine); transfers != 0) {
-      if (const std::size_t exchanges = count_exchanges(engine); !log->has_room(exchanges, transfers, 2))
-        engine.make_room(exchanges, transfers, calls_.front().op);
+      if (const std::size_t alltoallvs = count_alltoallvs(engine); !log->has_room(alltoallvs, transfers, 2))
+        engine.make_room(alltoallvs, transfers, calls_.front().op);
       for (const auto& [owner, stream, op] : calls_) {
         if (owner != &engine || !is_transfer(op.kind)) continue;
         const Signature signature{op, engine.info().size};
         if (op.root != engine.info().rank) log->add_transfer(signature, launch, op.site);
-        if (ends_exchange(op, engine.info())) log->add_exchange(signature, launch, op.site);
+        if (ends_alltoallv(op, engine.info())) log->add_alltoallv(signature, launch, op.site);
       }
       log->publish();
     }
-    if (engine.settings_.checks) engine.compare_before_launch(calls_.front().op);
+    if (engine.config_.checks) engine.compare_before_launch(calls_.front().op);
   }
 
   [[nodiscard]] const char* name() const {
@@ -212,31 +212,32 @@ class Engine::Launch {
   [[nodiscard]] bool lacks_connection(std::span<Engine* const> engines, Part part) const {
     return std::ranges::any_of(engines, [&](const Engine* engine) {
       return count(*engine, [&](const Op& op) {
-               return part_of(op) == part && engine->transport_->connector.lacks(op);
+               return part_of(op) == part && engine->comm_->connector.lacks(op);
              }) != 0;
     });
   }
 
   void connect(std::span<Engine* const> engines, Part part) const {
     for (Engine* engine : engines) {
-      Connector& connector = engine->transport_->connector;
+      P2pConnector& connector = engine->comm_->connector;
       for (const auto& call : calls_) {
         if (call.engine != engine || part_of(call.op) != part) continue;
-        // All ranks make an exchange with all, so NCCL's own handshake suits it, and connects what follows.
-        if (has_revoke && is_in_exchange(call.op)) break;
+        // All ranks make an all_to_all_v with all, so NCCL's own handshake suits it, and connects what
+        // follows.
+        if (has_revoke && is_in_alltoallv(call.op)) break;
         connector.want(call.op);
       }
-      connector.begin(engines.size() == 1 && count_exchanges(*engine) == 0);
+      connector.begin(engines.size() == 1 && count_alltoallvs(*engine) == 0);
     }
     for (Engine* engine : engines) {
-      engine->transport_->await(name(), calls_.front().op.site,
-                                [&] { return engine->transport_->connector.is_ready(); });
+      engine->comm_->await(name(), calls_.front().op.site,
+                           [&] { return engine->comm_->connector.is_ready(); });
     }
   }
 
   void launch(std::span<Engine* const> engines, Part part) {
     const Site& site = calls_.front().op.site;
-    for (Engine* engine : engines) first_.locks_.push_back(engine->transport_->lock(calls_.front().op));
+    for (Engine* engine : engines) first_.locks_.push_back(engine->comm_->lock(calls_.front().op));
     // Transfers go last. NCCL makes some collectives of sends and receives, which must not match the user's.
     ncclResult_t result = pncclGroupStart();
     for (const Part next : {Part::collectives, Part::transfers}) {
@@ -245,15 +246,15 @@ class Engine::Launch {
         const auto& [engine, stream, op] = calls_[index];
         if (part_of(op) != next || id_of(engine) != id_of(engines.front()) || is_copy(calls_[index]))
           continue;
-        result = enqueue(staged_[index], engine->info(), engine->transport_->handle->get(), stream);
+        result = enqueue(staged_[index], engine->info(), engine->comm_->handle->get(), stream);
         if (result == ncclInProgress) result = ncclSuccess;
-        if (is_in_exchange(op) || (op.kind == Kind::all_to_all && op.in.bytes != 0))
-          engine->transport_->connector.assume_all_connected();
+        if (is_in_alltoallv(op) || (op.kind == Kind::all_to_all && op.in.bytes != 0))
+          engine->comm_->connector.assume_all_connected();
       }
     }
     const ncclResult_t ended = pncclGroupEnd();
     for (Engine* engine : engines)
-      engine->transport_->complete(result == ncclSuccess ? ended : result, name(), site);
+      engine->comm_->complete(result == ncclSuccess ? ended : result, name(), site);
     first_.locks_.clear();
   }
 
@@ -263,24 +264,41 @@ class Engine::Launch {
   std::vector<Op>& staged_;
 };
 
-[[gnu::noinline]] inline void Engine::run_all(Calls calls) {
+TUTTI_INLINE void Engine::run_all(Calls calls) {
   raw_group.depth != 0 ? Launch::run_in_raw_group(calls) : Launch{calls}.run();
 }
 
+TUTTI_INLINE void Engine::compare_before_launch(const Op& op) {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  comm_->compare_now(*comm_, name_of(op), op.site);
+}
+
+TUTTI_INLINE void Engine::copy(const Copy& copy, cudaStream_t stream, std::string_view what,
+                               const Site& site) {
+  expect_no_raw_group(what, site);
+  const DeviceScope scope{device()};
+  const MonitoredComm::TimedCudaCall timed{*comm_};  // a copy of pageable memory waits for the stream
+  const PooledBuffers pooled{
+      {const_cast<std::byte*>(copy.from), copy.width}, {copy.to, copy.width}, stream, device()};
+  pooled.check(info(), what, site);
+  enqueue_copy(copy, stream);
+  pooled.record(stream);
+  note_own_work(stream);
+}
+
 /// From half full, the log is compared now and then, so that it seldom fills up and blocks the host.
-[[gnu::noinline]] inline void Engine::make_room(std::size_t collectives, std::size_t transfers,
-                                                const Op& op) {
+TUTTI_INLINE void Engine::make_room(std::size_t collectives, std::size_t transfers, const Op& op) {
   constexpr std::uint64_t launches_between_comparisons = 256;
-  const CallLog& log = transport_->agreement->log;
-  if (transport_->launches.made % launches_between_comparisons == 0) transport_->try_confirm(UINT64_MAX);
+  const CallLog& log = comm_->checker->log;
+  if (comm_->launches.made % launches_between_comparisons == 0) comm_->try_confirm(UINT64_MAX);
   if (log.has_room(collectives, transfers)) return;
   // Each look at a slower peer's log costs that peer a cache miss in its next call.
   constexpr std::chrono::microseconds between_comparisons{50};
   Clock::time_point next = Clock::now() + between_comparisons;
-  transport_->await(name_of(op), op.site, [&] {
+  comm_->await(name_of(op), op.site, [&] {
     if (Clock::now() < next) return false;
     next = Clock::now() + between_comparisons;
-    transport_->try_confirm(UINT64_MAX);
+    comm_->try_confirm(UINT64_MAX);
     return log.has_room(collectives, transfers);
   });
 }

@@ -9,18 +9,18 @@
 // NCCL's calls that concern no communicator.
 namespace tutti::detail::nccl {
 
-[[gnu::cold]] inline std::string explain(ncclResult_t result) {
+inline std::string explain(ncclResult_t result) {
   const char* detail = ncclGetLastError(nullptr);
   return text(
       {ncclGetErrorString(result), detail != nullptr && *detail != '\0' ? text({" (", detail, ")"}) : ""});
 }
 
-[[gnu::cold]] inline std::string version_text(int code) {
+inline std::string version_text(int code) {
   return text({code / 10'000, ".", code / 100 % 100, ".", code % 100});
 }
 
 /// Features are chosen by the header's version, so the library must have them all.
-[[gnu::cold]] inline void expect_matching_library() {
+inline void expect_matching_library() {
   int version = 0;
   ncclGetVersion(&version);
   // Of the patch releases, only 2.28.7 added a call that tutti uses.

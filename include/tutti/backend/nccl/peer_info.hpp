@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <tutti/backend/nccl/settings.hpp>
+#include <tutti/backend/nccl/comm_config.hpp>
 #include <tutti/os/random.hpp>
 #include <tutti/os/shared_memory.hpp>
 
@@ -28,18 +28,18 @@ inline std::uint64_t machine_id() {
 }
 
 /// What this rank tells the others of its settings and of what it shares with them.
-inline PeerInfo describe_this_rank(const Settings& settings) {
+inline PeerInfo describe_this_rank(const CommConfig& config) {
   const std::uint64_t machine = machine_id();
-  PeerDetails details{.max_ctas = settings.max_ctas.value_or(0), .checks = settings.checks};
+  PeerDetails details{.max_ctas = config.max_ctas.value_or(0), .checks = config.checks};
   const std::uint64_t host = mix(machine, hash_of(env_string("NCCL_HOSTID").value_or("")));
   details.nccl_host = env_string("NCCL_SHM_DISABLE") == "1" ? random_u64() : host;
 
   // Memory is mapped through /proc, which takes the same user and process namespace, and may be forbidden.
   struct stat processes{};
-  const SharedMemory trial = SharedMemory::create(1);
+  const SharedMemory probe = SharedMemory::create(1);
   const bool can_map = !env_flag("TUTTI_SHM_DISABLE") && ::prctl(PR_GET_DUMPABLE) == 1 &&
                        ::stat("/proc/self/ns/pid", &processes) == 0 &&
-                       SharedMemory::attach(trial.locator(), 1);
+                       SharedMemory::attach(probe.locator(), 1);
   details.shm_domain = can_map ? mix(mix(host, processes.st_ino), ::geteuid()) : 0;
   return {.machine = machine, .backend_data = std::bit_cast<PeerInfo::BackendData>(details)};
 }

@@ -40,9 +40,9 @@ class PerCapture {
     return &slot.value;
   }
 
-  template <std::invocable<T&> Visit>
-  void for_each(Visit visit) {
-    for (Slot& slot : slots_) visit(slot.value);
+  template <std::invocable<T&> Function>
+  void for_each(Function function) {
+    for (Slot& slot : slots_) function(slot.value);
   }
 
  private:

@@ -17,7 +17,7 @@ namespace tutti::detail::nccl {
 /// Keeps memory registered with a communicator until either ends. Its destructor waits for the device first.
 class Registration {
  public:
-  Registration(std::shared_ptr<Handle> handle, const Registrations::Entry& entry)
+  Registration(std::shared_ptr<CommHandle> handle, const Registrations::Entry& entry)
       : handle_{std::move(handle)}, id_{entry.id} {}
   Registration(const Registration&) = delete;
   Registration& operator=(const Registration&) = delete;
@@ -31,19 +31,19 @@ class Registration {
   }
 
  private:
-  std::shared_ptr<Handle> handle_;
+  std::shared_ptr<CommHandle> handle_;
   std::uint64_t id_;
 };
 
-inline Allocation Engine::allocate_symmetric(std::size_t bytes, const Site& site) {
+TUTTI_INLINE Allocation Engine::allocate_symmetric(std::size_t bytes, const Site& site) {
   constexpr const char* what = "allocate_symmetric";
   constexpr std::size_t window_alignment = 4096;
   const std::size_t padded = (bytes + window_alignment - 1) / window_alignment * window_alignment;
   const DeviceScope scope{device()};
   const RelaxedCapture relaxed;
-  const std::shared_ptr<Handle>& handle = transport_->handle;
+  const std::shared_ptr<CommHandle>& handle = comm_->handle;
   void* data = nullptr;
-  transport_->complete(ncclMemAlloc(&data, padded), what, site);
+  comm_->complete(ncclMemAlloc(&data, padded), what, site);
   const Allocation memory{static_cast<std::byte*>(data), [device = device()](std::byte* owned) {
                             const DeviceScope owner{device};
                             const RelaxedCapture relaxed_again;
@@ -53,7 +53,7 @@ inline Allocation Engine::allocate_symmetric(std::size_t bytes, const Site& site
   handle->keeps_registrations = true;
   const std::shared_ptr<void> resume{nullptr, [&](void*) { handle->keeps_registrations = false; }};
   align_windows(site);
-  Handle::Lock lock = transport_->lock(what, site);
+  CommHandle::Lock lock = comm_->lock(what, site);
   // Another thread may have released a window since, but the other ranks keep theirs.
   handle->registrations.deregister_released(handle->get(), windows_);
   Registrations::Entry& entry =
@@ -69,14 +69,14 @@ inline Allocation Engine::allocate_symmetric(std::size_t bytes, const Site& site
     return handle.complete(comm, ncclCommRegister(comm, entry.region.data, entry.region.bytes, &entry.buffer));
 #endif
   });
-  transport_->complete(*registering, what, site);
+  comm_->complete(*registering, what, site);
   return {owner, memory.get()};
 }
 
 /// Collective. Each rank places a new window among its own, and NCCL needs the same offset on all. So a
 /// window that any rank has freed is released on all, where its array stays as ordinary memory.
-inline void Engine::align_windows(const Site& site) {
-  Registrations& registrations = transport_->handle->registrations;
+TUTTI_INLINE void Engine::align_windows(const Site& site) {
+  Registrations& registrations = comm_->handle->registrations;
   std::vector<std::uint8_t> is_kept;
   for (const std::uint32_t number : windows_) is_kept.push_back(registrations.has_window(number) ? 1 : 0);
   const Region flags = region_of(is_kept);
@@ -97,26 +97,26 @@ inline void Engine::align_windows(const Site& site) {
   registrations.release_windows_but(windows_);
 }
 
-inline std::shared_ptr<void> Engine::register_buffer(const Op& op) {
+TUTTI_INLINE std::shared_ptr<void> Engine::register_buffer(const Op& op) {
   const DeviceScope scope{device()};
   expect_on_device(info(), op, op.in, "buffer", device());
-  const std::shared_ptr<Handle>& handle = transport_->handle;
+  const std::shared_ptr<CommHandle>& handle = comm_->handle;
   std::shared_ptr<void> registration;  // its destructor needs the lock
-  const Handle::Lock lock = transport_->lock(op);
-  Registrations::Entry& entry = handle->registrations.add(op.in, Placement::plain_buffer, nullptr);
+  const CommHandle::Lock lock = comm_->lock(op);
+  Registrations::Entry& entry = handle->registrations.add(op.in, BufferPlacement::plain_buffer, nullptr);
   registration = std::make_shared<Registration>(handle, entry);
-  transport_->complete(ncclCommRegister(handle->get(), op.in.data, op.in.bytes, &entry.buffer), name_of(op),
-                       op.site);
+  comm_->complete(ncclCommRegister(handle->get(), op.in.data, op.in.bytes, &entry.buffer), name_of(op),
+                  op.site);
   return registration;
 }
 
 #else
 
-inline Allocation Engine::allocate_symmetric(std::size_t bytes, const Site& /*site*/) {
+TUTTI_INLINE Allocation Engine::allocate_symmetric(std::size_t bytes, const Site& /*site*/) {
   return allocate(bytes, device());
 }
 
-inline std::shared_ptr<void> Engine::register_buffer(const Op& op) {
+TUTTI_INLINE std::shared_ptr<void> Engine::register_buffer(const Op& op) {
   expect_on_device(info(), op, op.in, "buffer", device());
   return nullptr;
 }

@@ -9,16 +9,16 @@
 namespace tutti::detail::nccl {
 
 /// An all-reduce with a Scaling. NCCL takes the factor in the buffer's own dtype.
-[[gnu::noinline]] inline ncclResult_t enqueue_scaled_sum(const Op& op, const CommInfo& info, ncclComm_t comm,
-                                                         cudaStream_t stream) {
+inline ncclResult_t enqueue_scaled_sum(const Op& op, const CommInfo& info, ncclComm_t comm,
+                                       cudaStream_t stream) {
   double wide = op.kernel.scaling->factor;
   auto single = static_cast<float>(wide);
   float16 half = single;
-  bfloat16 brain = single;
+  bfloat16 bf16 = single;
   void* factor = &wide;
   if (op.dtype == DType::float32) factor = &single;
   if (op.dtype == DType::float16) factor = &half;
-  if (op.dtype == DType::bfloat16) factor = &brain;
+  if (op.dtype == DType::bfloat16) factor = &bf16;
 
   ncclRedOp_t scaled_sum{};
   ncclResult_t result =

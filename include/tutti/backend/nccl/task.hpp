@@ -29,7 +29,7 @@ class Engine::Task {
         // A capture of that stream takes the side stream in too.
         engine.note_use_of(call.stream);
         order_streams(call.stream, engine.fork_, engine.side_stream_.get());
-        enlist(engine);
+        add_join(engine);
       }
       calls_.push_back({&engine, engine.side_stream_.get(), call.op});
     }
@@ -38,7 +38,7 @@ class Engine::Task {
       engine->pooled_buffers(op, stream).record(engine->side_stream_.get());
     for (Join& join : std::span{joins_.data(), used_}) {
       const DeviceScope scope{join.device};
-      join.launch = join.engine->transport_->launches.made;
+      join.launch = join.engine->comm_->launches.made;
       expect(cudaEventRecord(join.event.get(), join.engine->side_stream_.get()), "record an event");
     }
   }
@@ -56,16 +56,16 @@ class Engine::Task {
 
   void synchronize() {
     for (const Join& join : joins())
-      join.engine->transport_->await("Work::synchronize", site(), [&] { return has_finished(join); });
+      join.engine->comm_->await("Work::synchronize", site(), [&] { return has_finished(join); });
     verify("Work::synchronize");
   }
 
   [[nodiscard]] bool done() const {
     if (std::ranges::any_of(joins(),
-                            [](const Join& join) { return join.engine->transport_->health.has_failed(); }))
+                            [](const Join& join) { return join.engine->comm_->failure_state.has_failed(); }))
       return true;
     if (!std::ranges::all_of(joins(), [this](const Join& join) { return has_finished(join); })) {
-      for (Backoff backoff; Transport::advance_connectors();)
+      for (Backoff backoff; MonitoredComm::advance_connectors();)
         backoff.pause();  // a loop over this call is a wait too
       return false;
     }
@@ -86,20 +86,20 @@ class Engine::Task {
   [[nodiscard]] bool has_finished(const Join& join) const {
     const DeviceScope scope{join.device};
     const RelaxedCapture relaxed;
-    Transport& transport = *join.engine->transport_;
-    return transport.has_finished(cudaEventQuery(join.event.get()), "Work", site()) &&
-           transport.try_confirm(join.launch);
+    MonitoredComm& comm = *join.engine->comm_;
+    return comm.has_finished(cudaEventQuery(join.event.get()), "Work", site()) &&
+           comm.try_confirm(join.launch);
   }
 
   void verify(const char* what) const {
     for (const Join& join : joins()) {
-      Transport& transport = *join.engine->transport_;
-      transport.verify_device(what, site());
-      transport.launches.verify_through(join.launch);
+      MonitoredComm& comm = *join.engine->comm_;
+      comm.verify_device(what, site());
+      comm.launches.verify_through(join.launch);
     }
   }
 
-  void enlist(Engine& engine) {
+  void add_join(Engine& engine) {
     if (std::ranges::find(joins(), &engine, &Join::engine) != joins().end()) return;
     if (used_ == joins_.size()) joins_.push_back({&engine, engine.device(), make_event()});
     Join& join = joins_[used_++];

@@ -17,7 +17,7 @@
 //
 // Collectives are numbered from 1. The log keeps a running hash of them, so one comparison covers all calls
 // so far. Sends and receives ("transfers") are logged one by one, and compared between their two ranks. An
-// all_to_all_v ("exchange") is made of transfers, but is numbered as a collective: a rank adds the hash of
+// all_to_all_v is made of transfers, but is numbered as a collective: a rank adds the hash of
 // each send to a running balance and subtracts that of each receive, so the ranks' balances sum to zero.
 //
 // A call is confirmed once it is known to match on all of its ranks. Both kinds are kept in ring buffers,
@@ -30,7 +30,7 @@ struct Digest {
 };
 
 /// Where a collective's buffers lie in memory that is registered with NCCL.
-struct Placement {
+struct BufferPlacement {
   static constexpr std::uint32_t plain_buffer = UINT32_MAX;
 
   std::uint32_t
@@ -40,7 +40,7 @@ struct Placement {
 
 struct LoggedCollective {
   Signature signature;
-  Placement placement;
+  BufferPlacement placement;
   std::uint64_t launch;
   Site site;
 };
@@ -48,9 +48,9 @@ struct LoggedCollective {
 struct LoggedTransfer {
   Signature signature;
   std::uint64_t position;  ///< among the transfers in this direction between its two ranks, from 1
-  std::uint64_t epoch;     ///< the collectives, exchanges apart, in its launch and before
+  std::uint64_t epoch;     ///< the collectives, all_to_all_v calls apart, in its launch and before
   std::uint64_t launch;
-  std::uint64_t exchange;  ///< the number of the exchange that it is a part of, or 0
+  std::uint64_t alltoallv;  ///< the number of the all_to_all_v that it is a part of, or 0
 
   /// 0 for a send, 1 for a receive.
   [[nodiscard]] std::size_t direction() const { return signature.kind() == Kind::send ? 0 : 1; }
@@ -58,14 +58,15 @@ struct LoggedTransfer {
 
 /// What one rank has logged of its transfers with another.
 struct PairLog {
-  struct State {
+  struct Summary {
     std::uint64_t epoch = 0;
     std::uint64_t confirmed[2]{};  ///< the last confirmed position in each direction
-    std::uint64_t exchanged[2]{};  ///< the last position in each direction that an exchange has, or 0
+    std::uint64_t
+        last_of_alltoallv[2]{};  ///< the last position in each direction that an all_to_all_v has, or 0
     std::uint64_t has_left = 0;
   };
 
-  State state;
+  Summary state;
   std::vector<LoggedTransfer> transfers;  ///< in order, and of whole launches
 };
 
@@ -79,7 +80,7 @@ class SharedLog {
 
   struct Header {
     alignas(64) Word collectives;
-    Word exchanges;
+    Word alltoallvs;
     Word transfers;
     alignas(64) Word confirmed;  ///< collectives
     Word retired;                ///< transfers whose entries may be reused
@@ -117,31 +118,31 @@ class SharedLog {
     return positions_[2 * to_size(peer) + direction];
   }
 
-  /// The transfers with `peer` that are a part of `exchange`, or with 0 of none.
-  [[nodiscard]] PairLog pair_log(int peer, std::uint64_t exchange = 0) const {
+  /// The transfers with `peer` that are a part of `alltoallv`, or with 0 of none.
+  [[nodiscard]] PairLog pair_log(int peer, std::uint64_t alltoallv = 0) const {
     PairLog log;
     // In this order, so that each value covers at most what is read after it.
     log.state.has_left = header_->has_left.load();
     const std::uint64_t numbered = collectives();
-    log.state.epoch = numbered - std::min(numbered, header_->exchanges.load());
+    log.state.epoch = numbered - std::min(numbered, header_->alltoallvs.load());
     const std::uint64_t end = header_->transfers.load();
     for (std::uint64_t index = header_->retired.load(); index < end; ++index) {
       const LoggedTransfer entry = transfer(index);
       std::atomic_thread_fence(std::memory_order_acquire);  // a retired entry may have been overwritten
       if (index < header_->retired.load() || entry.signature.root() != peer) continue;
-      if (entry.exchange == exchange) {
+      if (entry.alltoallv == alltoallv) {
         log.transfers.push_back(entry);
-      } else if (exchange == 0) {
-        log.state.exchanged[entry.direction()] = entry.position;
+      } else if (alltoallv == 0) {
+        log.state.last_of_alltoallv[entry.direction()] = entry.position;
       }
     }
-    for (std::size_t direction = 0; direction < 2 && exchange == 0; ++direction)
+    for (std::size_t direction = 0; direction < 2 && alltoallv == 0; ++direction)
       log.state.confirmed[direction] = confirmed_position(peer, direction).load();
     return log;
   }
 
  private:
-  /// An exchange has two transfers for each rank.
+  /// An all_to_all_v has two transfers for each rank.
   static std::size_t capacity_for(int ranks) {
     return std::max<std::size_t>(max_unconfirmed_transfers, std::bit_ceil(4 * to_size(ranks)));
   }
@@ -170,7 +171,7 @@ class CallLog : public SharedLog {
   }
 
   /// Others see what has been added after `publish`.
-  [[gnu::always_inline]] void add_collective(const Signature& signature, const Placement& placement,
+  [[gnu::always_inline]] void add_collective(const Signature& signature, const BufferPlacement& placement,
                                              std::uint64_t launch, const Site& site) {
     digest_.hash = mix(mix(mix(digest_.hash, signature.call), signature.bytes), signature.rows);
     if ((placement.regions[0] | placement.regions[1]) != 0) [[unlikely]] {
@@ -183,26 +184,26 @@ class CallLog : public SharedLog {
     header().digests[slot][1].store(digest_.balance, std::memory_order_release);
   }
 
-  /// A part of an exchange comes before its `add_exchange`.
+  /// A part of an all_to_all_v comes before its `add_alltoallv`.
   [[gnu::always_inline]] void add_transfer(const Signature& signature, std::uint64_t launch,
                                            const Site& site) {
     const bool sends = signature.kind() == Kind::send;
     const int peer = signature.root();
-    const bool in_exchange = signature.origin_id() == origin_named<"all_to_all_v">().id;
+    const bool in_alltoallv = signature.origin_id() == origin_named<"all_to_all_v">().id;
     const std::uint64_t position = ++positions_[2 * to_size(peer) + (sends ? 0 : 1)];
     std::atomic_thread_fence(std::memory_order_release);
     sites_[transfers_ & (transfer_capacity() - 1)] = site;
-    transfer(transfers_++) = {signature, position, collectives_ - exchanges_, launch,
-                              in_exchange ? collectives_ + 1 : 0};
-    if (!in_exchange) return;
+    transfer(transfers_++) = {signature, position, collectives_ - alltoallvs_, launch,
+                              in_alltoallv ? collectives_ + 1 : 0};
+    if (!in_alltoallv) return;
     const std::uint64_t route = to_size(sends ? rank_ : peer) << 32 | to_size(sends ? peer : rank_);
     const std::uint64_t hash =
         mix(mix(mix(mix(0, route), position), signature.payload().call), signature.bytes);
     digest_.balance += sends ? hash : 0 - hash;
   }
 
-  void add_exchange(const Signature& any_part, std::uint64_t launch, const Site& site) {
-    ++exchanges_;
+  void add_alltoallv(const Signature& any_part, std::uint64_t launch, const Site& site) {
+    ++alltoallvs_;
     Signature whole = any_part.payload();
     whole.bytes = 0;
     add_collective(whole, {}, launch, site);
@@ -212,7 +213,7 @@ class CallLog : public SharedLog {
   [[gnu::always_inline]] void publish() {
     Header& shared = header();
     shared.transfers.store(transfers_, std::memory_order_release);
-    shared.exchanges.store(exchanges_, std::memory_order_release);
+    shared.alltoallvs.store(alltoallvs_, std::memory_order_release);
     shared.collectives.store(collectives_, std::memory_order_release);
   }
 
@@ -228,7 +229,7 @@ class CallLog : public SharedLog {
   int rank_;
   Digest digest_;
   std::uint64_t collectives_ = 0;
-  std::uint64_t exchanges_ = 0;
+  std::uint64_t alltoallvs_ = 0;
   std::uint64_t transfers_ = 0;
   std::vector<std::uint64_t> positions_;
   std::vector<LoggedCollective> details_{max_unconfirmed_collectives};

@@ -34,9 +34,9 @@ enum class Topic : std::uint32_t {
   describe_collective,
   describe_transfer,
   pair_log,
-  wave_request,
-  wave_state,
-  wave_report,
+  round_request,
+  round_progress,
+  round_report,
   connect_request,
   connect_proposal,
   blocked_launch,
@@ -54,18 +54,18 @@ struct RequestHeader {
 };
 
 struct Reply {
-  enum class State {
+  enum class Status {
     answered,
     unknown,  ///< the rank has not made the communicator yet, or has left it
     gone,     ///< its process has ended, or has left the job
     silent,   ///< it is stopped, slow or out of reach
   };
 
-  State state;
+  Status status;
   std::string bytes{};
 
-  [[nodiscard]] bool answered() const { return state == State::answered; }
-  [[nodiscard]] bool is_absent() const { return state == State::unknown || state == State::gone; }
+  [[nodiscard]] bool answered() const { return status == Status::answered; }
+  [[nodiscard]] bool is_absent() const { return status == Status::unknown || status == Status::gone; }
 };
 
 /// This rank's server, and its connections to the others'. All communicators of a job share it, and any
@@ -90,7 +90,7 @@ class ControlPlane final : StoreService {
   /// By world rank. It is set once, before the first request.
   std::vector<PeerInfo> peers;
 
-  /// This rank's keys, which the others read through `dial`.
+  /// This rank's keys, which the others read through `connect_to`.
   StoreServer& store() { return server_; }
 
   void attach(std::uint64_t communicator, Handler handler) {
@@ -108,7 +108,7 @@ class ControlPlane final : StoreService {
     if (handlers_.erase(communicator) != 0) --communicators_;
   }
 
-  [[nodiscard]] StoreClient dial(int world_rank) const {
+  [[nodiscard]] StoreClient connect_to(int world_rank) const {
     const PeerInfo& peer = peers[to_size(world_rank)];
     StoreClient client{{peer.host, peer.store_port}, Deadline{request_timeout}};
     client.begin_auth(text({peer.store_token}));
@@ -123,21 +123,22 @@ class ControlPlane final : StoreService {
     // A server under load may drop a connection, so only a second one shows that it has gone.
     for (int attempt = 0; attempt < 2 && bytes.empty() && client.status() != StoreClient::Status::timed_out;
          ++attempt) {
-      if (!client.is_open()) client = dial(world_rank);
+      if (!client.is_open()) client = connect_to(world_rank);
       client.begin_call(bytes_of(header), body);
       bytes = client.finish_get();
     }
     if (!client.is_open())
-      return {client.status() == StoreClient::Status::timed_out ? Reply::State::silent : Reply::State::gone};
+      return {client.status() == StoreClient::Status::timed_out ? Reply::Status::silent
+                                                                : Reply::Status::gone};
     if (keep) keep_connection(world_rank, std::move(client));
-    return bytes.starts_with(handled) ? Reply{Reply::State::answered, bytes.substr(1)}
-                                      : Reply{Reply::State::unknown};
+    return bytes.starts_with(handled) ? Reply{Reply::Status::answered, bytes.substr(1)}
+                                      : Reply{Reply::Status::unknown};
   }
 
   /// Sends a request and waits for no reply. False if it could not be sent.
   bool post(int world_rank, const RequestHeader& header, std::string_view body) {
     StoreClient client = take_connection(world_rank);
-    if (!client.is_open()) (client = dial(world_rank)).finish_auth();
+    if (!client.is_open()) (client = connect_to(world_rank)).finish_auth();
     client.post(bytes_of(header), body);
     if (!client.is_open()) return false;
     keep_connection(world_rank, std::move(client));
@@ -150,7 +151,7 @@ class ControlPlane final : StoreService {
     for (; !world_ranks.empty(); world_ranks = world_ranks.subspan(std::min(at_once, world_ranks.size()))) {
       std::vector<StoreClient> clients;
       for (const int rank : world_ranks.first(std::min(at_once, world_ranks.size())))
-        clients.emplace_back(dial(rank)).begin_call(bytes_of(header), body);
+        clients.emplace_back(connect_to(rank)).begin_call(bytes_of(header), body);
       for (const Deadline deadline{request_timeout}; StoreClient & client : clients)
         client.until(deadline).finish_get();
     }

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include <tutti/backend/nccl/watchdog/control_channel.hpp>
+#include <tutti/core/failure_texts.hpp>
 #include <tutti/core/recorder.hpp>
 
 namespace tutti::detail::nccl {
@@ -46,18 +47,17 @@ class LastCalls {
 
   /// Those of the first few of `ranks`.
   [[nodiscard]] std::string of(std::span<const int> ranks) const {
-    constexpr std::size_t most_ranks = 8;
     std::string lines;
-    for (const int rank : ranks.first(std::min(most_ranks, ranks.size()))) lines += of(rank);
+    for (const int rank : ranks.first(std::min(failures::listed_late_ranks, ranks.size()))) lines += of(rank);
     return lines;
   }
 
   /// Renews the copy, and tells whether the successor is there.
-  Reply::State poll_successor() {
+  Reply::Status poll_successor() {
     Reply reply = channel_.call(successor(), Topic::last_calls);
     const std::lock_guard lock{mutex_};
     if (reply.answered()) successors_ = std::move(reply.bytes);
-    return reply.state;
+    return reply.status;
   }
 
  private:

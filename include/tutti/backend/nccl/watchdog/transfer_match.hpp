@@ -12,7 +12,7 @@
 namespace tutti::detail::nccl {
 
 /// Pairs one rank's transfers with a peer's, as the GPUs would run them with no buffering: a rank's launches
-/// run in order, and a launch ends once all of its transfers have met their partners.
+/// run in order, and a launch ends once all of its transfers have been matched.
 class TransferMatch {
  public:
   enum class Conflict {
@@ -47,9 +47,10 @@ class TransferMatch {
  private:
   using Queue = std::vector<LoggedTransfer>;  // newest first
 
-  /// Whether a rank has made a collective or an exchange that must come after its partner for `transfer`.
-  static bool has_passed(const PairLog::State& rank, const LoggedTransfer& transfer) {
-    return transfer.epoch < rank.epoch || transfer.position <= rank.exchanged[1 - transfer.direction()];
+  /// Whether a rank has made a collective or an all_to_all_v that must come after its partner for `transfer`.
+  static bool has_passed(const PairLog::Summary& rank, const LoggedTransfer& transfer) {
+    return transfer.epoch < rank.epoch ||
+           transfer.position <= rank.last_of_alltoallv[1 - transfer.direction()];
   }
 
   static Queue unconfirmed(const PairLog& log, std::size_t direction, std::uint64_t confirmed) {

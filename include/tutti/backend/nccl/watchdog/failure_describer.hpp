@@ -9,21 +9,26 @@
 #include <string>
 #include <vector>
 
-#include <tutti/backend/nccl/watchdog/health.hpp>
+#include <tutti/backend/nccl/watchdog/digest_all_reduce.hpp>
+#include <tutti/backend/nccl/watchdog/failure_state.hpp>
 #include <tutti/backend/nccl/watchdog/last_calls.hpp>
 #include <tutti/backend/nccl/watchdog/transfer_match.hpp>
-#include <tutti/backend/nccl/watchdog/waves.hpp>
 #include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::nccl {
 
 /// Turns what a comparison of logs has found into a Failure, by asking the ranks what they called, and where.
-class Diagnosis {
+class FailureDescriber {
  public:
   /// `mutex` guards the log's confirmed calls, and is not held when a member is called.
-  Diagnosis(const CommInfo& info, ControlChannel& channel, const Health& health, const LastCalls& last_calls,
-            const CallLog& log, std::mutex& mutex)
-      : info_{info}, channel_{channel}, health_{health}, last_calls_{last_calls}, log_{log}, mutex_{mutex} {
+  FailureDescriber(const CommInfo& info, ControlChannel& channel, const FailureState& failure_state,
+                   const LastCalls& last_calls, const CallLog& log, std::mutex& mutex)
+      : info_{info},
+        channel_{channel},
+        failure_state_{failure_state},
+        last_calls_{last_calls},
+        log_{log},
+        mutex_{mutex} {
     channel.serve(Topic::collective_count, [this](int /*sender*/, ByteReader /*body*/) {
       return std::string{bytes_of(log_.collectives())};
     });
@@ -36,81 +41,69 @@ class Diagnosis {
   }
 
   /// Shows the first few ranks' calls, and those of the two that are known to differ.
-  [[gnu::cold]] [[nodiscard]] Failure of(const Disagreement& disagreement) const {
-    constexpr int shown = 16;
-    std::set ranks{disagreement.first, disagreement.second, info_.rank};
-    for (int rank = 0; rank < std::min(info_.size, shown); ++rank) ranks.insert(rank);
-    const Deadline grace{Milliseconds{250}};  // a moment for the others to arrive makes the message whole
-    std::string message = info_.disagreement(disagreement.number);
+  [[nodiscard]] Failure of(const DigestMismatch& mismatch) const {
+    std::set ranks{mismatch.first, mismatch.second, info_.rank};
+    for (int rank = 0; rank < std::min(info_.size, failures::listed_ranks); ++rank) ranks.insert(rank);
+    const Deadline grace{failures::mismatch_grace};
+    std::string calls;
     for (const int rank : ranks) {
-      Reply reply{Reply::State::answered};
-      for (Backoff backoff; !health_.has_failed(); backoff.pause()) {
-        reply = channel_.call_once(rank, Topic::describe_collective, bytes_of(disagreement.number));
+      Reply reply{Reply::Status::answered};
+      for (Backoff backoff; !failure_state_.has_failed(); backoff.pause()) {
+        reply = channel_.call_once(rank, Topic::describe_collective, bytes_of(mismatch.number));
         if (!reply.bytes.empty() || grace.passed()) break;
       }
-      append(message, {"\n  rank ", rank, ": ",
-                       !reply.answered()     ? "does not answer"
-                       : reply.bytes.empty() ? "has not made this call yet"
-                                             : reply.bytes});
+      calls += failures::call_line(rank, !reply.answered()     ? "does not answer"
+                                         : reply.bytes.empty() ? failures::call_not_made
+                                                               : reply.bytes);
     }
-    return {ErrorKind::mismatch, message};
+    return failures::collective_mismatch(info_, mismatch.number, calls);
   }
 
-  [[gnu::cold]] [[nodiscard]] Failure of(const TransferMatch& match, int peer) const {
+  [[nodiscard]] Failure of(const TransferMatch& match, int peer) const {
     std::string own = match.own_call ? own_transfer(*match.own_call) : "";
     std::string theirs =
         match.peer_call ? channel_.call_once(peer, Topic::describe_transfer, bytes_of(*match.peer_call)).bytes
                         : "";
     if (match.peer_call && theirs.empty())
-      theirs = text({"\n  rank ", peer, ": ", describe(match.peer_call->signature)});
+      theirs = failures::call_line(peer, describe(match.peer_call->signature));
     const std::string calls = peer < info_.rank ? theirs + own : own + theirs;
-    if (match.conflict == TransferMatch::Conflict::payload)
-      return {ErrorKind::mismatch, info_.disagreement(0) + calls};
-    return {
-        ErrorKind::mismatch,
-        text({"ranks wait for each other on ", info_.label(),
-              "; make calls in one order, and put sends and receives that depend on each other in one Group",
-              calls, last_calls_.of(std::min(peer, info_.rank)),
-              last_calls_.of(std::max(peer, info_.rank))})};
+    if (match.conflict == TransferMatch::Conflict::payload) return failures::transfer_mismatch(info_, calls);
+    return failures::deadlock(info_, calls + last_calls_.of(std::min(peer, info_.rank)) +
+                                         last_calls_.of(std::max(peer, info_.rank)));
   }
 
   /// Names the ranks that have not logged the first unconfirmed collective; nothing if all have by now.
-  [[gnu::cold]] [[nodiscard]] std::optional<Failure> of_late_collective() const {
+  [[nodiscard]] std::optional<Failure> of_late_collective() const {
     const std::uint64_t number = log_.confirmed() + 1;
     std::vector<int> absent;
-    for (int rank = 0; rank < info_.size && !health_.has_failed(); ++rank) {
+    for (int rank = 0; rank < info_.size && !failure_state_.has_failed(); ++rank) {
       const Reply reply = channel_.call_once(rank, Topic::collective_count);
       if (ByteReader{reply.bytes}.take<std::uint64_t>() < number) absent.push_back(rank);
     }
     const std::string call = own_collective(number);
     if (absent.empty() || call.empty()) return std::nullopt;
-    return late(absent, text({"call ", number, ", ", call}));
+    return late(absent, failures::awaited_call(info_, number, call));
   }
 
-  [[gnu::cold]] [[nodiscard]] Failure of_late_transfer(int peer) const {
+  [[nodiscard]] Failure of_late_transfer(int peer) const {
     Failure failure = late({&peer, 1}, text({"a send or a recv of rank ", info_.rank}));
     failure.message += last_calls_.own();
     return failure;
   }
 
   /// For a rank that has not made its end of the communicator.
-  [[gnu::cold]] [[nodiscard]] Failure of_late_rank(int rank, std::string_view call,
-                                                   Milliseconds timeout) const {
-    return {ErrorKind::timeout, text({info_.who(rank), " of ", info_.label(), " did not arrive within ",
-                                      to_text(timeout), " for ", call})};
+  [[nodiscard]] Failure of_late_rank(int rank, std::string_view call, Milliseconds timeout) const {
+    return failures::late(info_, {&rank, 1}, timeout, call, {});
   }
 
   /// `how` ends in words that this rank's name follows.
-  [[gnu::cold]] [[nodiscard]] Failure of_lost(int rank, const char* how,
-                                              std::string_view its_last_calls) const {
-    return {ErrorKind::peer,
-            text({info_.who(rank), " of ", info_.label(), how, "rank ", info_.rank, its_last_calls})};
+  [[nodiscard]] Failure of_lost(int rank, const char* how, std::string_view its_last_calls) const {
+    return failures::lost(info_, rank, {how, "rank ", info_.rank, its_last_calls});
   }
 
  private:
   [[nodiscard]] Failure late(std::span<const int> ranks, std::string_view awaited) const {
-    return {ErrorKind::timeout, text({info_.who(ranks), " of ", info_.label(), " did not arrive within ",
-                                      to_text(info_.timeout), " for ", awaited, last_calls_.of(ranks)})};
+    return failures::late(info_, ranks, info_.timeout, awaited, last_calls_.of(ranks));
   }
 
   static std::string at(const Site& site) { return text({" at ", file_of(site), ":", site.line()}); }
@@ -127,8 +120,8 @@ class Diagnosis {
       const std::uint32_t region = call.placement.regions[side];
       if (region == 0) continue;
       append(line, {side == 0 ? ", input" : ", output", " at byte ", call.placement.offsets[side], " of ",
-                    region == Placement::plain_buffer ? "a registered buffer"
-                                                      : text({"symmetric array ", region})});
+                    region == BufferPlacement::plain_buffer ? "a registered buffer"
+                                                            : text({"symmetric array ", region})});
     }
     return line;
   }
@@ -138,15 +131,15 @@ class Diagnosis {
     for (std::uint64_t index = log_.header().retired; index < log_.header().transfers; ++index) {
       const LoggedTransfer& transfer = log_.transfer(index);
       if (transfer.signature == wanted.signature && transfer.position == wanted.position)
-        return text(
-            {"\n  rank ", info_.rank, ": ", describe(transfer.signature), at(log_.site_of_transfer(index))});
+        return failures::call_line(info_.rank,
+                                   describe(transfer.signature) + at(log_.site_of_transfer(index)));
     }
     return {};
   }
 
   const CommInfo& info_;
   const ControlChannel& channel_;
-  const Health& health_;
+  const FailureState& failure_state_;
   const LastCalls& last_calls_;
   const CallLog& log_;
   std::mutex& mutex_;

@@ -14,7 +14,7 @@
 
 namespace tutti::detail::nccl {
 
-/// The ranks that go on after a failure, and where they meet.
+/// The ranks that go on after a failure, and NCCL's id for their new communicator.
 struct Survivors {
   ncclUniqueId id{};
   std::vector<int> ranks;
@@ -27,7 +27,7 @@ class SurvivorElection {
  public:
   SurvivorElection(const CommInfo& info, ControlChannel& channel) : info_{info}, channel_{channel} {
     channel.serve(Topic::shrink_state, [this](int /*sender*/, ByteReader /*body*/) {
-      return std::string{bytes_of(has_resigned_ ? resigned : attempt_.load())};
+      return std::string{bytes_of(has_declined_ ? declined : attempt_.load())};
     });
     channel.serve(Topic::survivors, [this](int /*sender*/, ByteReader body) {
       const auto attempt = body.take<std::uint64_t>();
@@ -38,8 +38,8 @@ class SurvivorElection {
   }
 
   /// This rank will not take part.
-  void decline_shrink() { has_resigned_ = true; }
-  [[nodiscard]] bool has_resigned() const { return has_resigned_; }
+  void decline_shrink() { has_declined_ = true; }
+  [[nodiscard]] bool has_declined() const { return has_declined_; }
 
   Survivors run() {
     Survivors survivors{.ranks = {}, .attempt = ++attempt_};
@@ -56,39 +56,38 @@ class SurvivorElection {
  private:
   /// One slow answer must not cost a rank its place, or have two ranks lead.
   static constexpr Milliseconds longest_silence{1000};
-  static constexpr std::uint64_t resigned = UINT64_MAX;
+  static constexpr std::uint64_t declined = UINT64_MAX;
 
-  enum class Standing { undecided, shrinking, out };
+  enum class ShrinkStatus { undecided, shrinking, out };
 
   [[nodiscard]] std::string decision() {
     const std::lock_guard lock{mutex_};
     return decisions_.contains(attempt_) ? decisions_.at(attempt_) : "";
   }
 
-  Standing standing_of(int rank) {
+  ShrinkStatus status_of(int rank) {
     const Reply reply = channel_.call(rank, Topic::shrink_state);
     const auto attempt = ByteReader{reply.bytes}.take<std::uint64_t>();
     if (std::exchange(asked_, rank) != rank || reply.answered()) silence_ = Deadline{longest_silence};
-    if (reply.is_absent() || attempt == resigned) return Standing::out;
-    if (attempt >= attempt_) return Standing::shrinking;
-    return deadline_.passed() && (reply.answered() || silence_.passed()) ? Standing::out
-                                                                         : Standing::undecided;
+    if (reply.is_absent() || attempt == declined) return ShrinkStatus::out;
+    if (attempt >= attempt_) return ShrinkStatus::shrinking;
+    return deadline_.passed() && (reply.answered() || silence_.passed()) ? ShrinkStatus::out
+                                                                         : ShrinkStatus::undecided;
   }
 
   /// A leader that is shrinking has a deadline of its own, and one that stops answering is out.
   void follow(int leader) {
-    for (Backoff backoff; decision().empty() && standing_of(leader) != Standing::out;) backoff.pause();
+    for (Backoff backoff; decision().empty() && status_of(leader) != ShrinkStatus::out;) backoff.pause();
   }
 
   void lead() {
     std::string message{bytes_of(attempt_.load())};
     put(message, make_unique_id());
     for (int rank = info_.rank; rank < info_.size; ++rank) {
-      Standing standing = standing_of(rank);
-      for (Backoff backoff; standing == Standing::undecided && decision().empty();
-           standing = standing_of(rank))
+      ShrinkStatus status = status_of(rank);
+      for (Backoff backoff; status == ShrinkStatus::undecided && decision().empty(); status = status_of(rank))
         backoff.pause();
-      if (standing == Standing::shrinking) put(message, rank);
+      if (status == ShrinkStatus::shrinking) put(message, rank);
     }
     if (!decision().empty()) return;  // this rank came late, and another has led
     channel_.call_others(Topic::survivors, message);
@@ -99,7 +98,7 @@ class SurvivorElection {
   const CommInfo& info_;
   const ControlChannel& channel_;
   std::atomic<std::uint64_t> attempt_{0};
-  std::atomic<bool> has_resigned_{false};
+  std::atomic<bool> has_declined_{false};
   std::mutex mutex_;
   std::map<std::uint64_t, std::string> decisions_;  // by attempt
   Deadline deadline_{Milliseconds{0}};

@@ -8,18 +8,20 @@
 #include <utility>
 
 #include <tutti/backend/nccl/watchdog/control_channel.hpp>
+#include <tutti/core/failure_texts.hpp>
 
 namespace tutti::detail::nccl {
 
 /// Whether a communicator has failed, and why. Any thread may call it.
-class Health {
+class FailureState {
  public:
   /// `on_failure` runs once, before any peer is told. It must not block.
-  Health(const CommInfo& info, ControlChannel& channel, std::function<void()> on_failure)
+  FailureState(const CommInfo& info, ControlChannel& channel, std::function<void()> on_failure)
       : info_{info}, channel_{channel}, on_failure_{std::move(on_failure)} {
     channel.serve(Topic::failure, [this](int /*sender*/, ByteReader body) {
-      const auto fault = body.take<ErrorKind>();
-      fail_locally({fault, std::string{body.rest()}});
+      const auto kind = body.take<ErrorKind>();
+      const auto is_inherited = body.take<bool>();
+      fail_locally({kind, std::string{body.rest()}, is_inherited});
       return std::string{};
     });
   }
@@ -43,8 +45,8 @@ class Health {
 
   /// Fails on all ranks, unless it already has. The others are told first, since this rank may abort its
   /// kernels or exit as soon as it knows.
-  [[gnu::cold]] void fail(const Failure& failure) {
-    const std::lock_guard lock{telling_};
+  void fail(const Failure& failure) {
+    const std::lock_guard lock{notifying_};
     if (claim(failure) && channel_) channel_.call_others(Topic::failure, for_peers());
     failed_.store(true, std::memory_order_release);
   }
@@ -66,10 +68,9 @@ class Health {
 
   /// CUDA or NCCL refusing this rank is, to the others, a peer that cannot go on.
   [[nodiscard]] std::string for_peers() const {
-    if (failure_.kind != ErrorKind::backend && failure_.kind != ErrorKind::argument)
-      return text({bytes_of(failure_.kind), failure_.message});
-    return text({bytes_of(ErrorKind::peer), info_.who(info_.rank), " of ", info_.label(),
-                 " cannot go on: ", failure_.message});
+    const bool is_local = failure_.kind == ErrorKind::backend || failure_.kind == ErrorKind::argument;
+    const Failure sent = is_local ? failures::cannot_go_on(info_, failure_.message) : failure_;
+    return text({bytes_of(sent.kind), bytes_of(failure_.is_inherited), sent.message});
   }
 
   /// True if `failure` is the first.
@@ -86,7 +87,7 @@ class Health {
   const CommInfo& info_;
   const ControlChannel& channel_;
   std::function<void()> on_failure_;
-  std::mutex telling_;
+  std::mutex notifying_;
   std::mutex mutex_;
   Failure failure_;  // written once, before the flags
   Clock::time_point failed_at_{};

@@ -14,11 +14,11 @@ namespace tutti::detail::nccl {
 
 /// The destroys and aborts that go on in the background. A process that exits waits for one that no live peer
 /// holds up, so that CUDA does not unload beneath it.
-class Teardowns {
+class BackgroundTeardowns {
  public:
   /// Must come before the first communicator, so that the wait comes after all have been left.
-  [[gnu::visibility("default")]] static Teardowns& instance() {
-    static Teardowns& teardowns = *new Teardowns;
+  [[gnu::visibility("default")]] static BackgroundTeardowns& instance() {
+    static BackgroundTeardowns& teardowns = *new BackgroundTeardowns;
     return teardowns;
   }
 
@@ -48,7 +48,7 @@ class Teardowns {
     Deadline deadline;
   };
 
-  Teardowns() {
+  BackgroundTeardowns() {
     std::atexit([] { instance().await(); });
   }
 

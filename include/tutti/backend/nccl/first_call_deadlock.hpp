@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/backend/nccl/connector.hpp>
+#include <tutti/backend/nccl/p2p_connector.hpp>
 #include <tutti/backend/nccl/watchdog/call_log.hpp>
 #include <tutti/backend/nccl/watchdog/last_calls.hpp>
 
@@ -18,10 +18,10 @@ namespace tutti::detail::nccl {
 /// A first call blocks the host until its peers make it, so two ranks that make first calls on two
 /// communicators in opposite orders deadlock. This finds such a pair. It does so only where one thread of
 /// each process uses tutti, as another thread could still make the missing call.
-class BlockedLaunch {
+class FirstCallDeadlockDetector {
  public:
-  BlockedLaunch(const CommInfo& info, ControlChannel& channel, const Connector& connector, const CallLog& log,
-                const LastCalls& last_calls)
+  FirstCallDeadlockDetector(const CommInfo& info, ControlChannel& channel, const P2pConnector& connector,
+                            const CallLog& log, const LastCalls& last_calls)
       : info_{info}, channel_{channel}, connector_{connector}, log_{log}, last_calls_{last_calls} {
     channel.serve(Topic::blocked_launch, [this](int sender, ByteReader body) {
       const std::vector<int> peers = connector_.awaited_peers();
@@ -50,7 +50,7 @@ class BlockedLaunch {
   }
 
   /// The failure, if a rank that this launch waits for waits for this rank in a launch of `other`.
-  [[nodiscard]] std::optional<Failure> find_cycle_with(const BlockedLaunch& other) const {
+  [[nodiscard]] std::optional<Failure> find_cycle_with(const FirstCallDeadlockDetector& other) const {
     if (other.channel_.plane() != channel_.plane()) return std::nullopt;
     for (const int peer : awaited_peers()) {
       const std::vector<int>& members = other.info_.world_ranks;
@@ -87,7 +87,7 @@ class BlockedLaunch {
 
   const CommInfo& info_;
   const ControlChannel& channel_;
-  const Connector& connector_;
+  const P2pConnector& connector_;
   const CallLog& log_;
   const LastCalls& last_calls_;
   std::atomic<bool> is_blocked_{false};

@@ -13,9 +13,9 @@ namespace tutti::detail::nccl {
 
 /// A communicator's scratch memory, for what NCCL cannot do in the user's buffers. It grows to the largest
 /// launch, and is freed with the communicator: freeing would synchronise, and graphs may refer to it.
-class Staging {
+class StagingBuffer {
  public:
-  Staging(int device, int ranks) : device_{device}, ranks_{to_size(ranks)} { grow(eager_, 0); }
+  StagingBuffer(int device, int ranks) : device_{device}, ranks_{to_size(ranks)} { grow(eager_, 0); }
 
   /// NCCL takes only contiguous parts, no all-to-all in place, and has no barrier.
   static bool is_needed_for(const Op& op) {

@@ -10,12 +10,12 @@
 #include <utility>
 #include <vector>
 
+#include <tutti/backend/nccl/comm_handle.hpp>
 #include <tutti/backend/nccl/enqueue.hpp>
-#include <tutti/backend/nccl/handle.hpp>
 #include <tutti/backend/nccl/watchdog/control_channel.hpp>
 
 // NCCL connects two ranks at their first transfer, in a handshake that blocks both hosts and covers every new
-// peer and direction of the launch. Launches that do not mirror each other hang, or read each other's
+// peer and direction of the launch. LaunchCounters that do not mirror each other hang, or read each other's
 // handshake wrongly. So tutti connects pair by pair, before the launch.
 //
 // A rank sends a request to each peer that it needs, and waits. A peer answers from any of tutti's waits,
@@ -26,7 +26,7 @@
 //     kernel runs, so this takes no place in either rank's order of calls.
 namespace tutti::detail::nccl {
 
-class Connector {
+class P2pConnector {
  public:
   /// A set of these two bits.
   using Directions = std::uint8_t;
@@ -34,7 +34,7 @@ class Connector {
   static constexpr Directions receiving = 2;
 
   /// `scratch` is two bytes on the device, which are never touched.
-  Connector(const CommInfo& info, ControlChannel& channel, Handle& handle, std::byte* scratch)
+  P2pConnector(const CommInfo& info, ControlChannel& channel, CommHandle& handle, std::byte* scratch)
       : info_{info}, channel_{channel}, handle_{handle}, scratch_{scratch}, connected_(to_size(info.size)) {
     // With no channel there is no one to agree with, and NCCL's own rule holds.
     if (!channel) assume_all_connected();
@@ -51,9 +51,9 @@ class Connector {
       return std::string{partner_ && partner_->rank == peer && partner_->has_agreed ? accepted : ""};
     });
   }
-  Connector(const Connector&) = delete;
-  Connector& operator=(const Connector&) = delete;
-  ~Connector() { set_has_work(false); }
+  P2pConnector(const P2pConnector&) = delete;
+  P2pConnector& operator=(const P2pConnector&) = delete;
+  ~P2pConnector() { set_has_work(false); }
 
   /// Whether any in this process needs `advance`.
   static bool any_has_work() { return with_work() != 0; }
@@ -212,7 +212,7 @@ class Connector {
     const Reply reply = channel_.call_once(partner.rank, Topic::connect_proposal, bytes_of(partner.direct));
     lock.lock();
     partner_->has_agreed = reply.bytes == accepted;
-    if (partner_->has_agreed || reply.state == Reply::State::silent) return;
+    if (partner_->has_agreed || reply.status == Reply::Status::silent) return;
     if (reply.is_absent()) requests_.erase(partner.rank);
     partner_.reset();
     handle_lock_.reset();
@@ -241,14 +241,14 @@ class Connector {
     return ncclSuccess;
   }
 
-  static ncclResult_t connect_in_capture(Handle& handle, ncclComm_t comm, int peer, std::byte* scratch) {
+  static ncclResult_t connect_in_capture(CommHandle& handle, ncclComm_t comm, int peer, std::byte* scratch) {
     cudaStream_t stream = nullptr;
     if (cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) != cudaSuccess)
       return ncclUnhandledCudaError;
-    const OwnedStream owner{stream, Destroy{handle.device()}};
+    const OwnedStream owner{stream, CudaDeleter{handle.device()}};
     if (cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed) != cudaSuccess)
       return ncclUnhandledCudaError;
-    const ncclResult_t result = handle.complete(comm, exchange_a_byte(comm, peer, scratch, stream));
+    const ncclResult_t result = handle.complete(comm, send_recv_byte(comm, peer, scratch, stream));
     cudaGraph_t graph = nullptr;
     if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
     return result == ncclInProgress ? ncclInvalidUsage : result;
@@ -256,7 +256,7 @@ class Connector {
 
   const CommInfo& info_;
   const ControlChannel& channel_;
-  Handle& handle_;
+  CommHandle& handle_;
   std::byte* scratch_;
   std::vector<std::atomic<Directions>> connected_;  // by rank
   bool are_all_connected_ = false;
@@ -270,7 +270,7 @@ class Connector {
 
   std::mutex advancing_;  // guards the rest
   int last_chosen_ = -1;
-  Handle::Lock handle_lock_;
+  CommHandle::Lock handle_lock_;
   std::unique_ptr<DetachedCall> handshake_;
 };
 

@@ -16,54 +16,56 @@
 #include <tutti/backend/nccl/watchdog/control_channel.hpp>
 #include <tutti/backend/nccl/watchdog/rank_tree.hpp>
 
-// Ranks that share no memory compare their collectives in waves, over a tree.
+// Ranks that share no memory compare their collectives by an all-reduce of their digests over the RankTree.
+// One such all-reduce is a "round", and a "report" is what a subtree contributes to it.
 //
-// A rank that has unconfirmed collectives sends a request up the tree. The root then starts a wave, one at a
+// A rank that has unconfirmed collectives sends a request up the tree. The root then starts a round, one at a
 // time, by sending its state down. Each rank merges the digests of its unconfirmed collectives with its
 // children's reports, and reports the result to its parent. The root confirms what all ranks have logged, and
 // sends its state down again. Requests merge on the way, so a rank's traffic does not depend on the number of
-// ranks. An urgent request starts a wave at once, and any other at the root's next tick.
+// ranks. An urgent request starts a round at once, and any other at the root's next tick.
 namespace tutti::detail::nccl {
 
 /// Collective `number` differs on two ranks.
-struct Disagreement {
+struct DigestMismatch {
   std::uint64_t number;
   int first, second;
 };
 
-class Waves {
+class DigestAllReduce {
  public:
   /// What the root tells all ranks. Each word only grows.
-  struct State {
+  struct Progress {
     std::uint64_t started = 0;
     std::uint64_t finished = 0;
     std::uint64_t confirmed = 0;
-    std::uint64_t unbalanced = 0;  ///< the number of an exchange whose balances do not sum to zero
+    std::uint64_t unbalanced = 0;  ///< the number of an all_to_all_v whose balances do not sum to zero
 
-    friend bool operator==(const State&, const State&) = default;
+    friend bool operator==(const Progress&, const Progress&) = default;
   };
 
   /// `mutex` guards the log's confirmed calls and this object. `wake` has a thread call `advance` soon.
-  Waves(const CommInfo& info, ControlChannel& channel, const CallLog& log, std::mutex& mutex,
-        std::function<void()> wake)
+  DigestAllReduce(const CommInfo& info, ControlChannel& channel, const CallLog& log, std::mutex& mutex,
+                  std::function<void()> wake)
       : rank_{info.rank}, tree_{info}, channel_{channel}, log_{log}, mutex_{mutex}, wake_{std::move(wake)} {
-    serve(Topic::wave_request, [this](int /*child*/, ByteReader body) { merge(body.take<Request>()); });
-    serve(Topic::wave_state, [this](int /*parent*/, ByteReader body) {
-      const auto told = body.take<State>();
-      state_ = {std::max(state_.started, told.started), std::max(state_.finished, told.finished),
-                std::max(state_.confirmed, told.confirmed), std::max(state_.unbalanced, told.unbalanced)};
+    serve(Topic::round_request, [this](int /*child*/, ByteReader body) { merge(body.take<Request>()); });
+    serve(Topic::round_progress, [this](int /*parent*/, ByteReader body) {
+      const auto received = body.take<Progress>();
+      state_ = {std::max(state_.started, received.started), std::max(state_.finished, received.finished),
+                std::max(state_.confirmed, received.confirmed),
+                std::max(state_.unbalanced, received.unbalanced)};
       confirm(state_.confirmed);
     });
-    serve(Topic::wave_report, [this](int child, ByteReader body) {
+    serve(Topic::round_report, [this](int child, ByteReader body) {
       Report& report = reports_[child] = {body.take<Report::Header>(), {}};
       while (body.ok() && !body.rest().empty()) report.digests.push_back(body.take<Digest>());
     });
   }
 
   // These three need the mutex.
-  [[nodiscard]] const State& state() const { return state_; }
+  [[nodiscard]] const Progress& state() const { return state_; }
 
-  /// Asks for waves until wave `number` has finished.
+  /// Asks for rounds until round `number` has finished.
   void request(std::uint64_t number, bool urgent) {
     merge({number, urgent ? number : 0});
     if (urgent) wake_();
@@ -73,10 +75,10 @@ class Waves {
     log_.header().confirmed.store(std::max(log_.confirmed(), number));
   }
 
-  /// Sends whatever is due. One thread calls it, without the mutex. This rank reports in a wave only after
-  /// `may_report`, which is called after the wave has started and without the mutex.
+  /// Sends whatever is due. One thread calls it, without the mutex. This rank reports in a round only after
+  /// `may_report`, which is called after the round has started and without the mutex.
   template <std::predicate MayReport>
-  std::optional<Disagreement> advance(bool at_tick, MayReport may_report) {
+  std::optional<DigestMismatch> advance(bool at_tick, MayReport may_report) {
     for (bool again = true; again; at_tick = false) {
       std::unique_lock lock{mutex_};
       const std::uint64_t due = at_tick ? requested_.any : requested_.urgent;
@@ -91,12 +93,12 @@ class Waves {
       if (can_report() && is_allowed() && can_report()) {
         report = own_report();
         for (auto& [child, theirs] : reports_) {
-          if (const auto disagreement = merge(*report, theirs)) return disagreement;
+          if (const auto mismatch = merge(*report, theirs)) return mismatch;
         }
       }
       again = report && tree_.is_root();
       if (again) finish(*report);
-      const State state = state_;
+      const Progress state = state_;
       const Request requested = requested_;
       lock.unlock();
       send(state, requested, report);
@@ -105,7 +107,7 @@ class Waves {
   }
 
  private:
-  /// The latest waves that anyone in a subtree waits for.
+  /// The latest rounds that anyone in a subtree waits for.
   struct Request {
     std::uint64_t any = 0;
     std::uint64_t urgent = 0;
@@ -116,7 +118,7 @@ class Waves {
   /// A subtree's collectives since the last confirmed one.
   struct Report {
     struct Header {
-      std::uint64_t wave;
+      std::uint64_t round;
       std::uint64_t common;  ///< how many of them all of its ranks have logged
       std::int64_t rank;     ///< one that has logged them all
     };
@@ -139,11 +141,11 @@ class Waves {
     requested_ = {std::max(requested_.any, request.any), std::max(requested_.urgent, request.urgent)};
   }
 
-  /// More than the root's state is confirmed only after a rank has left, and then no wave can finish.
+  /// More than the root's state is confirmed only after a rank has left, and then no round can finish.
   [[nodiscard]] bool can_report() const {
     return state_.started > std::max(reported_, state_.finished) && log_.confirmed() == state_.confirmed &&
            std::ranges::all_of(tree_.children, [this](int child) {
-             return reports_.contains(child) && reports_.at(child).header.wave == state_.started;
+             return reports_.contains(child) && reports_.at(child).header.round == state_.started;
            });
   }
 
@@ -154,12 +156,12 @@ class Waves {
     return report;
   }
 
-  std::optional<Disagreement> merge(Report& merged, const Report& other) const {
+  std::optional<DigestMismatch> merge(Report& merged, const Report& other) const {
     const std::size_t shared = std::min(merged.digests.size(), other.digests.size());
     for (std::size_t index = 0; index < shared; ++index) {
       if (merged.digests[index].hash != other.digests[index].hash)
-        return Disagreement{state_.confirmed + index + 1, static_cast<int>(merged.header.rank),
-                            static_cast<int>(other.header.rank)};
+        return DigestMismatch{state_.confirmed + index + 1, static_cast<int>(merged.header.rank),
+                              static_cast<int>(other.header.rank)};
       merged.digests[index].balance += other.digests[index].balance;
     }
     merged.header.common = std::min(merged.header.common, other.header.common);
@@ -169,7 +171,7 @@ class Waves {
     return std::nullopt;
   }
 
-  /// A wave that finds an unbalanced exchange never finishes.
+  /// A round that finds an unbalanced all_to_all_v never finishes.
   void finish(const Report& report) {
     reported_ = state_.started;
     for (std::size_t index = 0; index < report.header.common && state_.unbalanced == 0; ++index) {
@@ -181,18 +183,18 @@ class Waves {
   }
 
   /// What cannot be sent stays due.
-  void send(const State& state, const Request& requested, const std::optional<Report>& report) {
+  void send(const Progress& state, const Request& requested, const std::optional<Report>& report) {
     for (const int child : tree_.children) {
-      if (told_[child] != state && channel_.post(child, Topic::wave_state, bytes_of(state)))
-        told_[child] = state;
+      if (sent_[child] != state && channel_.post(child, Topic::round_progress, bytes_of(state)))
+        sent_[child] = state;
     }
     if (tree_.is_root()) return;
-    if (requested != forwarded_ && channel_.post(tree_.parent, Topic::wave_request, bytes_of(requested)))
+    if (requested != forwarded_ && channel_.post(tree_.parent, Topic::round_request, bytes_of(requested)))
       forwarded_ = requested;
     if (!report) return;
     std::string body{bytes_of(report->header)};
     for (const Digest& digest : report->digests) put(body, digest);
-    if (channel_.post(tree_.parent, Topic::wave_report, body)) reported_ = report->header.wave;
+    if (channel_.post(tree_.parent, Topic::round_report, body)) reported_ = report->header.round;
   }
 
   int rank_;
@@ -201,12 +203,12 @@ class Waves {
   const CallLog& log_;
   std::mutex& mutex_;
   std::function<void()> wake_;
-  State state_;
+  Progress state_;
   Request requested_;
   std::map<int, Report> reports_;  // the latest of each child
 
   // What has been sent. Only the thread in `advance` uses these.
-  std::map<int, State> told_;
+  std::map<int, Progress> sent_;
   Request forwarded_;
   std::uint64_t reported_ = 0;
 };

@@ -7,38 +7,41 @@
 #include <memory>
 #include <utility>
 
+#include <tutti/backend/nccl/background_teardowns.hpp>
 #include <tutti/backend/nccl/cuda.hpp>
 #include <tutti/backend/nccl/detached_call.hpp>
 #include <tutti/backend/nccl/library.hpp>
 #include <tutti/backend/nccl/registrations.hpp>
-#include <tutti/backend/nccl/teardown.hpp>
 #include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::nccl {
 
 /// Without ncclCommRevoke, a call that waits to connect can only be abandoned, so it must not be on the
-/// user's thread. NCCL then connects its algorithms in init and split, and the Connector connects all pairs.
+/// user's thread. NCCL then connects its algorithms in init and split, and the P2pConnector connects all
+/// pairs.
 inline constexpr bool has_revoke = NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7);
 inline const int connect_at_init = has_revoke ? 0 : ::setenv("NCCL_RUNTIME_CONNECT", "0", 0);
 
 /// An `ncclComm_t`, owned or borrowed. It is shared with what may outlive the communicator: registered
 /// memory, and detached calls.
-class Handle : public std::enable_shared_from_this<Handle> {
+class CommHandle : public std::enable_shared_from_this<CommHandle> {
   struct Unlock {
-    void operator()(Handle* handle) const { handle->holder_.store(Holder::none, std::memory_order_release); }
+    void operator()(CommHandle* handle) const {
+      handle->holder_.store(LockHolder::none, std::memory_order_release);
+    }
   };
 
  public:
   /// Who has the lock. `Engine::try_run` is told apart, as its lock also excludes the user's other threads.
-  enum class Holder : std::uint8_t { none, try_run, other };
+  enum class LockHolder : std::uint8_t { none, try_run, other };
 
   /// The right to call NCCL with the handle, which no one frees meanwhile. It may move to another thread.
-  using Lock = std::unique_ptr<Handle, Unlock>;
+  using Lock = std::unique_ptr<CommHandle, Unlock>;
 
   /// To be created. tutti's communicators block: a non-blocking one starts a thread for every launch.
-  explicit Handle(int device) : device_{device} { Teardowns::instance(); }
-  Handle(int device, ncclComm_t borrowed) : device_{device}, comm_{borrowed}, owned_{false} {
-    Teardowns::instance();
+  explicit CommHandle(int device) : device_{device} { BackgroundTeardowns::instance(); }
+  CommHandle(int device, ncclComm_t borrowed) : device_{device}, comm_{borrowed}, owned_{false} {
+    BackgroundTeardowns::instance();
   }
 
   [[nodiscard]] int device() const { return device_; }
@@ -56,12 +59,12 @@ class Handle : public std::enable_shared_from_this<Handle> {
   [[nodiscard]] bool can_poll_in_background() const { return owned_ && !(is_non_blocking_ && is_exposed_); }
 
   /// Null if another thread has it.
-  [[nodiscard]] Lock try_lock(Holder holder = Holder::other) {
-    Holder none = Holder::none;
+  [[nodiscard]] Lock try_lock(LockHolder holder = LockHolder::other) {
+    LockHolder none = LockHolder::none;
     return Lock{holder_.compare_exchange_strong(none, holder) ? this : nullptr};
   }
 
-  [[nodiscard]] Holder holder() const { return holder_; }
+  [[nodiscard]] LockHolder holder() const { return holder_; }
 
   [[nodiscard]] Lock try_lock_until(const Deadline& deadline) {
     Lock lock = try_lock();
@@ -103,7 +106,7 @@ class Handle : public std::enable_shared_from_this<Handle> {
   }
 
   /// Makes `child`'s communicator; it stays null on a rank that joins none.
-  std::unique_ptr<DetachedCall> split(Lock lock, const std::shared_ptr<Handle>& child, int color, int key,
+  std::unique_ptr<DetachedCall> split(Lock lock, const std::shared_ptr<CommHandle>& child, int color, int key,
                                       ncclConfig_t config) {
     child->is_non_blocking_ = is_non_blocking_.load();
     return detach(std::move(lock), [=, this](ncclComm_t parent) mutable {
@@ -162,16 +165,16 @@ class Handle : public std::enable_shared_from_this<Handle> {
   template <std::invocable Ending>
   void end(const Deadline& deadline, Ending ending) {
     if (is_ending_.exchange(true)) return;
-    DetachedCall{[self = shared_from_this(), ending, teardown = Teardowns::instance().begin()] {
+    DetachedCall{[self = shared_from_this(), ending, teardown = BackgroundTeardowns::instance().begin()] {
       cudaSetDevice(self->device_);
       const RelaxedCapture relaxed;  // NCCL frees pinned memory in its caller's mode
-      self->owned_ ? ending() : self->give_back();
+      self->owned_ ? ending() : self->release_borrowed();
       self->has_ended_ = true;
       return 0;
     }}.await(deadline);
   }
 
-  void give_back() {
+  void release_borrowed() {
     if (const Lock lock = try_lock_until(Deadline{std::chrono::seconds{1}}))
       registrations.deregister_all(comm_.exchange(nullptr));
   }
@@ -234,7 +237,7 @@ class Handle : public std::enable_shared_from_this<Handle> {
   int device_;
   std::atomic<ncclComm_t> comm_{nullptr};
   bool owned_ = true;
-  std::atomic<Holder> holder_{Holder::none};
+  std::atomic<LockHolder> holder_{LockHolder::none};
   std::atomic<bool> in_detached_call_{false};
   std::atomic<bool> is_ending_{false};
   std::atomic<bool> has_ended_{false};
@@ -244,7 +247,7 @@ class Handle : public std::enable_shared_from_this<Handle> {
   // Guarded by the lock. NCCL may write the first two after its call has returned.
   ncclComm_t made_ = nullptr;  // also when its init has failed
   ncclComm_t split_off_ = nullptr;
-  std::shared_ptr<Handle> unfinished_child_;
+  std::shared_ptr<CommHandle> unfinished_child_;
   bool is_revoked_ = false;
 };
 

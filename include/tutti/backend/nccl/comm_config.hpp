@@ -11,13 +11,13 @@
 
 namespace tutti::detail::nccl {
 
-/// The Options that concern NCCL, which a communicator hands down to those made from it.
-struct Settings {
+/// The Options that concern NCCL, which a communicator passes on to those made from it.
+struct CommConfig {
   std::optional<int> stream_priority{};
   std::optional<int> max_ctas{};
   bool checks = env_flag("TUTTI_CHECK");
 
-  [[nodiscard]] Settings with(const Options& options) const {
+  [[nodiscard]] CommConfig with(const Options& options) const {
     return {options.stream_priority ? options.stream_priority : stream_priority,
             options.max_ctas ? options.max_ctas : max_ctas, options.check.value_or(checks)};
   }
@@ -29,7 +29,7 @@ struct Settings {
     if (peer.max_ctas != 0) max_ctas = std::min(peer.max_ctas, max_ctas.value_or(peer.max_ctas));
   }
 
-  [[nodiscard]] ncclConfig_t config() const {
+  [[nodiscard]] ncclConfig_t to_nccl() const {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 1;
     if (max_ctas) config.maxCTAs = *max_ctas;
@@ -48,8 +48,8 @@ inline int choose_device(const Options& options, const JobConfig& job, std::span
                          const Site& site) {
   const int devices = count_devices();
   int place = 0;
-  for (const PeerInfo& card : peers.first(to_size(job.rank)))
-    place += card.machine == peers[to_size(job.rank)].machine ? 1 : 0;
+  for (const PeerInfo& peer : peers.first(to_size(job.rank)))
+    place += peer.machine == peers[to_size(job.rank)].machine ? 1 : 0;
   // A launcher may show each rank only its own device.
   const int device = options.device.value_or(devices == 1 ? 0 : job.local_rank.value_or(place));
   if (device < 0 || device >= devices) {

@@ -13,9 +13,9 @@
 namespace tutti::detail::nccl {
 
 /// The names under which a communicator's calls show in Nsight, made once so that a call formats nothing.
-class RangeNames {
+class NvtxRangeNames {
  public:
-  explicit RangeNames(const std::string& communicator)
+  explicit NvtxRangeNames(const std::string& communicator)
       : group_{text({"tutti::Group ", in_quotes(communicator)})} {
     for (std::size_t kind = 0; kind < calls_.size(); ++kind) {
       calls_[kind] = text({"tutti::", name_of(static_cast<Kind>(kind)), " ", in_quotes(communicator)});
@@ -32,16 +32,16 @@ class RangeNames {
 };
 
 /// An NVTX range for a scope. It costs one test while no profiler is attached.
-class Range {
+class NvtxRange {
  public:
 #if __has_include(<nvtx3/nvToolsExt.h>)
-  explicit Range(const char* name) { nvtxRangePushA(name); }
-  ~Range() { nvtxRangePop(); }
+  explicit NvtxRange(const char* name) { nvtxRangePushA(name); }
+  ~NvtxRange() { nvtxRangePop(); }
 #else
-  explicit Range(const char* /*name*/) {}
+  explicit NvtxRange(const char* /*name*/) {}
 #endif
-  Range(const Range&) = delete;
-  Range& operator=(const Range&) = delete;
+  NvtxRange(const NvtxRange&) = delete;
+  NvtxRange& operator=(const NvtxRange&) = delete;
 };
 
 }  // namespace tutti::detail::nccl

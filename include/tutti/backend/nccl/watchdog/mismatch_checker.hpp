@@ -12,66 +12,67 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/backend/nccl/watchdog/diagnosis.hpp>
+#include <tutti/backend/nccl/watchdog/failure_describer.hpp>
 #include <tutti/backend/nccl/watchdog/peer_details.hpp>
 
 namespace tutti::detail::nccl {
 
 /// Compares this rank's CallLog with the other ranks', confirms what matches, and fails the communicator on
-/// what does not. Ranks of one machine map each other's logs. Otherwise collectives are compared in Waves,
-/// and transfers by a request to the peer. Any thread may call it, and no member waits for a rank to arrive.
-class Agreement {
+/// what does not. Ranks of one machine map each other's logs. Otherwise collectives are compared in
+/// DigestAllReduce, and transfers by a request to the peer. Any thread may call it, and no member waits for a
+/// rank to arrive.
+class MismatchChecker {
  public:
-  /// Reading more logs than this takes longer than a wave.
+  /// Reading more logs than this takes longer than a round.
   static constexpr int max_mapped_logs = 128;
 
   /// A comparison with what the other ranks have logged since a given moment.
   struct Snapshot {
     std::uint64_t collectives;  ///< this rank's, at that moment
-    std::uint64_t wave;         ///< the first that is certain to start after it
+    std::uint64_t round;        ///< the first that is certain to start after it
   };
 
-  /// `wake` has the watchdog call `advance_waves` soon.
-  Agreement(const CommInfo& info, ControlChannel& channel, Health& health, const LastCalls& last_calls,
-            std::function<void()> wake)
+  /// `wake` has the watchdog call `advance_rounds` soon.
+  MismatchChecker(const CommInfo& info, ControlChannel& channel, FailureState& failure_state,
+                  const LastCalls& last_calls, std::function<void()> wake)
       : log{info},
-        diagnosis{info, channel, health, last_calls, log, mutex_},
+        describer{info, channel, failure_state, last_calls, log, mutex_},
         info_{info},
         channel_{channel},
-        health_{health},
+        failure_state_{failure_state},
         last_calls_{last_calls} {
     bool shares_memory = info.size <= max_mapped_logs && details_of(channel.peer(0)).shm_domain != 0;
     for (int rank = 1; rank < info.size && shares_memory; ++rank)
       shares_memory = details_of(channel.peer(rank)).shm_domain == details_of(channel.peer(0)).shm_domain;
-    if (!shares_memory) waves_.emplace(info, channel, log, mutex_, std::move(wake));
+    if (!shares_memory) all_reduce_.emplace(info, channel, log, mutex_, std::move(wake));
     channel.serve(Topic::log_locator, [this](int /*sender*/, ByteReader /*body*/) {
       return std::string{bytes_of(log.memory().locator())};
     });
     channel.serve(Topic::pair_log, [this](int peer, ByteReader body) {
-      const auto exchange = body.take<std::uint64_t>();
+      const auto alltoallv = body.take<std::uint64_t>();
       const std::lock_guard lock{mutex_};
       // The peer may leave as soon as it has this reply, so this rank confirms the same transfers now.
-      if (exchange == 0) match_transfers(peer, decode(body));
-      return encode(log.pair_log(peer, exchange));
+      if (alltoallv == 0) match_transfers(peer, decode(body));
+      return encode(log.pair_log(peer, alltoallv));
     });
   }
 
   CallLog log;
-  Diagnosis diagnosis;
+  FailureDescriber describer;
 
   /// Maps the logs of the ranks that have made theirs. Returns the first that is missing; none may be when
   /// the first call is logged.
   std::optional<int> map_logs() {
-    for (int rank = static_cast<int>(mapped_.size()); !waves_ && rank < info_.size; ++rank) {
+    for (int rank = static_cast<int>(mapped_.size()); !all_reduce_ && rank < info_.size; ++rank) {
       const Reply reply = channel_.call_once(rank, Topic::log_locator);
-      if (reply.state == Reply::State::gone) lose(rank);
+      if (reply.status == Reply::Status::gone) fail_for_lost(rank);
       if (!reply.answered()) return rank;
       SharedMemory memory = SharedMemory::attach(ByteReader{reply.bytes}.take<SharedMemoryLocator>(),
                                                  SharedLog::bytes_for(info_.size));
       // A dying process loses its files before its server.
       if (!memory && ++failed_mappings_ > 200) {
-        health_.fail({ErrorKind::backend,
-                      text({"cannot map the memory of ", info_.who(rank), "; set TUTTI_SHM_DISABLE=1"})});
+        failure_state_.fail({ErrorKind::backend, text({"cannot map the memory of ", info_.who(rank),
+                                                       "; set TUTTI_SHM_DISABLE=1"})});
       }
       if (!memory) return rank;
       mapped_.emplace_back(std::move(memory), info_.size);
@@ -88,41 +89,44 @@ class Agreement {
   }
 
   /// Compares now, for a thread that waits for confirmation.
-  void hurry() {
+  void compare_urgently() {
     compare_collectives();
     compare_transfers();
-    if (!waves_) return;
-    // While a rank is late, ever fewer waves are urgent, and then only the root's ticks start them.
+    if (!all_reduce_) return;
+    // While a rank is late, ever fewer rounds are urgent, and then only the root's ticks start them.
     const std::lock_guard lock{mutex_};
     const Clock::time_point now = Clock::now();
     const std::pair state{log.confirmed(), log.collectives()};
-    if (std::exchange(hurried_, state) != state) hurried_since_ = next_hurry_ = now;
-    if (state.first == state.second || now < next_hurry_ || now - hurried_since_ > Milliseconds{50}) return;
-    next_hurry_ = now + (now - hurried_since_) + std::chrono::microseconds{200};
-    waves_->request(waves_->state().started + 1, true);
+    if (std::exchange(urgent_counts_, state) != state) urgent_since_ = next_urgent_round_ = now;
+    if (state.first == state.second || now < next_urgent_round_ || now - urgent_since_ > Milliseconds{50})
+      return;
+    next_urgent_round_ = now + (now - urgent_since_) + std::chrono::microseconds{200};
+    all_reduce_->request(all_reduce_->state().started + 1, true);
   }
 
   /// The same for the watchdog's tick. Returns the oldest unconfirmed transfer with each peer.
   std::map<int, std::uint64_t> tick() {
     compare_collectives();
     compare_transfers();
-    if (!waves_) compare_transfers(Probe::yes);
+    if (!all_reduce_) compare_transfers(Probe::yes);
     const std::lock_guard lock{mutex_};
-    if (waves_ && log.confirmed() != log.collectives()) waves_->request(waves_->state().started + 1, false);
+    if (all_reduce_ && log.confirmed() != log.collectives())
+      all_reduce_->request(all_reduce_->state().started + 1, false);
     return oldest_transfers();
   }
 
-  void advance_waves(bool at_tick) {
-    if (!waves_) return;
-    // A transfer of this rank's may have met a peer's collective, and that peer relies on the wave to say so.
-    if (const auto disagreement = waves_->advance(at_tick, [this] { return compare_transfers(); }))
-      health_.fail(diagnosis.of(*disagreement));
+  void advance_rounds(bool at_tick) {
+    if (!all_reduce_) return;
+    // A transfer of this rank's may have met a peer's collective, and that peer relies on the round to say
+    // so.
+    if (const auto mismatch = all_reduce_->advance(at_tick, [this] { return compare_transfers(); }))
+      failure_state_.fail(describer.of(*mismatch));
   }
 
   Snapshot begin_snapshot() {
     const std::lock_guard lock{mutex_};
-    const Snapshot snapshot{log.collectives(), waves_ ? waves_->state().started + 2 : 0};
-    if (waves_ && log.confirmed() < snapshot.collectives) waves_->request(snapshot.wave, true);
+    const Snapshot snapshot{log.collectives(), all_reduce_ ? all_reduce_->state().started + 2 : 0};
+    if (all_reduce_ && log.confirmed() < snapshot.collectives) all_reduce_->request(snapshot.round, true);
     return snapshot;
   }
 
@@ -132,7 +136,8 @@ class Agreement {
     if (!compare_collectives() || !compare_transfers()) return false;
     if (log.confirmed() < snapshot.collectives && !compare_peers_transfers()) return false;
     const std::lock_guard lock{mutex_};
-    return !waves_ || log.confirmed() >= snapshot.collectives || waves_->state().finished >= snapshot.wave;
+    return !all_reduce_ || log.confirmed() >= snapshot.collectives ||
+           all_reduce_->state().finished >= snapshot.round;
   }
 
   /// A rank has left after that many collectives, which it had confirmed.
@@ -144,15 +149,15 @@ class Agreement {
   /// For a rank that leaves. A peer that has missed the reply which confirmed their last transfers would
   /// find it gone and them unmatched.
   void send_confirmed_positions() const {
-    for (int peer = 0; waves_ && peer < info_.size; ++peer) {
+    for (int peer = 0; all_reduce_ && peer < info_.size; ++peer) {
       if (log.confirmed_position(peer, 0) != 0 || log.confirmed_position(peer, 1) != 0)
         channel_.call_once(peer, Topic::pair_log, request_for(peer));
     }
   }
 
   /// Fails the communicator for a rank that is no longer there.
-  void lose(int rank) {
-    health_.fail(diagnosis.of_lost(rank, " died or left, and is missed by ", last_calls_.of(rank)));
+  void fail_for_lost(int rank) {
+    failure_state_.fail(describer.of_lost(rank, " died or left, and is missed by ", last_calls_.of(rank)));
   }
 
  private:
@@ -170,7 +175,7 @@ class Agreement {
   }
 
   static PairLog decode(ByteReader bytes) {
-    PairLog pair{bytes.take<PairLog::State>(), {}};
+    PairLog pair{bytes.take<PairLog::Summary>(), {}};
     while (bytes.ok() && !bytes.rest().empty()) pair.transfers.push_back(bytes.take<LoggedTransfer>());
     return pair;
   }
@@ -179,17 +184,17 @@ class Agreement {
   bool compare_collectives() {
     if (log.confirmed() == log.collectives()) return true;
     std::unique_lock lock{mutex_};
-    const std::optional<Disagreement> disagreement = waves_ ? std::nullopt : compare_mapped_logs();
-    if (waves_) unbalanced_ = waves_->state().unbalanced;
+    const std::optional<DigestMismatch> mismatch = all_reduce_ ? std::nullopt : compare_mapped_logs();
+    if (all_reduce_) unbalanced_ = all_reduce_->state().unbalanced;
     const std::uint64_t unbalanced = unbalanced_;
     const bool to_examine = unbalanced != 0 && !std::exchange(has_examined_, true);
     lock.unlock();
-    if (disagreement) health_.fail(diagnosis.of(*disagreement));
-    if (to_examine) examine_exchange(unbalanced);
-    return !disagreement && unbalanced == 0;
+    if (mismatch) failure_state_.fail(describer.of(*mismatch));
+    if (to_examine) examine_alltoallv(unbalanced);
+    return !mismatch && unbalanced == 0;
   }
 
-  std::optional<Disagreement> compare_mapped_logs() {
+  std::optional<DigestMismatch> compare_mapped_logs() {
     const std::uint64_t confirmed = log.confirmed();
     const std::uint64_t own = log.collectives();
     std::uint64_t common = own;
@@ -202,7 +207,7 @@ class Agreement {
       if (shared > confirmed && differs(shared)) {
         std::uint64_t number = confirmed + 1;
         while (!differs(number)) ++number;
-        return Disagreement{number, info_.rank, rank};
+        return DigestMismatch{number, info_.rank, rank};
       }
       ++rank;
     }
@@ -216,7 +221,7 @@ class Agreement {
   }
 
   [[nodiscard]] bool is_balanced(std::uint64_t number) const {
-    if (log.header().exchanges == 0) return true;
+    if (log.header().alltoallvs == 0) return true;
     std::uint64_t sum = 0;
     for (const SharedLog& peer : mapped_) {
       sum += peer.digest(number).balance;
@@ -226,14 +231,14 @@ class Agreement {
   }
 
   /// Every rank looks for the pair at fault among its own transfers.
-  [[gnu::cold]] void examine_exchange(std::uint64_t number) {
-    for (int peer = 0; peer < info_.size && !health_.has_failed(); ++peer) {
+  void examine_alltoallv(std::uint64_t number) {
+    for (int peer = 0; peer < info_.size && !failure_state_.has_failed(); ++peer) {
       const Reply reply = channel_.call_once(peer, Topic::pair_log, bytes_of(number));
       PairLog own = log.pair_log(peer, number);
       PairLog theirs = decode(ByteReader{reply.bytes});
       own.state.epoch = theirs.state.epoch = 0;  // later calls are no concern here
       const TransferMatch match{own, theirs};
-      if (match.conflict != TransferMatch::Conflict::none) health_.fail(diagnosis.of(match, peer));
+      if (match.conflict != TransferMatch::Conflict::none) failure_state_.fail(describer.of(match, peer));
     }
   }
 
@@ -245,7 +250,7 @@ class Agreement {
     lock.unlock();
     bool consistent = true;
     for (const auto& [peer, index] : oldest)
-      consistent = !health_.has_failed() && compare_transfers_with(peer, probe) && consistent;
+      consistent = !failure_state_.has_failed() && compare_transfers_with(peer, probe) && consistent;
     return consistent;
   }
 
@@ -261,22 +266,22 @@ class Agreement {
   }
 
   bool compare_transfers_with(int peer, Probe probe) {
-    Reply reply{Reply::State::answered};
-    if (waves_) reply = channel_.call(peer, Topic::pair_log, request_for(peer));
+    Reply reply{Reply::Status::answered};
+    if (all_reduce_) reply = channel_.call(peer, Topic::pair_log, request_for(peer));
     if (probe == Probe::yes) reply = channel_.call_once(peer, Topic::collective_count);
-    if (reply.state == Reply::State::silent) return false;
+    if (reply.status == Reply::Status::silent) return false;
     const PairLog theirs =
-        waves_ ? decode(ByteReader{reply.bytes}) : mapped_[to_size(peer)].pair_log(info_.rank);
+        all_reduce_ ? decode(ByteReader{reply.bytes}) : mapped_[to_size(peer)].pair_log(info_.rank);
 
     std::unique_lock lock{mutex_};
     const TransferMatch match = match_transfers(peer, theirs);
     lock.unlock();
     if (match.conflict != TransferMatch::Conflict::none) {
-      health_.fail(diagnosis.of(match, peer));
+      failure_state_.fail(describer.of(match, peer));
     } else if (match.own_call && (reply.is_absent() || theirs.state.has_left != 0)) {
-      lose(peer);
+      fail_for_lost(peer);
     }
-    return !health_.has_failed();
+    return !failure_state_.has_failed();
   }
 
   // The rest need the mutex.
@@ -289,8 +294,8 @@ class Agreement {
   }
 
   [[nodiscard]] bool is_confirmed(const LoggedTransfer& transfer) const {
-    return transfer.exchange != 0
-               ? transfer.exchange <= log.confirmed()
+    return transfer.alltoallv != 0
+               ? transfer.alltoallv <= log.confirmed()
                : transfer.position <= log.confirmed_position(transfer.signature.root(), transfer.direction());
   }
 
@@ -303,28 +308,29 @@ class Agreement {
     return log.header().retired = index;
   }
 
-  /// The index of the oldest unconfirmed transfer with each peer, exchanges apart.
+  /// The index of the oldest unconfirmed transfer with each peer, all_to_all_v calls apart.
   std::map<int, std::uint64_t> oldest_transfers() {
     std::map<int, std::uint64_t> oldest;
     for (std::uint64_t index = retire_transfers(), end = log.header().transfers; index < end; ++index) {
       const LoggedTransfer& transfer = log.transfer(index);
-      if (transfer.exchange == 0 && !is_confirmed(transfer)) oldest.emplace(transfer.signature.root(), index);
+      if (transfer.alltoallv == 0 && !is_confirmed(transfer))
+        oldest.emplace(transfer.signature.root(), index);
     }
     return oldest;
   }
 
   const CommInfo& info_;
   const ControlChannel& channel_;
-  Health& health_;
+  FailureState& failure_state_;
   const LastCalls& last_calls_;
   std::mutex mutex_;               // guards what is confirmed, and so keeps the log's other entries in place
   std::vector<SharedLog> mapped_;  // by rank
   int failed_mappings_ = 0;
-  std::optional<Waves> waves_;
+  std::optional<DigestAllReduce> all_reduce_;
   std::uint64_t unbalanced_ = 0;
   bool has_examined_ = false;
-  std::pair<std::uint64_t, std::uint64_t> hurried_;
-  Clock::time_point hurried_since_{}, next_hurry_{};
+  std::pair<std::uint64_t, std::uint64_t> urgent_counts_;
+  Clock::time_point urgent_since_{}, next_urgent_round_{};
 };
 
 }  // namespace tutti::detail::nccl

@@ -1,0 +1,215 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string_view>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include <tutti/backend/nccl/first_call_deadlock.hpp>
+#include <tutti/backend/nccl/launch_counters.hpp>
+#include <tutti/backend/nccl/p2p_connector.hpp>
+#include <tutti/backend/nccl/watchdog/peer_monitor.hpp>
+#include <tutti/backend/nccl/watchdog/polling_thread.hpp>
+#include <tutti/os/backoff.hpp>
+
+namespace tutti::detail::nccl {
+
+/// One rank's end of a communicator: NCCL's handle, the comparison with the other ranks, the watchdog thread,
+/// and the waits that cannot hang.
+///
+/// A kernel that is mismatched or aborted ends like any other, and later work on its device reads what it
+/// wrote. So a wait succeeds only if no communicator of the device can have run such a kernel, and a
+/// communicator that fails with unfinished calls fails the device's others at once. Their ranks do the same,
+/// so the failure reaches every rank that could receive such data before the kernels are aborted.
+class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
+ public:
+  using List = std::vector<std::shared_ptr<MonitoredComm>>;
+
+  static constexpr Milliseconds tick{50};
+  /// From a failure to the abort of its kernels. It is passed on from rank to rank meanwhile.
+  static constexpr Milliseconds abort_delay{150};
+
+  /// With no control plane, the ranks' calls are not compared. `scratch` is the P2pConnector's.
+  MonitoredComm(CommInfo members, std::shared_ptr<ControlPlane> plane,
+                std::shared_ptr<CommHandle> communicator, std::byte* scratch)
+      : info{std::move(members)},
+        handle{std::move(communicator)},
+        channel{std::move(plane), info},
+        connector{info, channel, *handle, scratch} {
+    if (!channel || info.size == 1) return;
+    channel.serve(Topic::has_finished, [this](int /*sender*/, ByteReader /*body*/) {
+      return std::string{bytes_of(!launches.may_be_unfinished())};
+    });
+    checker.emplace(info, channel, failure_state, last_calls, [this] { watchdog_.wake(); });
+    peer_monitor_.emplace(info, channel, failure_state, last_calls, *checker);
+    deadlock_detector_.emplace(info, channel, connector, checker->log, last_calls);
+  }
+  MonitoredComm(const MonitoredComm&) = delete;
+  MonitoredComm& operator=(const MonitoredComm&) = delete;
+  ~MonitoredComm() { stop(); }
+
+  /// Starts to answer other ranks, and to watch them.
+  TUTTI_INLINE static void start(const std::shared_ptr<MonitoredComm>& comm);
+
+  /// Those of this process that are on `device`, or on any.
+  TUTTI_INLINE static List all(std::optional<int> device = {});
+
+  [[nodiscard]] int device() const { return handle->device(); }
+
+  /// Tells the other ranks, and stops. Unless it has failed, all calls are finished and confirmed.
+  TUTTI_INLINE void leave();
+
+  [[nodiscard]] bool has_left_healthy() const { return has_left_; }
+
+  /// Throws if the communicator has failed.
+  [[gnu::always_inline]] CommHandle::Lock lock(const Op& op) {
+    CommHandle::Lock lock = handle->try_lock();
+    if (lock && !failure_state.has_failed()) [[likely]]
+      return lock;
+    lock.reset();
+    return this->lock(name_of(op), op.site);
+  }
+
+  TUTTI_INLINE CommHandle::Lock lock(std::string_view what, const Site& site);
+
+  /// Throws for an error of NCCL's. On a non-blocking communicator, first waits until the call has taken
+  /// effect, for which the caller has the lock.
+  TUTTI_INLINE void complete(ncclResult_t result, std::string_view what, const Site& site);
+
+  TUTTI_INLINE void complete(const DetachedCall& call, std::string_view what, const Site& site);
+
+  /// Blocks the host until `ready`, or until the communicator fails.
+  template <std::predicate Ready>
+  void await(std::string_view what, const Site& site, const Ready& ready) {
+    const Clock::time_point start = Clock::now();
+    Backoff backoff{Milliseconds{1}};
+    for (bool done = ready(), connecting = false; !done || connecting; done = done || ready()) {
+      failure_state.check(what, site);
+      const auto waited = Clock::now() - start;
+      if (has_outlasted_timeout(waited)) fail_for_stall();
+      if (waited < std::chrono::microseconds{500} && !connecting) {
+        std::this_thread::yield();
+        continue;
+      }
+      if (!handle->can_poll_in_background()) poll_nccl();
+      connecting = advance_connectors();
+      backoff.pause();
+    }
+    // An abort ends the wait too, with the results unfinished. A peer tells of its own before it begins.
+    failure_state.check(what, site);
+  }
+
+  /// Blocks the host until the calls of the launches up to `launch` are known to match on all their ranks.
+  void await_confirmation(std::uint64_t launch, std::string_view what, const Site& site) {
+    await(what, site, [&] { return try_confirm(launch); });
+  }
+
+  [[nodiscard]] TUTTI_INLINE bool has_confirmed(std::uint64_t launch);
+
+  TUTTI_INLINE bool try_confirm(std::uint64_t launch);
+
+  /// Throws if `other`'s calls disagree with what its ranks have logged by now.
+  TUTTI_INLINE void compare_now(MonitoredComm& other, std::string_view what, const Site& site);
+
+  /// For work that has just finished on the device: throws unless all that it can have read is right.
+  TUTTI_INLINE void verify_device(std::string_view what, const Site& site);
+
+  /// The same for a caller that waits for no rank: it does not throw, and gives up on a comparison that takes
+  /// longer than a request may.
+  TUTTI_INLINE void compare_device_briefly();
+
+  TUTTI_INLINE void inherit_failures();
+
+  /// If this one has failed with unfinished calls, fails the device's others.
+  TUTTI_INLINE void fail_device() const;
+
+  /// Whether the stream or event that CUDA answered `query` about has finished.
+  bool has_finished(cudaError_t query, std::string_view what, const Site& site) const {
+    if (query == cudaSuccess || query == cudaErrorNotReady) return query == cudaSuccess;
+    cudaGetLastError();
+    info.raise(
+        ErrorKind::backend, what, site,
+        {"cannot wait for the device: ", cudaGetErrorString(query), " (", cudaGetErrorName(query), ")"});
+  }
+
+  /// The watchdog, which can name who is missing, gets time to report first.
+  [[nodiscard]] bool has_outlasted_timeout(Clock::duration waited) const {
+    const Milliseconds grace =
+        std::chrono::seconds{1} + (peer_monitor_ ? peer_monitor_->timeout_offset() : Milliseconds{0});
+    return std::chrono::duration_cast<Milliseconds>(waited) - grace > info.timeout;
+  }
+
+  TUTTI_INLINE void fail_for_stall();
+
+  /// Fails the communicator if NCCL has met an error while it ran earlier calls.
+  TUTTI_INLINE void poll_nccl();
+
+  /// Answers peers that want to connect, on any communicator. True while a handshake is under way.
+  TUTTI_INLINE static bool advance_connectors();
+
+  /// Has the watchdog time a CUDA call that may wait for a stream.
+  class TimedCudaCall {
+   public:
+    explicit TimedCudaCall(MonitoredComm& comm) : comm_{comm} { ++comm.timed_calls_begun_; }
+    TimedCudaCall(const TimedCudaCall&) = delete;
+    TimedCudaCall& operator=(const TimedCudaCall&) = delete;
+    ~TimedCudaCall() { ++comm_.timed_calls_ended_; }
+
+   private:
+    MonitoredComm& comm_;
+  };
+
+  const CommInfo info;
+  const std::shared_ptr<CommHandle> handle;
+  ControlChannel channel;
+  FailureState failure_state{info, channel, [this] { spread_failure(); }};
+  LastCalls last_calls{info, channel};
+  LaunchCounters launches;
+  P2pConnector connector;
+  std::optional<MismatchChecker> checker;  ///< empty on one rank, and with no control plane
+
+ private:
+  struct Registry {
+    std::mutex mutex;
+    std::vector<std::weak_ptr<MonitoredComm>> all;
+  };
+
+  /// One in the process, across shared libraries too. It is never destroyed.
+  [[gnu::visibility("default")]] TUTTI_INLINE static Registry& registry();
+
+  TUTTI_INLINE void stop();
+
+  /// As `fail_device`, with a thread for each communicator, since telling a stopped rank takes long.
+  TUTTI_INLINE void spread_failure();
+
+  TUTTI_INLINE void inherit_failure_of(const MonitoredComm& other);
+
+  /// An error of NCCL's is often only the consequence of a rank's death, which takes a moment to show.
+  TUTTI_INLINE void fail_for(ncclResult_t result, std::string_view during);
+
+  /// The watchdog thread. After a failure it aborts NCCL's kernels, so that the user's own waits come back.
+  TUTTI_INLINE void watch();
+
+  TUTTI_INLINE void look_for_crossed_launches();
+
+  TUTTI_INLINE void look_for_failure();
+
+  const Clock::time_point created_at_ = Clock::now();
+  const pid_t process_ = ::getpid();
+  std::atomic<bool> has_left_{false};
+  std::atomic<std::uint64_t> timed_calls_begun_{0}, timed_calls_ended_{0};
+  std::optional<PeerMonitor> peer_monitor_;
+  std::optional<FirstCallDeadlockDetector> deadlock_detector_;
+  std::uint64_t progress_ = 0;
+  Clock::time_point in_call_since_ = Clock::now();
+  PollingThread watchdog_;
+};
+
+}  // namespace tutti::detail::nccl
