@@ -39,7 +39,7 @@ TEST_CASE("a rank that finishes early does not sleep for the others") {
   const Shared<std::atomic<pid_t>> early;
   const auto program = [&] {
     use(network);
-    const Comm world = start(patient());
+    const Comm world = start(with_long_timeout());
     connect(world);
     if (world.rank() != 1) {
       if (!eventually([&] { return *early != 0 && kill(*early, 0) != 0; })) std::abort();
@@ -50,7 +50,7 @@ TEST_CASE("a rank that finishes early does not sleep for the others") {
     if (exits) std::exit(0);
   };
   CHECK(tutti::spawn(3, program, {.keep_going = true}) == 0);
-  CHECK(*slept > 0);  // so the waits do go through the functions above
+  if (!exits) CHECK(*slept > 0);  // the destructor waits a moment, through the functions above
   CHECK(*slept < 1'500'000);
 }
 
