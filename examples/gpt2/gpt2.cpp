@@ -13,6 +13,8 @@
 
 #include <cblas.h>
 
+#include <nlohmann/json.hpp>
+
 #include <tutti/checkpoint.hpp>
 #include <tutti/tutti.hpp>
 

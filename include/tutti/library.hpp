@@ -35,3 +35,28 @@
 #include <tutti/parameters/reshard.hpp>
 #include <tutti/sharding/shard_copy.hpp>
 #include <tutti/sharding/split_config.hpp>
+
+// Contexts, parameters, resharding and tensor dictionaries have large parts that are templates on the back
+// end alone. With separate compilation, only the implementation file sees their definitions, so each back
+// end's header instantiates them there with this macro, in namespace tutti.
+#ifdef TUTTI_IMPLEMENTATION
+#define TUTTI_INSTANTIATE(B)                                                                             \
+  template class ParallelContext<B>;                                                                     \
+  template class Parameters<B>;                                                                          \
+  template void initial_sync(Parameters<B>&, Sync, Site);                                                \
+  template void reduce_gradients(Parameters<B>&, GradientOptions, Site);                                 \
+  template std::vector<std::string> unequal_parameters(Parameters<B>&, Site);                            \
+  template void check_in_sync(Parameters<B>&, Site);                                                     \
+  template void detail::gather_shards(const detail::ParameterSet<B>&, const detail::ParameterState<B>&,  \
+                                      const std::optional<detail::WholeTensor>&, std::optional<int>,     \
+                                      const Site&);                                                      \
+  template void detail::scatter_shards(const detail::ParameterSet<B>&, const detail::ParameterState<B>&, \
+                                       const std::optional<detail::WholeTensor>&, int, const Site&);     \
+  template void detail::reshard_splits(const OnStream<B>&, const Shape&, const SplitConfig&,             \
+                                       const SplitConfig&, const detail::ReshardBuffers&, const Site&);  \
+  template void detail::reshard_slices(const OnStream<B>&, const ShardedInfo&, const ShardedInfo&,       \
+                                       const detail::ReshardBuffers&, const Site&);                      \
+  template void detail::broadcast_dict(const OnStream<B>&, TensorDict<B>&, int, const Site&)
+#else
+#define TUTTI_INSTANTIATE(B) static_assert(true)
+#endif

@@ -30,6 +30,7 @@ struct [[gnu::visibility("default")]] Mpi {  // so that shared libraries agree o
 };
 
 static_assert(Backend<Mpi>);
+TUTTI_INSTANTIATE(Mpi);
 
 // In both of these the type is deduced, or `{}` and `nullptr` would pass for an MPI_Comm.
 

@@ -39,6 +39,7 @@ struct [[gnu::visibility("default")]] Nccl {  // so that shared libraries agree 
 };
 
 static_assert(Backend<Nccl>);
+TUTTI_INSTANTIATE(Nccl);
 
 /// Collective. A communicator over an existing NCCL one, which must outlive it and which tutti never aborts
 /// or destroys.

@@ -25,5 +25,6 @@ struct [[gnu::visibility("default")]] Host {  // so that shared libraries agree 
 };
 
 static_assert(Backend<Host>);
+TUTTI_INSTANTIATE(Host);
 
 }  // namespace tutti

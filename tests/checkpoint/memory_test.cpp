@@ -42,8 +42,8 @@ TEST_CASE("shards larger than the staging buffer are saved and loaded", "[checkp
   });
 }
 
-#ifdef SUITE_ON_NCCL
 TEST_CASE("a copy that CUDA refuses on one rank fails the save on all", "[checkpoint]") {
+  SKIP_UNLESS(!on_host, "only CUDA checks the range of a copy");
   const Folder folder;
   on_world(2, [&](Comm& world) {
     const tutti::ParallelContext ctx{world, {.pp = 2}};
@@ -56,7 +56,6 @@ TEST_CASE("a copy that CUDA refuses on one rank fails the save on all", "[checkp
   });
   CHECK(fs::is_empty(folder.path()));
 }
-#endif
 
 TEST_CASE("a tensor is resharded from any split to any other", "[reshard]") {
   for (const int ranks : {1, 3}) {

@@ -6,6 +6,8 @@
 
 #include <sys/stat.h>
 
+#include <nlohmann/json.hpp>
+
 #include "fixtures.hpp"
 
 using namespace support;

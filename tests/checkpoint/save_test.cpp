@@ -6,6 +6,8 @@
 
 #include <sys/resource.h>
 
+#include <nlohmann/json.hpp>
+
 #include "fixtures.hpp"
 
 using namespace support;
@@ -44,7 +46,7 @@ struct Model {
   std::deque<Floats> buffers;
 };
 
-/// Two layers, dealt out among the stages, and a tied embedding.
+/// Two layers, spread over the stages, and a tied embedding.
 void build(Model& model) {
   const Comm& tp = model.ctx.tp();
   for (int layer = model.ctx.pp().rank(); layer < 2; layer += model.ctx.pp().size()) {
@@ -185,14 +187,15 @@ TEST_CASE("a save has the files, headers and bytes that nanotron writes", "[chec
 TEST_CASE("a full disk or a killed rank leaves the previous checkpoint whole", "[checkpoint]") {
   for (const char* name : {"step", "model.safetensors"}) {
     const Folder folder;
-    // A limit on the size of files stops the victim's write halfway, with an error or with a signal.
-    const auto save = [&](const Comm& world, float first, int victim = -1, void (*handler)(int) = SIG_IGN) {
+    // A limit on the size of files stops one rank's write halfway, with an error or with a signal.
+    const auto save = [&](const Comm& world, float first, int failing_rank = -1,
+                          void (*handler)(int) = SIG_IGN) {
       Model model{world, {.tp = 2}, first};
       model.add("a", {4}, model.ctx.tp(), {});
       model.add("b", {2, 4096}, model.ctx.tp(), {});
       const rlimit limit{8192, 8192};
       std::signal(SIGXFSZ, handler);
-      if (world.rank() == victim) setrlimit(RLIMIT_FSIZE, &limit);
+      if (world.rank() == failing_rank) setrlimit(RLIMIT_FSIZE, &limit);
       model.save(folder / name);
     };
     on_world(2, [&](Comm& world) { save(world, 1); });
@@ -206,11 +209,12 @@ TEST_CASE("a full disk or a killed rank leaves the previous checkpoint whole", "
     check_counts_from(folder / name, 2, 1);
     CHECK(files_under(folder.path()) == files);
 
-    for (const int victim : {1, 0}) {
+    for (const int failing_rank : {1, 0}) {
       const auto body = [&](Comm& world) {
-        check_throws<tutti::PeerError>([&] { save(world, 50, victim, [](int) { std::raise(SIGKILL); }); });
+        check_throws<tutti::PeerError>(
+            [&] { save(world, 50, failing_rank, [](int) { std::raise(SIGKILL); }); });
       };
-      on_world(2, body, {}, {.casualties = {victim}});
+      on_world(2, body, {}, {.casualties = {failing_rank}});
       check_counts_from(folder / name, 2, 1);
     }
     CHECK(files_under(folder.path()) != files);

@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include <tutti/checkpoint.hpp>
+#include <tutti/checkpoint/stored_type.hpp>
 
 namespace {
 
@@ -29,8 +30,8 @@ std::string safetensors(const std::string& header) {
   return std::string{reinterpret_cast<const char*>(&length), sizeof length} + header + std::string(24, '\1');
 }
 
-/// Edits valid text, which reaches further than bytes from nothing: each three give a place, a way and a
-/// byte.
+/// Edits valid text, which reaches further than bytes from nothing: each three bytes give a position,
+/// a kind of edit and a value.
 std::string edited(std::string text, std::string_view edits) {
   for (; edits.size() >= 3 && !text.empty(); edits.remove_prefix(3)) {
     const std::size_t place = static_cast<unsigned char>(edits[0]) % text.size();

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include <tutti/objects/manifest.hpp>
+#include <tutti/objects/manifest_codec.hpp>
 
 namespace {
 

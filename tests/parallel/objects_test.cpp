@@ -3,6 +3,8 @@
 #include <string>
 #include <tuple>
 
+#include <tutti/objects/manifest_codec.hpp>
+
 #include "support/targets.hpp"
 
 using namespace support;

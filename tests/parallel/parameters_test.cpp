@@ -51,7 +51,7 @@ struct Model {
 };
 
 /// On pp = dp = tp = 2, where a rank is 4 pp + 2 dp + tp.
-void add_every_sort(Model& model) {
+void add_every_kind(Model& model) {
   auto& [world, ctx, memory, parameters] = model;
   const std::string embedding = ctx.is_first_stage() ? "embed" : "lm_head";
   for (const std::string& name : Names{"plain", "norm", "expert", "cut", "zero", embedding})
@@ -190,7 +190,7 @@ TEST_CASE("initial_sync and reduce_gradients use each parameter's own groups", "
   const auto how = GENERATE(tutti::Sync::broadcast, tutti::Sync::average);
   on_world(8, [how](Comm& world) {
     Model model{world, {.pp = 2, .dp = 2, .tp = 2}};
-    add_every_sort(model);
+    add_every_kind(model);
     const int stage = world.rank() & 4, dp = world.rank() & 2, tp = world.rank() & 1;
     const char* embedding = stage == 0 ? "embed" : "lm_head";
     CHECK(unequal_parameters(model.parameters) ==
@@ -306,7 +306,7 @@ TEST_CASE("replicated key/value heads stay equal, and their gradients add up", "
   });
 }
 
-TEST_CASE("a parameter is scattered and gathered under every sort of split", "[parallel]") {
+TEST_CASE("a parameter is scattered and gathered under every kind of split", "[parallel]") {
   on_world(4, [](Comm& world) {
     using tutti::Remainder;
     const auto mine = [&](const std::vector<Floats>& shards) { return shards[rank_of(world)]; };
@@ -319,7 +319,7 @@ TEST_CASE("a parameter is scattered and gathered under every sort of split", "[p
   });
 }
 
-TEST_CASE("explicit pairs gather to a root of their own group, and all ranks hear of bad input",
+TEST_CASE("explicit pairs gather to a root of their own group, and bad input fails on all ranks",
           "[parallel]") {
   on_world(4, [](Comm& world) {
     using tutti::Slice;
@@ -334,14 +334,14 @@ TEST_CASE("explicit pairs gather to a root of their own group, and all ranks hea
     };
     place("reversed", 2 - 2 * tp, 4);
     place("gap", 3 * tp, 5);
-    place("askew", tp, 3);
+    place("overlapping", tp, 3);
     const auto refused = [&](const char* name, std::size_t count, int root, std::string_view reason) {
       Floats whole(count, -1);
       check_throws<ArgumentError>([&] { gather_parameter(set, name, whole, root); }, {name, reason});
       CHECK(whole == Floats(count, -1));
     };
     refused("gap", 5, 0, "cover 4 of the 5");
-    refused("askew", 3, 0, "overlap in part");
+    refused("overlapping", 3, 0, "overlap in part");
     refused("reversed", 4, 2, "root 2 is not among the 2");
     refused("reversed", 3, 1, "on rank 1 of its group, the whole tensor is [3], but must be [4]");
     check_throws<ArgumentError>([&] { scatter_parameter(set, "reversed", std::vector<int>(4), 0); },

@@ -3,15 +3,15 @@
 #include <string>
 #include <vector>
 
+#include <tutti/checkpoint/atomic_replace.hpp>
 #include <tutti/checkpoint/index.hpp>
 #include <tutti/checkpoint/nanotron.hpp>
-#include <tutti/checkpoint/replacement.hpp>
 
 // Finds out what kind of checkpoint is at a path, and lists its tensors.
 namespace tutti::detail {
 
 inline Catalog read_single_file(const fs::path& path) {
-  const OpenedFile file{File{path}};
+  const ParsedFile file{File{path}};
   Catalog catalog;
   for (const auto& [name, tensor] : file.header.tensors) catalog.emplace(name, file.whole(tensor));
   return catalog;
@@ -23,7 +23,7 @@ inline Catalog read_file(const fs::path& path) {
 
 inline Catalog read_folder(const fs::path& folder) {
   fs::path model = folder / nanotron::folder;
-  if (!fs::exists(model)) model = Replacement::set_aside(model);
+  if (!fs::exists(model)) model = AtomicReplace::backup_path(model);
   if (const auto files = nanotron::files_in(model); !files.empty()) return nanotron::read(model, files);
 
   for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
@@ -39,12 +39,13 @@ inline Catalog read_folder(const fs::path& folder) {
       if (name.ends_with(ending) && !name.starts_with('.')) found.push_back(entry.path());
     }
     if (found.size() > 1) {
-      reject(folder, {"it has ", found.size(), " files that end in ", ending,
-                      ", and no model.safetensors.index.json; give the path of one"});
+      reject_file(folder, {"it has ", found.size(), " files that end in ", ending,
+                           ", and no model.safetensors.index.json; give the path of one"});
     }
     if (!found.empty()) return read_file(found[0]);
   }
-  reject(folder, {"it has no .safetensors file, no index of such files and no model folder of nanotron's"});
+  reject_file(folder,
+              {"it has no .safetensors file, no index of such files and no model folder of nanotron's"});
 }
 
 inline Catalog read_catalog(const fs::path& path) {

@@ -3,78 +3,34 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
-#include <filesystem>
 #include <string>
-#include <string_view>
 #include <utility>
 
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <tutti/core/comm_info.hpp>
+#include <tutti/checkpoint/errors.hpp>
+#include <tutti/core/hash.hpp>
 #include <tutti/os/descriptor.hpp>
 
 namespace tutti::detail {
 
-namespace fs = std::filesystem;
-
-/// A name from a file or a user, fit for a message.
-inline std::string excerpt(std::string_view name) {
-  constexpr std::size_t longest = 300;
-  return in_quotes(name.substr(0, longest)) + (name.size() > longest ? "..." : "");
-}
-
-/// The insides throw a Failure, to which the public call adds its name and site.
-[[noreturn]] inline void reject(const fs::path& path, TextParts cause) {
-  throw Failure{ErrorKind::argument, text({in_quotes(path.native()), ": ", text(cause)})};
-}
-
-/// Reports the system call that has just failed.
-[[noreturn]] inline void fail_to(const char* verb, const fs::path& path, int code = errno) {
-  const bool wrong_path = code == ENOENT || code == ENOTDIR || code == ENAMETOOLONG || code == ELOOP;
-  throw Failure{wrong_path ? ErrorKind::argument : ErrorKind::backend,
-                text({"cannot ", verb, " ", in_quotes(path.native()), ": ", std::strerror(code)})};
-}
-
-/// Runs `action`. The result has no message if it succeeds.
-template <std::invocable Action>
-Failure failure_of(Action&& action) {
-  try {
-    try {
-      action();
-    } catch (const fs::filesystem_error& error) {
-      fail_to("use", error.path1(), error.code().value());
-    }
-  } catch (Failure& failure) {
-    return std::move(failure);
-  }
-  return {};
-}
-
-/// Runs `action`, and throws its Failure as an Error.
-template <std::invocable Action>
-void reporting(const char* call, const Site& site, Action&& action) {
-  if (const Failure failure = failure_of(action); !failure.message.empty())
-    raise(failure.kind, {failure.message, "\n  in ", call, " at ", file_of(site), ":", site.line()});
-}
-
-/// An open regular file. It is read, not mapped, as a mapped file that shrinks ends the process.
+/// An open regular file. It is read, not mapped, since a mapped file that shrinks raises SIGBUS.
 class File {
  public:
   /// O_NONBLOCK, so that opening a named pipe does not wait.
   explicit File(fs::path path, int flags = O_RDONLY) : path_{std::move(path)} {
     descriptor_ = Descriptor{::open(path_.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666)};
     if (!descriptor_ || ::fstat(descriptor_.get(), &status_) != 0) fail_to("open", path_);
-    if (!S_ISREG(status_.st_mode)) reject(path_, {"it is not a regular file"});
+    if (!S_ISREG(status_.st_mode)) reject_file(path_, {"it is not a regular file"});
   }
 
   [[nodiscard]] const fs::path& path() const { return path_; }
   [[nodiscard]] std::uint64_t size() const { return static_cast<std::uint64_t>(status_.st_size); }
 
   /// Differs once the file has been written or replaced.
-  [[nodiscard]] std::uint64_t version() const {
+  [[nodiscard]] std::uint64_t stamp() const {
     return mix(mix(mix(status_.st_ino, size()), static_cast<std::uint64_t>(status_.st_mtim.tv_sec)),
                static_cast<std::uint64_t>(status_.st_mtim.tv_nsec));
   }
@@ -83,7 +39,7 @@ class File {
     for (std::size_t done = 0; done < bytes;) {
       const ssize_t count = ::pread(descriptor_.get(), static_cast<char*>(to) + done, bytes - done,
                                     static_cast<off_t>(offset + done));
-      if (count == 0) reject(path_, {"it has been truncated: it ends before byte ", offset + bytes});
+      if (count == 0) reject_file(path_, {"it has been truncated: it ends before byte ", offset + bytes});
       if (count < 0 && errno != EINTR) fail_to("read", path_);
       if (count > 0) done += static_cast<std::size_t>(count);
     }

@@ -9,59 +9,60 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/checkpoint/stored_tensor.hpp>
+#include <tutti/checkpoint/safetensors.hpp>
 
 // Hugging Face's index is a JSON object, whose "weight_map" names the file of each tensor.
 namespace tutti::detail {
 
 using WeightMap = std::map<std::string, std::string>;
 
-/// Picks the map out of the parser's events. A tree of the whole index could take 75 times its size.
-class IndexEvents {
+/// Picks the map out of the JSON events. A tree of the whole index could take 75 times its size.
+class IndexParser final : public JsonHandler {
  public:
-  IndexEvents(const fs::path& path, std::optional<WeightMap>& map) : path_{path}, map_{map} {}
+  IndexParser(const fs::path& path, std::optional<WeightMap>& map) : path_{path}, map_{map} {}
 
-  bool null() { return other(); }
-  bool boolean(bool /*value*/) { return other(); }
-  bool number_integer(std::int64_t /*value*/) { return other(); }
-  bool number_unsigned(std::uint64_t /*value*/) { return other(); }
-  bool number_float(double /*value*/, const std::string& /*digits*/) { return other(); }
-  bool binary(Json::binary_t& /*value*/) { return other(); }
+  bool null() override { return non_string(); }
+  bool boolean(bool /*value*/) override { return non_string(); }
+  bool number_integer(std::int64_t /*value*/) override { return non_string(); }
+  bool number_unsigned(std::uint64_t /*value*/) override { return non_string(); }
+  bool number_float(double /*value*/, const std::string& /*digits*/) override { return non_string(); }
+  bool binary(Json::binary_t& /*value*/) override { return non_string(); }
 
-  bool string(std::string& value) {
+  bool string(std::string& value) override {
     if (WeightMap* map = open_map()) (*map)[key_] = std::move(value);
     return true;
   }
 
-  bool key(std::string& name) {
+  bool key(std::string& name) override {
     if (depth_ == 1) is_map_ = name == "weight_map";
     if (depth_ == 1 && is_map_) map_.reset();
     key_ = std::move(name);
     return true;
   }
 
-  bool start_object(std::size_t size) {
+  bool start_object(std::size_t size) override {
     if (depth_ == 1 && is_map_) map_.emplace();
     return start_array(size);
   }
-  bool start_array(std::size_t /*size*/) {
-    other();
-    if (++depth_ > max_json_depth) reject(path_, {"it is nested more than ", max_json_depth, " deep"});
+  bool start_array(std::size_t /*size*/) override {
+    non_string();
+    if (++depth_ > max_json_depth) reject_file(path_, {"it is nested more than ", max_json_depth, " deep"});
     return true;
   }
-  bool end_object() { return end_array(); }
-  bool end_array() { return --depth_ >= 0; }
+  bool end_object() override { return end_array(); }
+  bool end_array() override { return --depth_ >= 0; }
 
-  bool parse_error(std::size_t /*position*/, const std::string& /*token*/, const Json::exception& error) {
-    reject(path_, {"it is not valid JSON in UTF-8: ", excerpt(error.what())});
+  bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
+                   const Json::exception& error) override {
+    reject_file(path_, {"it is not valid JSON in UTF-8: ", excerpt(error.what())});
   }
 
  private:
   /// Null unless the next value is one of the map's.
   [[nodiscard]] WeightMap* open_map() const { return depth_ == 2 && is_map_ && map_ ? &*map_ : nullptr; }
 
-  bool other() const {
-    if (open_map() != nullptr) reject(path_, {"the file of tensor ", excerpt(key_), " is not a string"});
+  bool non_string() const {
+    if (open_map() != nullptr) reject_file(path_, {"the file of tensor ", excerpt(key_), " is not a string"});
     return true;
   }
 
@@ -73,17 +74,18 @@ class IndexEvents {
 };
 
 inline WeightMap read_weight_map(const File& file) {
-  expect_no_impostor(file);
+  reject_common_wrong_files(file);
   if (file.size() > max_header_bytes)
-    reject(file.path(), {"it has ", file.size(), " bytes, but the limit of an index is ", max_header_bytes});
+    reject_file(file.path(),
+                {"it has ", file.size(), " bytes, but the limit of an index is ", max_header_bytes});
   std::optional<WeightMap> map;
-  IndexEvents events{file.path(), map};
-  Json::sax_parse(file.read(0, file.size()), &events);
-  if (!map) reject(file.path(), {"it has no object \"weight_map\""});
+  IndexParser parser{file.path(), map};
+  parse_json(file.read(0, file.size()), parser);
+  if (!map) reject_file(file.path(), {"it has no object \"weight_map\""});
   return *std::move(map);
 }
 
-/// Judged by its spelling, as Hugging Face's cache consists of links that lead out of the folder.
+/// Whether a path stays in its folder. Links are not resolved, since those of Hugging Face's cache lead out.
 inline bool stays_inside(const std::string& name) {
   const fs::path path{name};
   return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
@@ -94,20 +96,21 @@ inline Catalog read_index(const fs::path& path) {
   std::map<std::string, std::vector<std::string>> names_by_file;
   for (const auto& [name, file_name] : read_weight_map(File{path})) {
     if (!stays_inside(file_name))
-      reject(path, {"it puts tensor ", excerpt(name), " in ", excerpt(file_name), ", outside its folder"});
+      reject_file(path,
+                  {"it puts tensor ", excerpt(name), " in ", excerpt(file_name), ", outside its folder"});
     names_by_file[file_name].push_back(name);
   }
   Catalog catalog;
   for (const auto& [file_name, names] : names_by_file) {
     const fs::path shard_path = path.parent_path() / file_name;
     if (!fs::exists(shard_path))
-      reject(path, {"it lists the shard ", excerpt(file_name), ", which is missing"});
-    const OpenedFile shard{File{shard_path}};
+      reject_file(path, {"it lists the shard ", excerpt(file_name), ", which is missing"});
+    const ParsedFile shard{File{shard_path}};
     for (const std::string& name : names) {
       const auto tensor = shard.header.tensors.find(name);
       if (tensor == shard.header.tensors.end())
-        reject(path,
-               {"it puts tensor ", excerpt(name), " in ", excerpt(file_name), ", which does not have it"});
+        reject_file(
+            path, {"it puts tensor ", excerpt(name), " in ", excerpt(file_name), ", which does not have it"});
       catalog.emplace(name, shard.whole(tensor->second));
     }
   }

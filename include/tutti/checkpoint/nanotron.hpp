@@ -10,7 +10,8 @@
 #include <string_view>
 #include <vector>
 
-#include <tutti/checkpoint/stored_tensor.hpp>
+#include <tutti/checkpoint/deduplicate.hpp>
+#include <tutti/checkpoint/safetensors.hpp>
 
 // nanotron's layout. The parameter "a.b.weight" is the tensor "data" in model/a/b/model_weight.safetensors.
 // A shard's file has its ranks at the end of its name, and its slice pairs in its metadata.
@@ -19,17 +20,17 @@ namespace tutti::detail::nanotron {
 inline constexpr std::string_view folder = "model";
 inline constexpr std::string_view prefix = "model_";
 inline constexpr std::string_view extension = ".safetensors";
-inline constexpr std::string_view first_rank = "_pp-rank-";
+inline constexpr std::string_view rank_suffix_start = "_pp-rank-";
 inline constexpr const char* tensor_key = "data";
 inline constexpr const char* pairs_key = "local_global_slices_pairs";
 inline constexpr const char* shape_key = "unsharded_shape";
 
 /// Reads the Python values in a shard's metadata.
-class Scanner {
+class MetadataParser {
  public:
-  Scanner(const fs::path& path, const Metadata& metadata, const char* key) : path_{path}, key_{key} {
+  MetadataParser(const fs::path& path, const Metadata& metadata, const char* key) : path_{path}, key_{key} {
     const auto found = metadata.find(key);
-    if (found == metadata.end()) reject(path, {"it is a shard, but its metadata has no ", key});
+    if (found == metadata.end()) reject_file(path, {"it is a shard, but its metadata has no ", key});
     all_ = rest_ = found->second;
   }
 
@@ -97,8 +98,8 @@ class Scanner {
   }
 
   [[noreturn]] void fail(TextParts expected) const {
-    reject(path_, {"its ", key_, " is ", excerpt(all_), ", where ", text(expected),
-                   " is expected at character ", all_.size() - rest_.size()});
+    reject_file(path_, {"its ", key_, " is ", excerpt(all_), ", where ", text(expected),
+                        " is expected at character ", all_.size() - rest_.size()});
   }
 
   const fs::path& path_;
@@ -115,17 +116,18 @@ inline Metadata metadata_of(const ShardedInfo& info) {
           {shape_key, text({"(", extents, info.unsharded_shape.size() == 1 ? ",)" : ")"})}};
 }
 
-/// Where a parameter goes within the model's folder. `ranks` is empty unless it is sharded.
-inline fs::path path_of(std::string name, std::string_view ranks) {
+/// Where a parameter goes within the model's folder. `rank_suffix` is empty unless it is sharded.
+inline fs::path path_of(std::string name, std::string_view rank_suffix) {
   if (name.find_first_of(std::string_view{"/\0", 2}) != std::string::npos ||
-      ("." + name + ".").find("..") != std::string::npos || name.find(first_rank) != std::string::npos) {
+      ("." + name + ".").find("..") != std::string::npos ||
+      name.find(rank_suffix_start) != std::string::npos) {
     throw Failure{ErrorKind::argument,
                   text({"the name ", excerpt(name), " cannot be a path: it has a slash, a null, ",
-                        "an empty part or ", in_quotes(first_rank)})};
+                        "an empty part or ", in_quotes(rank_suffix_start)})};
   }
   std::replace(name.begin(), name.end(), '.', '/');
   name.insert(name.rfind('/') + 1, prefix);
-  return text({name, ranks, extension});
+  return text({name, rank_suffix, extension});
 }
 
 inline bool is_parameter_file(const fs::path& path) {
@@ -135,7 +137,7 @@ inline bool is_parameter_file(const fs::path& path) {
 /// Whether a save may delete it: a parameter's file, even a damaged one, but no other file of such a name.
 inline bool is_replaceable(const fs::path& path) {
   if (!is_parameter_file(path)) return false;
-  Header header;
+  SafetensorsHeader header;
   if (!failure_of([&] { header = read_header(File{path}); }).message.empty()) return true;
   return header.tensors.size() == 1 && header.tensors.contains(tensor_key);
 }
@@ -156,29 +158,30 @@ inline std::vector<fs::path> files_in(const fs::path& model) {
 }
 
 /// What the files of one save have in common: "_pp-rank-0-of-1_tp-rank-1-of-2" gives "_1_2".
-inline std::string sizes_in(std::string_view ranks) {
+inline std::string sizes_in(std::string_view rank_suffix) {
   std::string sizes;
-  for (std::size_t at = 0; (at = ranks.find("-of-", at)) != std::string_view::npos;) {
+  for (std::size_t at = 0; (at = rank_suffix.find("-of-", at)) != std::string_view::npos;) {
     at += 4;
-    append(sizes, {"_", ranks.substr(at, ranks.find('_', at) - at)});
+    append(sizes, {"_", rank_suffix.substr(at, rank_suffix.find('_', at) - at)});
   }
   return sizes;
 }
 
-inline void add_shard(const OpenedFile& file, bool is_sharded, StoredTensor& tensor) {
-  const fs::path path = file.known->path;
+inline void add_shard(const ParsedFile& file, bool is_sharded, StoredTensor& tensor) {
+  const fs::path path = file.version->path;
   const auto data = file.header.tensors.find(tensor_key);
-  if (data == file.header.tensors.end()) reject(path, {"it has no tensor ", in_quotes(tensor_key)});
+  if (data == file.header.tensors.end()) reject_file(path, {"it has no tensor ", in_quotes(tensor_key)});
   ShardedInfo info = whole_as_shard(data->second.shape);
   if (is_sharded) {
-    info.unsharded_shape = Scanner{path, file.header.metadata, shape_key}.shape();
-    info.slices_pairs = Scanner{path, file.header.metadata, pairs_key}.pairs(info.unsharded_shape.size());
-    if (const std::string flaw = flaw_in(info); !flaw.empty()) reject(path, {flaw});
+    info.unsharded_shape = MetadataParser{path, file.header.metadata, shape_key}.shape();
+    info.slices_pairs =
+        MetadataParser{path, file.header.metadata, pairs_key}.pairs(info.unsharded_shape.size());
+    if (const std::string flaw = flaw_in(info); !flaw.empty()) reject_file(path, {flaw});
   }
   if (!tensor.shards.empty() && (tensor.type != data->second.type || tensor.shape != info.unsharded_shape)) {
-    reject(path, {"it is a shard of ", to_string(info.unsharded_shape), " of ", data->second.type->name,
-                  ", but ", in_quotes(tensor.shards[0].file->path), " is one of ", to_string(tensor.shape),
-                  " of ", tensor.type->name});
+    reject_file(path, {"it is a shard of ", to_string(info.unsharded_shape), " of ", data->second.type->name,
+                       ", but ", in_quotes(tensor.shards[0].file->path), " is one of ",
+                       to_string(tensor.shape), " of ", tensor.type->name});
   }
   tensor.type = data->second.type;
   tensor.shape = info.unsharded_shape;
@@ -190,19 +193,19 @@ inline Catalog read(const fs::path& model, const std::vector<fs::path>& files) {
   std::map<std::string, std::string> sizes;
   for (const fs::path& path : files) {
     const std::string stem = path.stem().native().substr(prefix.size());
-    const std::size_t split = std::min(stem.rfind(first_rank), stem.size());
+    const std::size_t split = std::min(stem.rfind(rank_suffix_start), stem.size());
     std::string name = (path.lexically_relative(model).parent_path() / stem.substr(0, split)).native();
     std::replace(name.begin(), name.end(), '/', '.');
 
     StoredTensor& tensor = catalog[name];
     const std::string own_sizes = sizes_in(stem.substr(split));
     if (sizes.emplace(name, own_sizes).first->second != own_sizes) {
-      reject(path, {"it overlaps ", in_quotes(tensor.shards[0].file->path),
-                    ", which was saved on another number of ranks; remove the older shards"});
+      reject_file(path, {"it overlaps ", in_quotes(tensor.shards[0].file->path),
+                         ", which was saved on another number of ranks; remove the older shards"});
     }
-    add_shard(OpenedFile{File{path}}, split != stem.size(), tensor);
+    add_shard(ParsedFile{File{path}}, split != stem.size(), tensor);
   }
-  for (auto& [name, tensor] : catalog) settle_shards(name, tensor);
+  for (auto& [name, tensor] : catalog) deduplicate_shards(name, tensor);
   return catalog;
 }
 

@@ -26,7 +26,7 @@ inline std::size_t edit_distance(std::string_view left, std::string_view right) 
   return row.back();
 }
 
-/// The likeliest meaning of a name that is not there. A prefix like "transformer." counts as one edit.
+/// The catalog's name with the least edit distance. A prefix like "transformer." counts as one edit.
 inline std::string nearest_name(const Catalog& catalog, std::string_view wanted) {
   constexpr std::size_t compared = 200;
   const auto extends = [](std::string_view longer, std::string_view shorter) {

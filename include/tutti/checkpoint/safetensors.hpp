@@ -6,31 +6,30 @@
 #include <cstring>
 #include <functional>
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include <nlohmann/json.hpp>
-
 #include <tutti/checkpoint/file.hpp>
+#include <tutti/checkpoint/json.hpp>
+#include <tutti/checkpoint/stored_tensor.hpp>
 #include <tutti/checkpoint/stored_type.hpp>
-#include <tutti/core/shape.hpp>
+#include <tutti/sharding/boxes.hpp>
 
 // A safetensors file is the length of a header in 8 bytes, that header in JSON, and the tensors' bytes.
 namespace tutti::detail {
 
-using Json = nlohmann::json;
 using Metadata = std::map<std::string, std::string, std::less<>>;
 
 /// The limit of the format's own reader.
 inline constexpr std::uint64_t max_header_bytes = 100'000'000;
-inline constexpr int max_json_depth = 128;
 inline constexpr std::size_t length_bytes = sizeof(std::uint64_t);
 inline constexpr std::string_view metadata_key = "__metadata__";
 
-struct Header {
+struct SafetensorsHeader {
   struct Tensor {
     const StoredType* type = nullptr;
     Shape shape{};
@@ -43,7 +42,7 @@ struct Header {
   std::uint64_t data_start = 0;
 };
 
-/// Whether the bits of such a tensor can be counted, whichever of its dimensions are left out.
+/// Whether such a tensor of 64-bit elements has fewer than 2^63 bits, even with its extents of 0 left out.
 constexpr bool has_countable_bits(const Shape& shape) {
   std::int64_t bits = 64;
   for (const std::int64_t extent : shape) {
@@ -53,19 +52,21 @@ constexpr bool has_countable_bits(const Shape& shape) {
   return true;
 }
 
-/// Builds a Header from the parser's events. A tree would hide repeated keys, and take many times the memory.
-class HeaderEvents {
+/// Builds a header from JSON events. A tree would hide repeated keys, and take many times the memory.
+class HeaderParser final : public JsonHandler {
  public:
-  HeaderEvents(const fs::path& path, Header& header) : path_{path}, header_{header} {}
+  HeaderParser(const fs::path& path, SafetensorsHeader& header) : path_{path}, header_{header} {}
 
-  bool null() { return (depth_ == 1 && in_metadata()) || other("null"); }
-  bool boolean(bool /*value*/) { return other("a boolean"); }
-  bool number_integer(std::int64_t value) { return other(std::to_string(value)); }
-  bool number_float(double /*value*/, const std::string& digits) { return other(excerpt(digits)); }
-  bool binary(Json::binary_t& /*value*/) { return other("binary"); }
+  bool null() override { return (depth_ == 1 && in_metadata()) || unexpected("null"); }
+  bool boolean(bool /*value*/) override { return unexpected("a boolean"); }
+  bool number_integer(std::int64_t value) override { return unexpected(std::to_string(value)); }
+  bool number_float(double /*value*/, const std::string& digits) override {
+    return unexpected(excerpt(digits));
+  }
+  bool binary(Json::binary_t& /*value*/) override { return unexpected("binary"); }
 
-  bool number_unsigned(std::uint64_t value) {
-    if (depth_ != 3 || is_ignored()) return other("a number");
+  bool number_unsigned(std::uint64_t value) override {
+    if (depth_ != 3 || is_ignored()) return unexpected("a number");
     if (field_ == "data_offsets") {
       if (offsets_ == 2) fail({"has more than two data_offsets"});
       (offsets_++ == 0 ? tensor_.begin : tensor_.end) = value;
@@ -76,19 +77,19 @@ class HeaderEvents {
     return true;
   }
 
-  bool string(std::string& value) {
+  bool string(std::string& value) override {
     if (depth_ == 2 && in_metadata()) {
       header_.metadata[field_] = std::move(value);
     } else if (depth_ == 2 && field_ == "dtype") {
       tensor_.type = stored_type(value);
       if (tensor_.type == nullptr) fail({"has the unknown dtype ", excerpt(value)});
     } else {
-      other("a string");
+      unexpected("a string");
     }
     return true;
   }
 
-  bool key(std::string& name) {
+  bool key(std::string& name) override {
     if (depth_ == 1) {
       name_ = std::move(name);
       if (in_metadata() ? std::exchange(has_metadata_, true) : header_.tensors.contains(name_))
@@ -103,13 +104,13 @@ class HeaderEvents {
     return true;
   }
 
-  bool start_object(std::size_t /*size*/) { return enter(depth_ < 2 || other("an object")); }
-  bool start_array(std::size_t /*size*/) {
-    return enter((depth_ == 2 && !in_metadata() && field_ != "dtype") || other("a list"));
+  bool start_object(std::size_t /*size*/) override { return enter(depth_ < 2 || unexpected("an object")); }
+  bool start_array(std::size_t /*size*/) override {
+    return enter((depth_ == 2 && !in_metadata() && field_ != "dtype") || unexpected("a list"));
   }
-  bool end_array() { return --depth_ >= 0; }
+  bool end_array() override { return --depth_ >= 0; }
 
-  bool end_object() {
+  bool end_object() override {
     if (--depth_ != 1 || in_metadata()) return true;
     if (tensor_.type == nullptr) fail({"has no dtype"});
     if (!fields_.contains("shape")) fail({"has no shape"});
@@ -119,8 +120,10 @@ class HeaderEvents {
     return true;
   }
 
-  bool parse_error(std::size_t position, const std::string& /*token*/, const Json::exception& /*error*/) {
-    reject(path_, {"its header is not valid JSON, at byte ", position + length_bytes - 1, " of the file"});
+  bool parse_error(std::size_t position, const std::string& /*token*/,
+                   const Json::exception& /*error*/) override {
+    reject_file(path_,
+                {"its header is not valid JSON, at byte ", position + length_bytes - 1, " of the file"});
   }
 
  private:
@@ -137,43 +140,44 @@ class HeaderEvents {
     return allowed;
   }
 
-  bool other(const std::string& found) const {
+  /// Rejects a value that the format does not allow here, unless it is in an ignored field.
+  bool unexpected(const std::string& found) const {
     if (is_ignored()) return true;
-    if (depth_ == 0) reject(path_, {"its header is ", found, ", not a JSON object"});
+    if (depth_ == 0) reject_file(path_, {"its header is ", found, ", not a JSON object"});
     if (depth_ == 1) fail({"is ", found, ", not an object"});
     fail({"has ", found, " in ", excerpt(field_), ", which must be ",
           in_metadata() || field_ == "dtype" ? "a string" : "a list of whole numbers from 0"});
   }
 
-  [[noreturn]] void fail(TextParts cause) const {
-    reject(path_, {in_metadata() ? "" : "tensor ", excerpt(name_), " ", text(cause)});
+  [[noreturn]] void fail(TextParts reason) const {
+    reject_file(path_, {in_metadata() ? "" : "tensor ", excerpt(name_), " ", text(reason)});
   }
 
   const fs::path& path_;
-  Header& header_;
+  SafetensorsHeader& header_;
   int depth_ = 0;
   bool has_metadata_ = false;
   std::string name_;
   std::string field_;
   std::set<std::string> fields_;
-  Header::Tensor tensor_;
+  SafetensorsHeader::Tensor tensor_;
   int offsets_ = 0;
 };
 
-/// Names what commonly is found in the place of a checkpoint's file.
-inline void expect_no_impostor(const File& file) {
+/// Gives a clear error for what a failed download leaves in the place of a checkpoint's file.
+inline void reject_common_wrong_files(const File& file) {
   const std::string start = file.read(0, std::min<std::size_t>(file.size(), 64));
-  if (start.empty()) reject(file.path(), {"it is empty"});
+  if (start.empty()) reject_file(file.path(), {"it is empty"});
   if (start.starts_with("version https://git-lfs"))
-    reject(file.path(), {"it is a Git LFS pointer, not the file itself; `git lfs pull` fetches that"});
+    reject_file(file.path(), {"it is a Git LFS pointer, not the file itself; `git lfs pull` fetches that"});
   if (start.starts_with("<!DOCTYPE") || start.starts_with("<!doctype") || start.starts_with("<html"))
-    reject(file.path(), {"it is a web page; download the file itself"});
+    reject_file(file.path(), {"it is a web page; download the file itself"});
 }
 
 /// The tensors must fill the data exactly: no gap, no overlap and nothing after them.
-inline void expect_tiling(const File& file, const Header& header) {
+inline void expect_tiling(const File& file, const SafetensorsHeader& header) {
   const std::uint64_t available = file.size() - header.data_start;
-  std::vector<const std::pair<const std::string, Header::Tensor>*> order;
+  std::vector<const std::pair<const std::string, SafetensorsHeader::Tensor>*> order;
   for (const auto& named : header.tensors) order.push_back(&named);
   std::sort(order.begin(), order.end(), [](const auto* left, const auto* right) {
     return std::pair{left->second.begin, left->second.end} <
@@ -181,10 +185,10 @@ inline void expect_tiling(const File& file, const Header& header) {
   });
   std::uint64_t next = 0;
   for (const auto* named : order) {
-    const Header::Tensor& tensor = named->second;
-    const auto fail = [&](TextParts cause) {
-      reject(file.path(), {"tensor ", excerpt(named->first), " has the offsets [", tensor.begin, ", ",
-                           tensor.end, "], ", text(cause)});
+    const SafetensorsHeader::Tensor& tensor = named->second;
+    const auto fail = [&](TextParts reason) {
+      reject_file(file.path(), {"tensor ", excerpt(named->first), " has the offsets [", tensor.begin, ", ",
+                                tensor.end, "], ", text(reason)});
     };
     const std::uint64_t bits = element_count(tensor.shape) * tensor.type->bits;
     if (tensor.end < tensor.begin) fail({"which are in the wrong order"});
@@ -198,34 +202,54 @@ inline void expect_tiling(const File& file, const Header& header) {
     if (tensor.begin > next) fail({"which leave a gap from ", next});
     next = tensor.end;
   }
-  if (next != available) reject(file.path(), {"it has ", available - next, " bytes after its last tensor"});
+  if (next != available)
+    reject_file(file.path(), {"it has ", available - next, " bytes after its last tensor"});
 }
 
-inline Header read_header(const File& file) {
-  expect_no_impostor(file);
+inline SafetensorsHeader read_header(const File& file) {
+  reject_common_wrong_files(file);
   if (file.size() < length_bytes)
-    reject(file.path(), {"it is truncated: it has ", file.size(), " bytes, too few for a header"});
+    reject_file(file.path(), {"it is truncated: it has ", file.size(), " bytes, too few for a header"});
   std::uint64_t length = 0;
   file.read(0, &length, length_bytes);
   if (length > max_header_bytes) {
     if (file.read(0, 4) == "PK\3\4")
-      reject(file.path(), {"it is a zip archive, as torch.save writes, not a safetensors file"});
-    reject(file.path(), {"its header would be too large, at ", length, " bytes against a limit of ",
-                         max_header_bytes, "; it may not be a safetensors file"});
+      reject_file(file.path(), {"it is a zip archive, as torch.save writes, not a safetensors file"});
+    reject_file(file.path(), {"its header would be too large, at ", length, " bytes against a limit of ",
+                              max_header_bytes, "; it may not be a safetensors file"});
   }
-  Header header{.data_start = length_bytes + length};
+  SafetensorsHeader header{.data_start = length_bytes + length};
   if (header.data_start > file.size()) {
-    reject(file.path(),
-           {"it is truncated: its header ends at byte ", header.data_start, ", but it has ", file.size()});
+    reject_file(file.path(), {"it is truncated: its header ends at byte ", header.data_start, ", but it has ",
+                              file.size()});
   }
-  HeaderEvents events{file.path(), header};
-  Json::sax_parse(file.read(length_bytes, length), &events);
+  HeaderParser parser{file.path(), header};
+  parse_json(file.read(length_bytes, length), parser);
   expect_tiling(file, header);
   return header;
 }
 
-/// Places the tensors, the widest dtypes first so that all are aligned, and returns what precedes their data.
-inline std::string lay_out(const fs::path& path, Header& header) {
+/// A safetensors file whose header has been read and checked.
+struct ParsedFile {
+  explicit ParsedFile(const File& file)
+      : version{std::make_shared<FileVersion>(FileVersion{file.path(), file.stamp()})},
+        header{read_header(file)} {}
+
+  [[nodiscard]] StoredShard shard(const SafetensorsHeader::Tensor& tensor, const SlicesPairs& pairs) const {
+    return {version, header.data_start + tensor.begin, tensor.shape, {pairs.begin(), pairs.end()}};
+  }
+
+  [[nodiscard]] StoredTensor whole(const SafetensorsHeader::Tensor& tensor) const {
+    return {tensor.type, tensor.shape, {shard(tensor, whole_as_shard(tensor.shape).slices_pairs)}};
+  }
+
+  std::shared_ptr<const FileVersion> version;
+  SafetensorsHeader header;
+};
+
+/// Sets the tensors' offsets, the widest dtypes first so that all are aligned. Returns the bytes that precede
+/// their data.
+inline std::string serialize_header(const fs::path& path, SafetensorsHeader& header) {
   std::string json = text({"{", in_quotes(metadata_key), ":{"});
   for (const auto& [key, value] : header.metadata)
     append(json, {json.back() == '{' ? "" : ",", in_quotes(key), ":", in_quotes(value)});
@@ -235,7 +259,7 @@ inline std::string lay_out(const fs::path& path, Header& header) {
     for (auto& [name, tensor] : header.tensors) {
       if (tensor.type->bytes() != bytes) continue;
       if (name == metadata_key || !Json::accept(in_quotes(name)))
-        reject(path, {"a tensor cannot be named ", excerpt(name), ", which is reserved or not UTF-8"});
+        reject_file(path, {"a tensor cannot be named ", excerpt(name), ", which is reserved or not UTF-8"});
       tensor.begin = next;
       tensor.end = next += element_count(tensor.shape) * bytes;
       append(json, {",", in_quotes(name), R"(:{"dtype":")", tensor.type->name, R"(","shape":)",
@@ -246,7 +270,7 @@ inline std::string lay_out(const fs::path& path, Header& header) {
   json.resize((json.size() + length_bytes - 1) / length_bytes * length_bytes, ' ');
   const std::uint64_t length = json.size();
   if (length > max_header_bytes)
-    reject(path, {"its header would take ", length, " bytes, but the limit is ", max_header_bytes});
+    reject_file(path, {"its header would take ", length, " bytes, but the limit is ", max_header_bytes});
   header.data_start = length_bytes + length;
   return json.insert(0, reinterpret_cast<const char*>(&length), length_bytes);
 }

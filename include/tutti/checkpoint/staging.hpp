@@ -16,10 +16,11 @@ namespace tutti::detail {
 inline constexpr std::size_t staging_bytes = std::size_t{1} << 20;
 
 /// Performs a copy that involves the back end's memory, and waits for it. Empty for host memory.
-using Transfer = std::function<void(const Copy&)>;
+using BackendCopy = std::function<void(const Copy&)>;
 
+/// Waits for the target's stream, and returns the copy for a buffer in `memory`.
 template <Target To>
-Transfer transfer_on(const To& to, Memory memory, const char* call, const Site& site) {
+BackendCopy backend_copy_on(const To& to, Memory memory, const char* call, const Site& site) {
   const auto route = Access::route(to, site);
   // Earlier calls may still use the buffer, and CUDA's copies of pageable memory would wait with no deadline.
   state_of(route).engine().finish(route.stream(), call, site);
@@ -30,16 +31,16 @@ Transfer transfer_on(const To& to, Memory memory, const char* call, const Site& 
   };
 }
 
-/// Cuts a patch into pieces of at most `most` elements.
+/// Cuts a patch into pieces of at most `max_elements`.
 template <std::invocable<const Patch&> Visit>
-void for_each_piece(const Patch& patch, std::size_t most, Visit&& visit) {
-  const std::size_t rows = std::max<std::size_t>(most / patch.width, 1);
+void for_each_piece(const Patch& patch, std::size_t max_elements, Visit&& visit) {
+  const std::size_t rows = std::max<std::size_t>(max_elements / patch.width, 1);
   for (std::size_t row = 0; row < patch.rows; row += rows) {
-    for (std::size_t column = 0; column < patch.width; column += most) {
+    for (std::size_t column = 0; column < patch.width; column += max_elements) {
       Patch piece = patch;
       piece.local.offset += row * patch.local.pitch + column;
       piece.global.offset += row * patch.global.pitch + column;
-      piece.width = std::min(most, patch.width - column);
+      piece.width = std::min(max_elements, patch.width - column);
       piece.rows = std::min(rows, patch.rows - row);
       visit(piece);
     }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -20,7 +19,7 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 
 /// The 8-bit floats that have no infinity, and their only NaN in the place of negative zero.
 template <int mantissa_bits, int bias>
-struct UnsignedZeroFloat {
+struct Float8Fnuz {
   explicit operator float() const {
     if (bits == 0x80) return std::numeric_limits<float>::quiet_NaN();
     const int exponent = (bits & 0x7F) >> mantissa_bits;
@@ -32,7 +31,7 @@ struct UnsignedZeroFloat {
 };
 
 /// An exponent alone: the scale of a block of microscaled values.
-struct PowerOfTwo {
+struct Float8E8m0 {
   explicit operator float() const {
     return bits == 0xFF ? std::numeric_limits<float>::quiet_NaN() : std::ldexp(1.0F, bits - 127);
   }
@@ -49,6 +48,7 @@ void convert_values(const std::byte* from, std::byte* to, std::size_t count) {
   }
 }
 
+/// A dtype of the format. Only the floating-point ones of 8 bits or more have conversions.
 struct StoredType {
   using Convert = void (*)(const std::byte* from, std::byte* to, std::size_t count);
 
@@ -79,9 +79,9 @@ inline constexpr StoredType stored_types[] = {
     {"F4", 4},
     {"F6_E2M3", 6},
     {"F6_E3M2", 6},
-    {"F8_E8M0", 8, DType::opaque, convert_values<PowerOfTwo, float>},
-    {"F8_E4M3FNUZ", 8, DType::opaque, convert_values<UnsignedZeroFloat<3, 8>, float>},
-    {"F8_E5M2FNUZ", 8, DType::opaque, convert_values<UnsignedZeroFloat<2, 16>, float>},
+    {"F8_E8M0", 8, DType::opaque, convert_values<Float8E8m0, float>},
+    {"F8_E4M3FNUZ", 8, DType::opaque, convert_values<Float8Fnuz<3, 8>, float>},
+    {"F8_E5M2FNUZ", 8, DType::opaque, convert_values<Float8Fnuz<2, 16>, float>},
     floating<float8_e4m3>("F8_E4M3"),
     floating<float8_e5m2>("F8_E5M2"),
     floating<float16>("F16"),
@@ -104,18 +104,6 @@ constexpr const StoredType* stored_type(DType dtype) {
     if (type.dtype == dtype && dtype != DType::opaque) return &type;
   }
   return nullptr;
-}
-
-template <Object T>
-constexpr const StoredType* stored_type_of() {
-  if constexpr (std::same_as<T, bool>) return stored_type("BOOL");
-  if constexpr (std::integral<T> && sizeof(T) == 2) return stored_type(std::is_signed_v<T> ? "I16" : "U16");
-  if constexpr (requires(const T number) {
-                  { number.imag() } -> std::same_as<float>;
-                }) {
-    return stored_type("C64");
-  }
-  return stored_type(dtype_v<T>);
 }
 
 /// Converts between two different floating-point types. `float` holds every value of all but `double`.

@@ -13,12 +13,13 @@
 #include <tutti/core/dtype.hpp>
 #include <tutti/core/text.hpp>
 
-// Objects as bytes. The receiver's type alone decides what is built: the bytes hold values and lengths, and
-// a length is believed only if as many bytes follow.
+// Serialization of host objects. A plain value is its bytes, a list is its length in 8 bytes and then its
+// items, and a tuple is its items. The bytes name no type, so the receiver's type alone decides what is
+// built. A length is checked against the bytes that remain before anything is allocated.
 namespace tutti {
 namespace detail {
 
-/// Counts bytes, and collects them if it has somewhere to.
+/// Counts the bytes written, and appends them to `out` unless that is null.
 struct ObjectWriter {
   std::string* out = nullptr;
   std::size_t bytes = 0;
@@ -30,7 +31,7 @@ struct ObjectWriter {
   void put_length(std::uint64_t length) { put(&length, sizeof length); }
 };
 
-/// Bytes from another rank. Each step is false if they are too few.
+/// Reads bytes from another rank. Each call returns false if too few remain.
 struct ObjectReader {
   std::string_view rest;
 
@@ -47,7 +48,7 @@ struct ObjectReader {
   }
 };
 
-/// A type's `name()`, the `least_bytes` that a value takes, and how to `write` and `read` one.
+/// A type's `name()`, the `min_bytes` that a value takes, and how to `write` and `read` one.
 template <Object T>
 struct Codec {};
 
@@ -56,7 +57,7 @@ struct Codec {};
 /// What `broadcast_object` carries: a plain value or struct, a `std::string`, or a `std::vector`,
 /// `std::pair` or `std::tuple` of these.
 template <class T>
-concept Serializable = requires { detail::Codec<T>::least_bytes; };
+concept Serializable = requires { detail::Codec<T>::min_bytes; };
 
 namespace detail {
 
@@ -66,7 +67,7 @@ concept PlainObject = Transferable<T> && std::semiregular<T> && !std::same_as<T,
 template <Object T>
   requires PlainObject<T>
 struct Codec<T> {
-  static constexpr std::size_t least_bytes = sizeof(T);
+  static constexpr std::size_t min_bytes = sizeof(T);
   static std::string name() {
     if (sizeof(T) == size_of(dtype_v<T>) && Reducible<T>) return name_of(dtype_v<T>);
     return text({sizeof(T), " plain bytes"});
@@ -75,11 +76,11 @@ struct Codec<T> {
   static bool read(ObjectReader& reader, T& value) { return reader.take(&value, sizeof value); }
 };
 
-/// Not every byte is a bool.
+/// Only the bytes 0 and 1 are valid bools, so reading checks for them.
 template <Object T>
   requires std::same_as<T, bool>
 struct Codec<T> {
-  static constexpr std::size_t least_bytes = 1;
+  static constexpr std::size_t min_bytes = 1;
   static std::string name() { return "bool"; }
   static void write(ObjectWriter& writer, bool value) { writer.put(&value, 1); }
   static bool read(ObjectReader& reader, bool& value) {
@@ -92,7 +93,7 @@ struct Codec<T> {
 
 template <Object List, Serializable Item>
 struct ListCodec {
-  static constexpr std::size_t least_bytes = sizeof(std::uint64_t);
+  static constexpr std::size_t min_bytes = sizeof(std::uint64_t);
 
   static void write(ObjectWriter& writer, const List& list) {
     writer.put_length(list.size());
@@ -105,7 +106,7 @@ struct ListCodec {
 
   static bool read(ObjectReader& reader, List& list) {
     std::uint64_t length = 0;
-    if (!reader.take_length(length, Codec<Item>::least_bytes)) return false;
+    if (!reader.take_length(length, Codec<Item>::min_bytes)) return false;
     if constexpr (PlainObject<Item>) {
       list.resize(length);
       return reader.take(list.data(), length * sizeof(Item));
@@ -135,10 +136,10 @@ struct Codec<std::vector<Item>> : ListCodec<std::vector<Item>, Item> {
   static std::string name() { return text({"vector<", Codec<Item>::name(), ">"}); }
 };
 
-/// It writes a tuple of references as it does one of values.
+/// A tuple of references has the same encoding as one of values.
 template <Serializable... Items>
 struct TupleCodec {
-  static constexpr std::size_t least_bytes = (Codec<Items>::least_bytes + ...);
+  static constexpr std::size_t min_bytes = (Codec<Items>::min_bytes + ...);
 
   static std::string name() {
     std::string names;

@@ -17,8 +17,8 @@ namespace detail {
 /// `value` is a `T`, or a tuple of references to its items. It changes only once all has arrived.
 template <Serializable T, Backend B, Object Value>
 void broadcast_as(CommState<B>& comm, Value& value, int root, Origin origin, const Site& site) {
-  const HostBroadcast announcement{comm, root, origin, site};
-  const std::string bytes = announcement.share(Codec<T>::name(), [&] {
+  const HostBroadcast broadcast{comm, root, origin, site};
+  const std::string bytes = broadcast.share(Codec<T>::name(), [&] {
     if (const std::size_t size = encoded_size<T>(value); size > max_object_bytes) {
       comm.info().refuse(origin.name, site,
                          {"the ", Codec<T>::name(), " takes ", size, " bytes, but the limit is ",
@@ -28,7 +28,7 @@ void broadcast_as(CommState<B>& comm, Value& value, int root, Origin origin, con
   });
   if (comm.info().rank == root) return;
   const auto received = std::make_unique<T>();  // it may be larger than the stack
-  if (!decode(bytes, *received)) announcement.fail_as_malformed();
+  if (!decode(bytes, *received)) broadcast.fail_as_malformed();
   value = std::move(*received);
 }
 

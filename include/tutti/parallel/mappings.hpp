@@ -48,7 +48,7 @@ auto copy_locally(const To& to, Op op, const char* call) {
 }
 
 template <Step step, Unrecorded To, Buffer In, Buffer Out>
-auto take_step(const To& to, In& in, Out& out, Dim dim, const Site& site) {
+auto run_step(const To& to, In& in, Out& out, Dim dim, const Site& site) {
   if constexpr (step == Step::all_reduce) {
     return tutti::all_reduce(to, in, out, sum, site);
   } else if constexpr (step == Step::all_gather) {
@@ -67,13 +67,13 @@ auto take_step(const To& to, In& in, Out& out, Dim dim, const Site& site) {
 }
 
 template <Step step, Unrecorded To, Buffer In>
-auto take_step_into_new(const To& to, In& in, Dim dim, const Site& site) {
+auto run_step_into_new(const To& to, In& in, Dim dim, const Site& site) {
   const Along along{to, name_of(step), site};
   Shape shape = shape_of(in);
   if (step == Step::all_gather) shape = along.joined(shape, dim);
   if (step == Step::split || step == Step::reduce_scatter) shape = along.cut(shape, dim);
   return into_new_array<ElementOf<In>>(to, shape, site,
-                                       [&](auto& out) { return take_step<step>(to, in, out, dim, site); });
+                                       [&](auto& out) { return run_step<step>(to, in, out, dim, site); });
 }
 
 }  // namespace detail
@@ -95,28 +95,28 @@ struct Mapping {
   template <detail::Unrecorded To, ReadableOn<To> In, WritableOn<To> Out>
     requires SameElement<In, Out> && detail::InputOf<In, forward_step>
   auto forward(To&& to, In&& in, Out&& out, Site site = Site::current()) const {
-    return detail::take_step<forward_step>(to, in, out, dim, site);
+    return detail::run_step<forward_step>(to, in, out, dim, site);
   }
 
   /// The same into a new Array.
   template <detail::Unrecorded To, ReadableOn<To> In>
     requires detail::InputOf<In, forward_step>
   [[nodiscard]] auto forward(To&& to, In&& in, Site site = Site::current()) const {
-    return detail::take_step_into_new<forward_step>(to, in, dim, site);
+    return detail::run_step_into_new<forward_step>(to, in, dim, site);
   }
 
   /// Maps the gradient of `forward`'s output to that of its input.
   template <detail::Unrecorded To, ReadableOn<To> In, WritableOn<To> Out>
     requires SameElement<In, Out> && detail::InputOf<In, backward_step>
   auto backward(To&& to, In&& in, Out&& out, Site site = Site::current()) const {
-    return detail::take_step<backward_step>(to, in, out, dim, site);
+    return detail::run_step<backward_step>(to, in, out, dim, site);
   }
 
   /// The same into a new Array.
   template <detail::Unrecorded To, ReadableOn<To> In>
     requires detail::InputOf<In, backward_step>
   [[nodiscard]] auto backward(To&& to, In&& in, Site site = Site::current()) const {
-    return detail::take_step_into_new<backward_step>(to, in, dim, site);
+    return detail::run_step_into_new<backward_step>(to, in, dim, site);
   }
 };
 

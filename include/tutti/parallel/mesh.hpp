@@ -40,7 +40,7 @@ struct Mesh {
 };
 
 /// The mesh as "ep 1 x pp 2 x dp 2 x cp 1 x tp 2".
-[[gnu::cold]] inline std::string to_string(const Mesh& mesh) {
+inline std::string to_string(const Mesh& mesh) {
   return detail::text(
       {"ep ", mesh.ep, " x pp ", mesh.pp, " x dp ", mesh.dp, " x cp ", mesh.cp, " x tp ", mesh.tp});
 }
@@ -50,6 +50,8 @@ namespace detail {
 inline constexpr std::size_t axis_count = 5;
 inline constexpr Axis all_axes[axis_count] = {Axis::ep, Axis::pp, Axis::dp, Axis::cp, Axis::tp};
 inline constexpr std::int64_t too_many_ranks = std::int64_t{1} << 31;
+
+constexpr std::size_t axis_index(Axis axis) { return static_cast<std::size_t>(axis); }
 
 /// The product of the extents: 0 if one is not positive, and at most `too_many_ranks`.
 constexpr std::int64_t ranks_in(const Mesh& mesh) {

@@ -121,8 +121,8 @@ class GradientBuckets {
     if (is_ready_[index]) refuse(site, {"gradient ", index, " is ready already; finish() ends a step"});
     is_ready_[index] = true;
     in_step_ = true;
-    while (leading_ready_ < size() && is_ready_[leading_ready_]) ++leading_ready_;
-    launch_up_to(leading_ready_, site);
+    while (ready_prefix_ < size() && is_ready_[ready_prefix_]) ++ready_prefix_;
+    launch_up_to(ready_prefix_, site);
   }
 
   /// Ends the step: takes all other gradients as ready, and waits as `Work::wait` does.
@@ -131,7 +131,7 @@ class GradientBuckets {
     for (Work& work : works_) work.wait(site);
     works_.clear();
     is_ready_.assign(size(), false);
-    leading_ready_ = 0;
+    ready_prefix_ = 0;
     in_step_ = false;
   }
 
@@ -139,11 +139,12 @@ class GradientBuckets {
   void set_scale(double scale, Site site = Site::current()) {
     if (in_step_) refuse(site, {"the scale cannot change during a step; call finish() first"});
     if (scale != 1) expect_scalable(scale, site);
-    const Terms own{size(), options_.bucket_bytes, static_cast<std::uint64_t>(options_.reduction),
-                    std::bit_cast<std::uint64_t>(scale)};
-    const auto terms = detail::gather_values(state_of(target_), own, origin, site);
-    for (std::size_t rank = 0; rank < terms.size(); ++rank) {
-      if (terms[rank] != terms[0]) fail_for_mismatch(terms[0].describe(), rank, terms[rank].describe(), site);
+    const Settings own{size(), options_.bucket_bytes, static_cast<std::uint64_t>(options_.reduction),
+                       std::bit_cast<std::uint64_t>(scale)};
+    const auto settings = detail::gather_values(state_of(target_), own, origin, site);
+    for (std::size_t rank = 0; rank < settings.size(); ++rank) {
+      if (settings[rank] != settings[0])
+        fail_for_mismatch(settings[0].describe(), rank, settings[rank].describe(), site);
     }
     for (Gradient<B>& gradient : gradients_) gradient.scaling_.factor = scale;
   }
@@ -152,10 +153,10 @@ class GradientBuckets {
   static constexpr detail::Origin origin = detail::origin_named<"GradientBuckets">();
 
   /// What all ranks must agree on, apart from the gradients themselves.
-  struct Terms {
+  struct Settings {
     std::uint64_t gradients, bucket_bytes, reduction, scale;
 
-    bool operator==(const Terms&) const = default;
+    bool operator==(const Settings&) const = default;
     [[nodiscard]] std::string describe() const {
       return detail::text({name_of(static_cast<Reduction>(reduction)), " of ", gradients,
                            " gradients in buckets of ", bucket_bytes, " bytes, with the scale ",
@@ -164,10 +165,10 @@ class GradientBuckets {
   };
 
   /// What they must agree on about one gradient.
-  struct Form {
+  struct GradientInfo {
     std::uint64_t elements, dtype;
 
-    bool operator==(const Form&) const = default;
+    bool operator==(const GradientInfo&) const = default;
     [[nodiscard]] std::string describe(std::size_t index) const {
       return detail::text({"gradient ", index, " is ", elements, " ", name_of(static_cast<DType>(dtype))});
     }
@@ -188,7 +189,7 @@ class GradientBuckets {
     }
   }
 
-  /// Finds now what would otherwise stop a step halfway.
+  /// Makes every check that a launch makes, so that none fails in the middle of a step.
   void expect_usable(const Site& site) const {
     auto& comm = state_of(target_);
     detail::Op options{.origin = origin, .reduction = options_.reduction, .site = site};
@@ -234,23 +235,23 @@ class GradientBuckets {
   /// Each rank compares its list with rank 0's, and all learn of the first difference.
   void expect_same_gradients_everywhere(const Site& site) const {
     using namespace detail;
-    std::vector<Form> own;
+    std::vector<GradientInfo> own;
     own.reserve(size());
     for (const Gradient<B>& gradient : gradients_)
       own.push_back(
           {gradient.region_.bytes / size_of(gradient.dtype_), static_cast<std::uint64_t>(gradient.dtype_)});
-    std::vector<Form> first(size());
+    std::vector<GradientInfo> first(size());
     run_on_host(state_of(target_),
                 with_buffers(target_, {.kind = Kind::broadcast, .origin = origin, .site = site}, own, first));
-    struct Difference {
+    struct FirstDifference {
       std::size_t index = 0;
-      Form form{};
+      GradientInfo info{};
     } found;
     while (found.index < size() && own[found.index] == first[found.index]) ++found.index;
-    if (found.index < size()) found.form = own[found.index];
+    if (found.index < size()) found.info = own[found.index];
     for (std::size_t rank = 0;
-         const auto& [index, form] : gather_values(state_of(target_), found, origin, site)) {
-      if (index < size()) fail_for_mismatch(first[index].describe(index), rank, form.describe(index), site);
+         const auto& [index, info] : gather_values(state_of(target_), found, origin, site)) {
+      if (index < size()) fail_for_mismatch(first[index].describe(index), rank, info.describe(index), site);
       ++rank;
     }
   }
@@ -270,7 +271,7 @@ class GradientBuckets {
   std::vector<Gradient<B>> gradients_;
   std::vector<std::size_t> ends_;  // of each bucket, as an index of `gradients_`
   std::vector<bool> is_ready_;
-  std::size_t leading_ready_ = 0;
+  std::size_t ready_prefix_ = 0;  // the gradients before this index are all ready
   bool in_step_ = false;
 };
 

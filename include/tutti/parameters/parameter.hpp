@@ -1,15 +1,12 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
-#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include <tutti/comm/communicator.hpp>
+#include <tutti/core/op.hpp>
 #include <tutti/parallel/mesh.hpp>
 #include <tutti/sharding/split_config.hpp>
 
@@ -61,54 +58,25 @@ struct Parameter {
 namespace detail {
 
 /// A parameter's values or its gradient, without the type.
-struct Elements {
+struct UntypedBuffer {
   Region region{};
   DType dtype = DType::opaque;
   std::size_t element_bytes = 1;
   Kernel kernel = nullptr;
 };
 
-/// A box of a shard that other ranks of its group hold too, like a replicated key/value head.
-template <Backend B>
-struct SharedBox {
-  const Communicator<B>* holders;
-  SlicesPair pair;
-  Allocation packed;  ///< null if the box is contiguous
-};
-
-/// A Parameter, and what it takes to communicate it.
-template <Backend B>
-struct Entry : Parameter {
-  Elements values{};
-  Elements gradient{};
-  const Communicator<B>* shard_group = nullptr;
-  const Communicator<B>* tie_group = nullptr;
-  bool distinct_along[axis_count]{};
-  bool may_share_boxes = false;
-  /// Found by the first collective call that needs them.
-  mutable std::optional<std::vector<SharedBox<B>>> shared_boxes{};
+/// All that is known of a parameter, apart from what depends on the back end.
+struct ParameterInfo : Parameter {
+  UntypedBuffer values{};
+  UntypedBuffer gradient{};
+  bool sharded_along[axis_count]{};   ///< another rank along this axis holds another shard
+  bool distinct_along[axis_count]{};  ///< as `mark_distinct` says
+  bool may_share_boxes = false;       ///< other shards may hold some of the same elements
 
   [[nodiscard]] bool has_gradient() const { return gradient_dtype != DType::opaque; }
+  [[nodiscard]] bool is_sharded_along(Axis axis) const { return sharded_along[axis_index(axis)]; }
+  [[nodiscard]] bool is_distinct_along(Axis axis) const { return distinct_along[axis_index(axis)]; }
 };
-
-struct ByName {
-  using is_transparent = void;
-  bool operator()(const Parameter& left, const Parameter& right) const { return left.name < right.name; }
-  bool operator()(const Parameter& left, std::string_view right) const { return left.name < right; }
-  bool operator()(std::string_view left, const Parameter& right) const { return left < right.name; }
-};
-
-/// Whether two of this rank's groups have another rank in common.
-template <Backend B>
-bool share_a_peer(const Communicator<B>* left, const Communicator<B>* right) {
-  if (left == nullptr || right == nullptr) return false;
-  const std::vector<int>& others = right->global_ranks();
-  const int own = left->global_rank(left->rank());
-  for (const int member : left->global_ranks()) {
-    if (member != own && std::find(others.begin(), others.end(), member) != others.end()) return true;
-  }
-  return false;
-}
 
 }  // namespace detail
 }  // namespace tutti

@@ -13,50 +13,51 @@
 
 namespace tutti::detail {
 
-/// A hidden folder beside a file or folder, in which its successor is written. It goes with this object.
-class Replacement {
+/// Replaces a file or folder in one rename. The new version is written in a hidden temporary folder beside
+/// the target, which this object locks while it lives and removes afterwards.
+class AtomicReplace {
  public:
-  explicit Replacement(const fs::path& target) : target_{fs::absolute(target)} {
+  explicit AtomicReplace(const fs::path& target) : target_{fs::absolute(target)} {
     const std::string stem = text({".", target_.filename().native(), ".saving-"});
     fs::create_directories(target_.parent_path());
     remove_abandoned(stem);
-    workshop_ = target_.parent_path() / text({stem, random_u64()});
-    fs::create_directory(workshop_);
-    lock_ = lock(workshop_);
+    temp_folder_ = target_.parent_path() / text({stem, random_u64()});
+    fs::create_directory(temp_folder_);
+    lock_ = lock(temp_folder_);
   }
-  Replacement(const Replacement&) = delete;
-  Replacement& operator=(const Replacement&) = delete;
-  ~Replacement() { discard(workshop_); }
+  AtomicReplace(const AtomicReplace&) = delete;
+  AtomicReplace& operator=(const AtomicReplace&) = delete;
+  ~AtomicReplace() { discard(temp_folder_); }
 
-  /// Where to write the successor.
-  [[nodiscard]] fs::path draft() const { return workshop_ / target_.filename(); }
+  /// Where to write the new version.
+  [[nodiscard]] fs::path new_path() const { return temp_folder_ / target_.filename(); }
 
-  /// Where a folder waits between two renames, on a file system that cannot swap two folders in one step.
-  static fs::path set_aside(const fs::path& target) {
+  /// Where the old folder is between two renames, on a file system that cannot swap two folders in one step.
+  static fs::path backup_path(const fs::path& target) {
     return target.parent_path() / text({".", target.filename().native(), ".previous"});
   }
 
-  /// Puts the draft, whose files have been flushed, in the target's place.
+  /// Puts the new version, whose files have been flushed, in the target's place.
   void commit() const {
-    const fs::path draft = this->draft();
-    const bool is_folder = fs::is_directory(draft);
-    copy_permissions(target_, draft);
+    const fs::path source = this->new_path();
+    const bool is_folder = fs::is_directory(source);
+    copy_permissions(target_, source);
     if (is_folder) {
-      flush_folder(draft);
-      for (const auto& entry : fs::recursive_directory_iterator{draft}) {
+      flush_folder(source);
+      for (const auto& entry : fs::recursive_directory_iterator{source}) {
         if (entry.is_directory()) flush_folder(entry.path());
       }
     }
     if (!is_folder || !fs::exists(fs::symlink_status(target_))) {
-      fs::rename(draft, target_);
-    } else if (::renameat2(AT_FDCWD, draft.c_str(), AT_FDCWD, target_.c_str(), RENAME_EXCHANGE) != 0) {
+      fs::rename(source, target_);
+    } else if (::renameat2(AT_FDCWD, source.c_str(), AT_FDCWD, target_.c_str(), RENAME_EXCHANGE) != 0) {
       if (errno != EINVAL && errno != ENOSYS && errno != EOPNOTSUPP) fail_to("replace", target_);
-      discard(set_aside(target_));
-      fs::rename(target_, set_aside(target_));
-      fs::rename(draft, target_);
+      discard(backup_path(target_));
+      fs::rename(target_, backup_path(target_));
+      fs::rename(source, target_);
     }
     flush_folder(target_.parent_path());
-    if (is_folder) discard(set_aside(target_));
+    if (is_folder) discard(backup_path(target_));
   }
 
  private:
@@ -97,7 +98,7 @@ class Replacement {
   }
 
   fs::path target_;
-  fs::path workshop_;
+  fs::path temp_folder_;
   Descriptor lock_;
 };
 

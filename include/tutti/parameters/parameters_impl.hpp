@@ -1,0 +1,146 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <string_view>
+#include <utility>
+
+#include <tutti/parameters/marks.hpp>
+#include <tutti/parameters/parameters.hpp>
+
+namespace tutti {
+
+template <Backend B>
+void Parameters<B>::insert(std::string_view name, const Shape& shape, const detail::UntypedBuffer& values,
+                           const detail::UntypedBuffer& gradient, const Site& site) {
+  using namespace detail;
+  const auto refuse = [&](TextParts reason) { set_.refuse(name, "Parameters::add", site, reason); };
+  const auto expect_usable = [&](const char* role, const UntypedBuffer& buffer) {
+    const Region& region = buffer.region;
+    if (const std::size_t count = region.bytes / buffer.element_bytes; count != element_count(shape, site))
+      refuse({"its shape is ", to_string(shape), ", but the ", role, " has ", count, " elements"});
+    if (region.bytes != 0 && region.data == nullptr) refuse({"the ", role, "'s pointer is null"});
+    const auto next = owners_by_end_.upper_bound(region.first());
+    if (next == owners_by_end_.end()) return;
+    const ParameterInfo& other = *next->second;
+    if (other.values.region.overlaps(region) || other.gradient.region.overlaps(region)) {
+      refuse({"the ", role, " overlaps memory of ", in_quotes(other.name),
+              "; a weight that layers share is added once"});
+    }
+  };
+
+  if (name.empty()) refuse({"its name is empty"});
+  if (contains(name)) refuse({"it has been added already"});
+  expect_usable("buffer", values);
+  if (gradient.dtype != DType::opaque) expect_usable("gradient", gradient);
+  if (values.region.overlaps(gradient.region)) refuse({"the buffer and its gradient overlap"});
+  const ParameterInfo& added = *set_.parameters.insert(unmarked<B>(name, shape, values, gradient)).first;
+  for (const Region& region : {values.region, gradient.region}) {
+    if (region.bytes != 0) owners_by_end_[region.last()] = &added;
+  }
+  ++set_.revision;
+}
+
+template <Backend B>
+void Parameters<B>::mark_sharded(std::string_view name, const Communicator<B>& group,
+                                 const SplitConfig& config, Site site) {
+  detail::MarkTransaction<B> marks{set_, "mark_sharded", site};
+  marks.shard(marks.select(name), group, config);
+  marks.commit();
+}
+
+template <Backend B>
+void Parameters<B>::mark_sharded(std::string_view name, const Communicator<B>& group,
+                                 const SplitConfig& config, const Shape& unsharded_shape, Site site) {
+  detail::MarkTransaction<B> marks{set_, "mark_sharded", site};
+  marks.shard(marks.select(name), group, config, &unsharded_shape);
+  marks.commit();
+}
+
+template <Backend B>
+void Parameters<B>::mark_sharded(std::string_view name, const Communicator<B>& group, const ShardedInfo& info,
+                                 Site site) {
+  detail::MarkTransaction<B> marks{set_, "mark_sharded", site};
+  marks.shard(marks.select(name), group, info, /*may_share_boxes=*/true);
+  marks.commit();
+}
+
+template <Backend B>
+void Parameters<B>::mark_all_sharded(std::string_view module, const Communicator<B>& group,
+                                     SplitConfig config, Site site) {
+  detail::MarkTransaction<B> marks{set_, "mark_all_sharded", site};
+  auto& selected = marks.select_module(module);
+  const Parameter& deepest = *std::max_element(
+      selected.begin(), selected.end(),
+      [](const Parameter& left, const Parameter& right) { return left.shape.size() < right.shape.size(); });
+  if (!detail::has_dimension(deepest.shape, config.split_dim))
+    marks.refuse(deepest.name, {to_string(deepest.shape), " has no dimension ", config.split_dim});
+  config.split_dim = static_cast<int>(detail::axis_of(deepest.shape, config.split_dim));
+  for (auto& parameter : selected) {
+    if (detail::has_dimension(parameter.shape, config.split_dim)) marks.shard(parameter, group, config);
+  }
+  marks.commit();
+}
+
+template <Backend B>
+void Parameters<B>::mark_linear(std::string_view module, const Communicator<B>& group, Linear mode,
+                                WeightLayout layout, Site site) {
+  detail::MarkTransaction<B> marks{set_, "mark_linear", site};
+  auto& selected = marks.select_module(module);
+  const auto is_matrix = [](const Parameter& parameter) { return parameter.shape.size() == 2; };
+  if (std::none_of(selected.begin(), selected.end(), is_matrix))
+    marks.refuse(module, {"it has no matrix; tutti::view gives a buffer a shape"});
+  for (auto& parameter : selected) {
+    const bool is_bias = parameter.shape.size() == 1;
+    if (!is_bias && !is_matrix(parameter))
+      marks.refuse(parameter.name, {to_string(parameter.shape), " is neither a matrix nor a bias"});
+    if (!is_bias || mode == Linear::column)
+      marks.shard(parameter, group, SplitConfig{.split_dim = is_bias ? 0 : split_axis(mode, layout)});
+  }
+  marks.commit();
+}
+
+template <Backend B>
+void Parameters<B>::mark_tied(std::string_view name, const Communicator<B>& group, TieOptions options,
+                              Site site) {
+  detail::MarkTransaction<B> marks{set_, "mark_tied", site};
+  auto& parameter = marks.select(name);
+  if (parameter.tie)
+    marks.refuse(name, {"it is tied already; tie it once, across all ranks that hold a copy"});
+  if (options.key.empty()) options.key = name;
+  for (const Parameter& other : set_.parameters) {
+    if (other.tie && other.tie->key == options.key) {
+      marks.refuse(name, {detail::in_quotes(other.name), " has the key ", detail::in_quotes(options.key),
+                          " too; layers of one rank share one buffer, which is added once"});
+    }
+  }
+  parameter.tie = Tie{std::move(options), group.global_ranks()};
+  parameter.tie_group = &group;
+  marks.commit();
+}
+
+template <Backend B>
+void Parameters<B>::mark_sequence_parallel(std::string_view module, Site site) {
+  detail::MarkTransaction<B> marks{set_, "mark_sequence_parallel", site};
+  for (auto& parameter : marks.select_module(module)) parameter.sequence_parallel = true;
+  marks.commit();
+}
+
+template <Backend B>
+void Parameters<B>::mark_distinct(std::string_view module, Axis axis, Site site) {
+  detail::MarkTransaction<B> marks{set_, "mark_distinct", site};
+  const std::size_t index = detail::axis_index(axis);
+  if (index >= detail::axis_count) marks.refuse(module, {"there is no axis number ", index});
+  for (auto& parameter : marks.select_module(module)) parameter.distinct_along[index] = true;
+  marks.commit();
+}
+
+template <Backend B>
+void Parameters<B>::mark_replicated(std::string_view module, Site site) {
+  detail::MarkTransaction<B> marks{set_, "mark_replicated", site};
+  for (auto& parameter : marks.select_module(module))
+    parameter = detail::unmarked<B>(parameter.name, parameter.shape, parameter.values, parameter.gradient);
+  marks.commit();
+}
+
+}  // namespace tutti
