@@ -15,6 +15,7 @@ tutti_dep = declare_dependency(
   dependencies: dependency('threads'),
 )
 meson.override_dependency('tutti', tutti_dep)
+implementations = {'tutti': ['src/host.cpp', tutti_dep]}
 
 # The same with CUDA's runtime and NCCL, for <tutti/nccl.hpp>.
 nvcc = find_program(
@@ -84,6 +85,7 @@ if has_cuda
     dependencies: [tutti_dep, cuda_headers_dep],
   )
   meson.override_dependency('tutti-nccl', tutti_nccl_dep)
+  implementations += {'tutti-nccl': ['src/nccl.cpp', tutti_nccl_dep]}
 elif get_option('cuda').enabled()
   error(without_cuda)
 else
@@ -119,6 +121,7 @@ endif
 if has_mpi
   tutti_mpi_dep = declare_dependency(compile_args: mpi_flags, link_args: mpi_link_flags, dependencies: tutti_dep)
   meson.override_dependency('tutti-mpi', tutti_mpi_dep)
+  implementations += {'tutti-mpi': ['src/mpi.cpp', tutti_mpi_dep]}
 elif get_option('mpicc') != ''
   error('The flags that `@0@ -show` prints do not link an MPI program.'.format(get_option('mpicc')))
 else
@@ -126,17 +129,30 @@ else
 endif
 summary('MPI', has_mpi ? mpicc.full_path() : false, bool_yn: true)
 
-install_subdir('include/tutti', install_dir: get_option('includedir'))
-
 developing = not meson.is_subproject() and get_option('tests') != 'none'
 if developing
   add_project_arguments('-Wconversion', language: 'cpp')
 endif
 
+# Each of the three again for separate compilation. Its implementation file is built only if a target links it.
+json_dep = dependency('nlohmann_json', required: false, allow_fallback: true, include_type: 'system')
+foreach name, parts : implementations
+  separate = declare_dependency(compile_args: '-DTUTTI_SEPARATE_COMPILATION', dependencies: parts[1])
+  implementation = static_library(
+    name + '-separate',
+    parts[0],
+    dependencies: [separate, json_dep],
+    override_options: 'cpp_std=c++20',  # whatever a parent project's is
+    build_by_default: false,
+  )
+  meson.override_dependency(name + '-separate', declare_dependency(link_with: implementation, dependencies: separate))
+endforeach
+
+install_subdir('include/tutti', install_dir: get_option('includedir'))
+
 subdir('tools')
 if developing
   openmpi_dep = dependency('ompi-c', required: false, include_type: 'system')
-  json_dep = dependency('nlohmann_json', required: false, include_type: 'system')
   subdir('examples')
   subdir('tests')
 endif

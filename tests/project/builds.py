@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Builds and runs the project in consumer/ outside the checkout, as a user would. Every path has a space in it.
 
-usage: builds.py include|subproject|installed TUTTI_RUN DOUBLE NCCL_HEADER TOOLKIT
+usage: builds.py include|subproject|fetched|installed TUTTI_RUN DOUBLE NCCL_HEADER TOOLKIT
 
 DOUBLE is the double of CUDA and NCCL as a libnccl.so.2.
 """
@@ -62,6 +62,12 @@ def check_uses(program, place, root):
     run(program, says=[f"nccl.h is from {place}", f"the library is {root}/lib/libnccl.so.2"])
 
 
+def check_separate(launcher: list[str | pathlib.Path], program: str, *back_ends: str) -> None:
+    """Runs a build of separate.cpp."""
+    sums = [f"{back_end}: {line}" for back_end in back_ends for line in all_reduced()]
+    run(*launcher, program, CHECKOUT / "tests/data/nanotron-tp2", says=[*sums, "it holds model.embed", "compiled only its own code"])
+
+
 def repository():
     """A git repository of the working tree."""
     folder = top / "tutti repository"
@@ -79,6 +85,9 @@ def with_include_flag():
     for compiler in ("g++", "clang++-19"):
         run(compiler, "-std=c++20", include, source, "-o", "on_host")
         run(TUTTI_RUN, "-n", "3", "./on_host", says=all_reduced())
+
+    run("clang++-19", "-std=c++20", include, "-DTUTTI_SEPARATE_COMPILATION", project / "separate.cpp", project / "implementation.cpp", "-o", "separate")
+    check_separate([TUTTI_RUN, "-n", "3"], "./separate", "Host")
 
     run(NVCC, "-std=c++20", include, f"-I{wheel}/include", "-DON_NCCL", "-x", "cu", source, "-o", "on_nccl",
         "-cudart=shared", f"-L{wheel}/lib", "-l:libnccl.so.2")
@@ -102,7 +111,8 @@ def as_subproject():
     (project / "subprojects").mkdir()
     (project / "subprojects/tutti.wrap").write_text(
         f"[wrap-git]\nurl = {repository().as_uri()}\nrevision = main\n\n"
-        "[provide]\ndependency_names = tutti, tutti-nccl, tutti-mpi\nprogram_names = tutti-run\n")
+        "[provide]\ndependency_names = tutti, tutti-nccl, tutti-mpi, tutti-separate, tutti-nccl-separate, tutti-mpi-separate\n"
+        "program_names = tutti-run\n")
     setup = ["meson", "setup", "--force-fallback-for=tutti", f"--prefix={top}/prefix"]
 
     output = run(*setup, "build", project, f"-Dtutti:nccl_path={wheel}", CONDA_PREFIX=conda)
@@ -112,6 +122,8 @@ def as_subproject():
     built = sorted(path.name for path in pathlib.Path("build/subprojects").rglob("*.o"))
     assert built == ["tutti-run_main.cpp.o"], built
     run(*MPIRUN, "build/on_mpi", says=all_reduced())
+    run("ninja", "-C", "build", "separate_all")
+    check_separate(MPIRUN, "build/separate_all", "Host", "Mpi", "Nccl")
     run("meson", "install", "-C", "build", "--skip-subprojects")
     check_uses("prefix/bin/which_nccl", "the wheel", wheel)
 
@@ -123,6 +135,25 @@ def as_subproject():
     without = [f"-Dtutti:toolkit={toolkit_without_nccl()}", f"-Dcpp_args={shlex.quote(f'-I{header_alone()}')}"]
     run(*setup, "absent", project, *without, says=["There is no tutti-nccl. NCCL was not found."], **no_wheel())
     run(*setup, "required", project, *without, "-Dtutti:cuda=enabled", fails=True, says=["ERROR: Problem encountered: NCCL was not found."], **no_wheel())
+
+
+def fetched() -> None:
+    need("git", "cmake", "mpirun")
+    (top / "no meson").mkdir()
+    (top / "no meson/meson").symlink_to(shutil.which("false"))
+    path = f"{top}/no meson:{os.environ['PATH']}"
+    configure = ["cmake", "-GNinja", "-S", project, "-DLANGUAGES=CXX", f"-DNCCL_ROOT={wheel}"]
+
+    run(*configure, "-B", "fetched", f"-DREPOSITORY={repository().as_uri()}", PATH=path, says=[f"tutti::nccl uses {wheel}/lib"])
+    run("cmake", "--build", "fetched", "--target", "tutti-run", "on_host", "separate_all", PATH=path)
+    run("ctest", "--test-dir", "fetched", "--verbose", says=[*all_reduced(), "0 tests failed out of 1"])
+    check_separate(MPIRUN, "fetched/separate_all", "Host", "Mpi", "Nccl")
+    run("ninja", "-C", "fetched", "-t", "commands", "tutti-run", says=["-DTUTTI_NCCL_HEADER_VERSION=2", f"-rpath={wheel}/lib:"])
+
+    run(*configure, "-B", "added", f"-DCHECKOUT={CHECKOUT}", "-DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON", PATH=path, says=["There is no tutti::mpi."])
+    run("cmake", "--build", "added", "--target", "which_nccl", PATH=path)
+    check_uses("added/which_nccl", "the wheel", wheel)
+    assert "src/host.cpp" not in run("ninja", "-C", "added", "-t", "commands", "all")
 
 
 def toolkit_without_nccl():
@@ -178,6 +209,8 @@ def through_pkg_config(prefix, version):
     ]:
         run("g++", "-std=c++20", define, source, "-o", module, *query("--cflags", "--libs", module))
         run(*launcher, f"./{module}", says=all_reduced(place))
+        (implementation,) = query("--variable=implementation", module)
+        assert f"<tutti/{module.removeprefix('tutti-')}.hpp>" in pathlib.Path(implementation).read_text()
     # nvcc takes every flag, but would split the run path at its spaces.
     both = query("--cflags", "--libs", "tutti-nccl", "tutti-mpi")
     run(NVCC, "--dryrun", source, *both)
@@ -186,8 +219,9 @@ def through_pkg_config(prefix, version):
     check_uses("./which_nccl", "the wheel", wheel)
 
     run("meson", "setup", "meson", project, f"-Dpkg_config_path={prefix}/share/pkgconfig", PATH=f"{prefix}/bin:{os.environ['PATH']}")
-    run("ninja", "-C", "meson", "which_nccl")
+    run("ninja", "-C", "meson", "which_nccl", "separate")
     check_uses("meson/which_nccl", "the wheel", wheel)
+    check_separate([tutti_run, "-n", "3"], "meson/separate", "Host")
 
 
 def through_cmake(prefix, version):
@@ -198,7 +232,9 @@ def through_cmake(prefix, version):
     # tutti was installed with the wheel, but the consumer's machine decides.
     configure("cmake", f"{version};COMPONENTS;nccl;mpi", f"-DCMAKE_CUDA_COMPILER={NVCC}", "-DCMAKE_CUDA_ARCHITECTURES=80",
               languages="CXX;CUDA", CONDA_PREFIX=conda)
-    run("cmake", "--build", "cmake")
+    run("cmake", "--build", "cmake", "--target", "all", "separate")
+    check_separate([prefix / "bin/tutti-run", "-n", "3"], "cmake/separate", "Host")
+    run("ninja", "-C", "cmake", "-n", "separate_all", says=["libtutti-nccl-separate.a", "libtutti-mpi-separate.a"])
     run("ctest", "--test-dir", "cmake", "--verbose", says=[*all_reduced("conda"), "0 tests failed out of 2"])
     run(*MPIRUN, "cmake/on_mpi", says=all_reduced())
 
@@ -234,4 +270,4 @@ with tempfile.TemporaryDirectory(prefix="tutti ") as name:
     source = project / "all_reduce.cpp"
     wheel = install_nccl("the wheel", top / "site packages/nvidia/nccl")
     conda = install_nccl("conda", top / "conda env", link=True)
-    {"include": with_include_flag, "subproject": as_subproject, "installed": installed}[route]()
+    {"include": with_include_flag, "subproject": as_subproject, "fetched": fetched, "installed": installed}[route]()

@@ -40,12 +40,13 @@ endif
 
 test('gpu-steps', python, args: files('gpu_steps.py'), timeout: 300)
 test('run-tests', python, args: files('run_tests.py'), timeout: 120)
+test('build-modes', python, args: [files('build_modes.py'), cpp.cmd_array()], timeout: 120)
 test('find-nccl', python, args: [files('find_nccl.py'), cpp.cmd_array()], workdir: top)
 
 if has_cuda and has_mpi and nvcc.found()
   # Only where a consumer loads this copy of the double, and not the toolkit's NCCL, does it run without a GPU.
   double_as_nccl = shared_library('nccl', link_whole: double_lib, dependencies: double_needs, soversion: 2, build_by_default: false)
-  foreach route : ['include', 'subproject', 'installed']
+  foreach route : ['include', 'subproject', 'fetched', 'installed']
     test(
       'builds-' + route,
       python,

@@ -7,11 +7,16 @@ foreach folder : datadir.split('/')
 endforeach
 prefix_from_datadir = fs.is_absolute(datadir) ? get_option('prefix') : '/'.join(up_from_datadir)
 
+# The implementation files are installed as source, to be compiled with the flags of the project that uses them.
+source_dir = datadir / 'tutti/src'
+install_subdir(meson.project_source_root() / 'src', install_dir: datadir / 'tutti')
+
 # nvcc takes these flags too, which rules out -pthread and -Wl. pkg-config would not quote the folder of an -isystem.
 modules = {
   'tutti': {
     'description': 'Collective communication for C++20, with the Host back end',
     'requires': '',
+    'implementation': 'host.cpp',
     'cflags': ['-I' + '${prefix}' / get_option('includedir')],
     'libs': ['-lpthread'],
   },
@@ -25,6 +30,7 @@ if has_cuda
   modules += {
     'tutti-nccl': {
       'description': 'tutti with the Nccl back end',
+      'implementation': 'nccl.cpp',
       'cflags': cflags,
       'libs': cuda_link_flags + ['-Xlinker', '-rpath=' + cuda_run_path],
     },
@@ -35,7 +41,14 @@ if has_mpi
   foreach folder : mpi_include_dirs
     cflags += '-I' + folder
   endforeach
-  modules += {'tutti-mpi': {'description': 'tutti with the Mpi back end', 'cflags': cflags, 'libs': mpi_link_flags}}
+  modules += {
+    'tutti-mpi': {
+      'description': 'tutti with the Mpi back end',
+      'implementation': 'mpi.cpp',
+      'cflags': cflags,
+      'libs': mpi_link_flags,
+    },
+  }
 endif
 
 foreach name, module : modules
@@ -45,6 +58,7 @@ foreach name, module : modules
     'description': module['description'],
     'requires': module.get('requires', 'tutti = ' + meson.project_version()),
     'prefix': ('${pcfiledir}/..' / prefix_from_datadir).replace(' ', '\\ '),
+    'implementation': ('${prefix}' / source_dir / module['implementation']).replace(' ', '\\ '),
     'bindir': ('${prefix}' / get_option('bindir')).replace(' ', '\\ '),
   }
   foreach key : ['cflags', 'libs']
@@ -54,7 +68,7 @@ foreach name, module : modules
 endforeach
 
 # CMake's package looks for CUDA, NCCL and MPI on the machine of the project that uses it.
-install_data('find-nccl.sh', install_dir: datadir / 'cmake/tutti')
+install_data('find-nccl.sh', 'tutti-targets.cmake', install_dir: datadir / 'cmake/tutti')
 foreach name : ['tutti-config.cmake', 'tutti-config-version.cmake']
   configure_file(
     input: name + '.in',
@@ -63,6 +77,7 @@ foreach name : ['tutti-config.cmake', 'tutti-config-version.cmake']
       'version': meson.project_version(),
       'prefix': '${CMAKE_CURRENT_LIST_DIR}/../..' / prefix_from_datadir,
       'includedir': '${_tutti_prefix}' / get_option('includedir'),
+      'sourcedir': '${_tutti_prefix}' / source_dir,
       'bindir': '${_tutti_prefix}' / get_option('bindir'),
     },
     install_dir: datadir / 'cmake/tutti',

@@ -25,11 +25,17 @@
 namespace tutti::detail {
 
 // Files that mix the two ways fail to link, since linkers refuse a symbol that is thread-local in only some.
+// NOLINTBEGIN(readability-identifier-naming): the linker's message shows the name
 #ifdef TUTTI_SEPARATE_COMPILATION
-[[gnu::used, gnu::visibility("hidden")]] inline char define_TUTTI_SEPARATE_COMPILATION_in_all_files_or_none;
+[[gnu::visibility("hidden")]] inline char define_TUTTI_SEPARATE_COMPILATION_in_all_files_or_none;
 #else
-[[gnu::used,
-  gnu::visibility("hidden")]] inline thread_local char define_TUTTI_SEPARATE_COMPILATION_in_all_files_or_none;
+[[gnu::visibility("hidden")]] inline thread_local char define_TUTTI_SEPARATE_COMPILATION_in_all_files_or_none;
 #endif
+// NOLINTEND(readability-identifier-naming)
+
+// Each file refers to the symbol, because lld checks only references.
+[[gnu::used]] static char* build_mode_guard() {
+  return &define_TUTTI_SEPARATE_COMPILATION_in_all_files_or_none;
+}
 
 }  // namespace tutti::detail

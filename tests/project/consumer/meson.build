@@ -25,3 +25,18 @@ foreach back_end, name : {'host': 'tutti', 'nccl': 'tutti-nccl', 'mpi': 'tutti-m
     endif
   endif
 endforeach
+
+on_request = {'override_options': 'cpp_std=c++20', 'build_by_default': false}
+tutti = dependency('tutti')
+if tutti.type_name() == 'pkgconfig'
+  mode = declare_dependency(compile_args: '-DTUTTI_SEPARATE_COMPILATION', dependencies: tutti)
+  source = tutti.get_variable('implementation').replace('\\ ', ' ')
+  separate = declare_dependency(link_with: static_library('tutti', source, dependencies: mode, kwargs: on_request), dependencies: mode)
+  executable('separate', 'separate.cpp', dependencies: separate, kwargs: on_request)
+else
+  back_ends = []
+  foreach name : ['tutti-separate', 'tutti-nccl-separate', 'tutti-mpi-separate']
+    back_ends += dependency(name, required: false)
+  endforeach
+  executable('separate_all', 'separate.cpp', cpp_args: '-DALL_BACK_ENDS', dependencies: back_ends, kwargs: on_request)
+endif

@@ -1,0 +1,8 @@
+// The implementation file of Host, for a program that defines TUTTI_SEPARATE_COMPILATION.
+#define TUTTI_IMPLEMENTATION
+
+#include <tutti/tutti.hpp>
+
+#if __has_include(<nlohmann/json.hpp>)
+#include <tutti/checkpoint.hpp>
+#endif

@@ -1,0 +1,3 @@
+#define TUTTI_IMPLEMENTATION
+#include <tutti/checkpoint.hpp>
+#include <tutti/tutti.hpp>

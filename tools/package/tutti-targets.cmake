@@ -1,0 +1,127 @@
+# The targets, for the installed package and for the root CMakeLists.txt, which set _tutti_include_dir and
+# _tutti_source_dir. It defines tutti::tutti, and tutti::nccl and tutti::mpi where this machine has what they need.
+# Each has a twin for separate compilation: tutti::separate, tutti::nccl-separate and tutti::mpi-separate.
+get_property(_tutti_languages GLOBAL PROPERTY ENABLED_LANGUAGES)
+
+# A library of one implementation file, which is compiled with the project's flags, and only if a target links it.
+function(_tutti_add_separate name source header_only)
+  if(NOT CMAKE_CXX_COMPILER_LOADED OR TARGET tutti-${name})
+    return()
+  endif()
+  add_library(tutti-${name} STATIC EXCLUDE_FROM_ALL "${_tutti_source_dir}/${source}")
+  add_library(tutti::${name} ALIAS tutti-${name})
+  set_target_properties(tutti-${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_compile_definitions(tutti-${name} PUBLIC TUTTI_SEPARATE_COMPILATION)
+  # A find_package for JSON here would clash with a project that fetches it.
+  target_link_libraries(tutti-${name} PUBLIC ${header_only} PRIVATE $<TARGET_NAME_IF_EXISTS:nlohmann_json::nlohmann_json>)
+endfunction()
+
+if(NOT TARGET tutti::tutti)
+  add_library(tutti::tutti INTERFACE IMPORTED GLOBAL)
+  target_include_directories(tutti::tutti INTERFACE "${_tutti_include_dir}")
+  target_link_libraries(tutti::tutti INTERFACE pthread)
+  if(CXX IN_LIST _tutti_languages OR CMAKE_VERSION VERSION_GREATER_EQUAL 3.22)
+    target_compile_features(tutti::tutti INTERFACE cxx_std_20)
+  endif()
+  if(CMAKE_VERSION VERSION_GREATER_EQUAL 3.25.2)
+    target_compile_features(tutti::tutti INTERFACE cuda_std_20)
+  else() # it does not know that nvcc has C++20
+    target_compile_options(tutti::tutti INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>")
+  endif()
+endif()
+_tutti_add_separate(separate host.cpp tutti::tutti)
+
+# Each of these macros defines its target, or sets _tutti_reason.
+macro(_tutti_find_nccl)
+  find_package(CUDAToolkit QUIET)
+  if(NOT TARGET CUDA::cudart)
+    set(_tutti_reason "CUDA's runtime was not found. Put nvcc on the PATH, or name the CUDA toolkit with CUDAToolkit_ROOT.")
+  else()
+    get_filename_component(_tutti_toolkit "${CUDAToolkit_BIN_DIR}" DIRECTORY)
+    set(_tutti_compiler c++)
+    if(CMAKE_CXX_COMPILER)
+      separate_arguments(_tutti_compiler UNIX_COMMAND "${CMAKE_CXX_COMPILER_ARG1} ${CMAKE_CXX_FLAGS}")
+      list(PREPEND _tutti_compiler "${CMAKE_CXX_COMPILER}")
+    endif()
+    if(CMAKE_SYSROOT)
+      list(APPEND _tutti_compiler "--sysroot=${CMAKE_SYSROOT}")
+    endif()
+    set(_tutti_on_prefix_path "")
+    foreach(_tutti_folder IN LISTS CMAKE_PREFIX_PATH)
+      file(GLOB _tutti_libraries "${_tutti_folder}/lib*/libnccl.*")
+      if(NOT _tutti_on_prefix_path AND _tutti_libraries AND EXISTS "${_tutti_folder}/include/nccl.h")
+        set(_tutti_on_prefix_path "${_tutti_folder}")
+      endif()
+    endforeach()
+    set(_tutti_nccl_headers "${CMAKE_CURRENT_BINARY_DIR}/tutti/nccl-include")
+    execute_process(
+      COMMAND env "NCCL_ON_PREFIX_PATH=${_tutti_on_prefix_path}"
+              sh "${CMAKE_CURRENT_LIST_DIR}/find-nccl.sh" "${_tutti_nccl_headers}" "-DNCCL_ROOT" "${NCCL_ROOT}"
+              "${CUDAToolkit_ROOT}" "${_tutti_toolkit}" ${_tutti_compiler}
+      RESULT_VARIABLE _tutti_status
+      OUTPUT_VARIABLE tutti_NCCL_LIBRARY OUTPUT_STRIP_TRAILING_WHITESPACE
+      ERROR_VARIABLE _tutti_reason ERROR_STRIP_TRAILING_WHITESPACE
+    )
+    if(_tutti_status EQUAL 0)
+      if(NOT tutti_FIND_QUIETLY)
+        message(STATUS "tutti::nccl uses ${tutti_NCCL_LIBRARY}")
+        if(NOT _tutti_reason STREQUAL "")
+          message(STATUS "${_tutti_reason}")
+        endif()
+      endif()
+      get_filename_component(_tutti_folder "${tutti_NCCL_LIBRARY}" DIRECTORY)
+      add_library(tutti::nccl INTERFACE IMPORTED GLOBAL)
+      # As a system folder it would come after the toolkit's, which nvcc adds by itself.
+      target_compile_options(tutti::nccl INTERFACE "-I${_tutti_nccl_headers}")
+      target_link_libraries(tutti::nccl INTERFACE tutti::tutti "${tutti_NCCL_LIBRARY}" CUDA::cudart)
+      # conda's NCCL needs the C++ library that lies beside it, which may be newer than the compiler's.
+      target_link_directories(tutti::nccl INTERFACE "${_tutti_folder}")
+      # NCCL's folder comes first, since the toolkit may hold another NCCL. Unlike CMake's own path, this one stays
+      # when the program is installed.
+      set(_tutti_nccl_run_path "${_tutti_folder}:${CUDAToolkit_LIBRARY_DIR}")
+      target_link_options(tutti::nccl INTERFACE "$<HOST_LINK:LINKER:-rpath=${_tutti_nccl_run_path}>")
+    endif()
+  endif()
+endmacro()
+
+macro(_tutti_find_mpi)
+  set(_tutti_reason "MPI was not found. Put mpicxx on the PATH, or name one with MPI_CXX_COMPILER.")
+  if(CXX IN_LIST _tutti_languages)
+    find_package(MPI QUIET COMPONENTS CXX)
+  else()
+    set(_tutti_reason "CMake finds MPI only for a project that has enabled the language CXX.")
+  endif()
+  if(TARGET MPI::MPI_CXX)
+    add_library(tutti::mpi INTERFACE IMPORTED GLOBAL)
+    target_link_libraries(tutti::mpi INTERFACE tutti::tutti MPI::MPI_CXX)
+  endif()
+endmacro()
+
+set(_tutti_components ${tutti_FIND_COMPONENTS})
+if(NOT _tutti_components)
+  set(_tutti_components nccl mpi)
+endif()
+list(REMOVE_ITEM _tutti_components host)
+set(tutti_host_FOUND TRUE)
+set(tutti_NOT_FOUND_MESSAGE "")
+
+foreach(_tutti_component IN LISTS _tutti_components)
+  set(_tutti_reason "tutti's components are host, nccl and mpi.")
+  set(tutti_${_tutti_component}_FOUND FALSE)
+  if(_tutti_component MATCHES "^(nccl|mpi)$")
+    if(NOT TARGET tutti::${_tutti_component})
+      cmake_language(CALL _tutti_find_${_tutti_component})
+    endif()
+    if(TARGET tutti::${_tutti_component})
+      _tutti_add_separate(${_tutti_component}-separate ${_tutti_component}.cpp tutti::${_tutti_component})
+      set(tutti_${_tutti_component}_FOUND TRUE)
+      continue()
+    endif()
+  endif()
+  if(tutti_FIND_REQUIRED_${_tutti_component})
+    set(tutti_FOUND FALSE)
+    string(APPEND tutti_NOT_FOUND_MESSAGE "There is no tutti::${_tutti_component}. ${_tutti_reason}\n")
+  elseif(NOT tutti_FIND_QUIETLY)
+    message(STATUS "There is no tutti::${_tutti_component}. ${_tutti_reason}")
+  endif()
+endforeach()
