@@ -1,14 +1,19 @@
 // The flight recorder and the trace.
 #include <cstdlib>
-#include <sstream>
+#include <fstream>
+#include <map>
+
+#include <nlohmann/json.hpp>
 
 #include "faults.hpp"
-#include "json.hpp"
 
 using namespace faults;
 using namespace support;
 
 namespace {
+
+/// An event's values as text, by their JSON pointers, such as "/args/name".
+using TraceEvent = std::map<std::string, std::string>;
 
 /// A file for the ranks to trace into, which starts with something else in it.
 class TraceFile {
@@ -25,12 +30,13 @@ class TraceFile {
   void ask_for() const { setenv("TUTTI_TRACE", path_.c_str(), 1); }
 
   /// The events with this name, of one rank.
-  [[nodiscard]] std::vector<TraceReader::Event> events(const char* name, int rank) const {
-    std::ostringstream json;
-    json << std::ifstream{path_}.rdbuf();
-    std::vector<TraceReader::Event> found;
-    for (TraceReader reader{json.str()}; TraceReader::Event & event : reader.events) {
-      if (event["name"] == name && event["pid"] == std::to_string(rank + 1)) found.push_back(event);
+  [[nodiscard]] std::vector<TraceEvent> events(const char* name, int rank) const {
+    std::vector<TraceEvent> found;
+    for (const nlohmann::json& event : nlohmann::json::parse(std::ifstream{path_})) {
+      if (event.at("name") != name || event.at("pid") != rank + 1) continue;
+      TraceEvent& values = found.emplace_back();
+      for (const auto& [path, value] : event.flatten().get<nlohmann::json::object_t>())
+        values[path] = value.is_string() ? value.get<std::string>() : value.dump();
     }
     return found;
   }
@@ -78,13 +84,13 @@ TEST_CASE("a trace holds every rank's calls, and only the last run's", "[faults]
   tutti::on_ranks(3, program);  // which replaces the first run's events
 
   for (int rank = 0; rank < 3; ++rank) {
-    CHECK(file.events("process_name", rank).at(0).at("args.name") == "rank " + std::to_string(rank));
+    CHECK(file.events("process_name", rank).at(0).at("/args/name") == "rank " + std::to_string(rank));
     CHECK(file.events("broadcast", rank).size() == 600);
-    CHECK(file.events("group", rank).at(0).at("args.calls") == "2");
+    CHECK(file.events("group", rank).at(0).at("/args/calls") == "2");
     const auto reductions = file.events("all_reduce", rank);
     REQUIRE(reductions.size() == 1);
-    CHECK(reductions[0].at("args.call") == "all_reduce sum of 6 float32");
-    CHECK(reductions[0].at("args.site") == "records_test.cpp:" + std::to_string(line));
+    CHECK(reductions[0].at("/args/call") == "all_reduce sum of 6 float32");
+    CHECK(reductions[0].at("/args/site") == "records_test.cpp:" + std::to_string(line));
   }
 }
 
@@ -101,7 +107,7 @@ TEST_CASE("a straggler's call starts after the others' in a trace", "[faults]") 
     tutti::broadcast(world, buffer, 0);
     called.arrive();
   });
-  const auto start_on = [&](int rank) { return std::stod(file.events("broadcast", rank).at(1).at("ts")); };
+  const auto start_on = [&](int rank) { return std::stod(file.events("broadcast", rank).at(1).at("/ts")); };
   CHECK(start_on(0) < start_on(1));
 }
 
@@ -117,9 +123,9 @@ TEST_CASE("names stay text in a trace and in messages", "[faults]") {
   });
   const auto tracks = file.events("thread_name", 1);
   REQUIRE(tracks.size() == 2);
-  CHECK(tracks[0].at("args.name") == awkward);
-  CHECK(tracks[1].at("args.name") == "\uFFFD \uFFFD \uFFFD\uFFFD\uFFFD \uFFFD\uFFFD");
-  CHECK(tracks[0].at("tid") != tracks[1].at("tid"));
+  CHECK(tracks[0].at("/args/name") == awkward);
+  CHECK(tracks[1].at("/args/name") == "\uFFFD \uFFFD \uFFFD\uFFFD\uFFFD \uFFFD\uFFFD");
+  CHECK(tracks[0].at("/tid") != tracks[1].at("/tid"));
 }
 
 TEST_CASE("a trace is whole after a rank is killed", "[faults]") {
