@@ -15,15 +15,20 @@ import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 BUILD = Path("build")
-RESULTS = BUILD / "meson-logs/testlog-any.json"
 ONLY_WHEN_ASKED = {"world", "simulated", "file"}
+IDLE = Path(__file__).with_name("idle")
+# Catch2 prints a case's name between two rules. Version 2 has the reason after "SKIPPED:", and 3 two lines further.
+CATCH2_CASE = re.compile(r"^-{79}\n(.*?)\n-{79}$", re.MULTILINE | re.DOTALL)
+CATCH2_SKIP = re.compile(r"SKIPPED:\s+(?:explicitly with messages?:\s+)?(.*(?:\n  .*)*)")
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Test:
     name: str
     suites: frozenset[str]
     targets: tuple[str, ...]
+    is_long: bool
 
 
 class UnknownNameError(Exception):
@@ -52,6 +58,7 @@ def read_tests() -> list[Test]:
             test["name"],
             frozenset(suite.partition(":")[2] for suite in test["suite"]),
             tuple(outputs[target] for target in test["depends"]),
+            is_long=test["priority"] > 0,
         )
         for test in introspect("tests")
     ]
@@ -100,19 +107,61 @@ def show(tests: list[Test]) -> None:
         print(f"{name:32} {' '.join(notes)}".rstrip())
 
 
+def result_files() -> list[Path]:
+    return sorted(BUILD.glob("meson-logs/*-any.json"))
+
+
 def report_skips(tests: list[Test]) -> set[Test]:
     """Prints why tests of the last run, or cases in them, were skipped, and returns the former."""
     skipped = set()
-    for line in RESULTS.read_text().splitlines() if RESULTS.exists() else []:
+    for line in (line for file in result_files() for line in file.read_text().splitlines()):
         result = json.loads(line)
         name = result["name"].rpartition(" / ")[2]
         output = result["stdout"] + result.get("stderr", "")
         if result["result"] == "SKIP":
             skipped |= {test for test in tests if test.name == name}
             print(f"Skipped {name}:", *output.strip().splitlines()[-3:], sep="\n  ")
-        for reason in dict.fromkeys(re.findall(r"SKIPPED: (.*(?:\n  .*)*)", output)):
-            print(f"Skipped part of {name}:", *reason.split())
+        _, *sections = CATCH2_CASE.split(output)
+        cases = zip(sections[::2], sections[1::2], strict=True)
+        for case, reason in dict.fromkeys((case, why) for case, text in cases for why in CATCH2_SKIP.findall(text)):
+            print(f'Skipped in {name}: "{" ".join(case.split())}":', *reason.split())
     return skipped
+
+
+def ninja(targets: set[str], jobs: str) -> list[str]:
+    return ["ninja", "-C", str(BUILD), "-j", jobs, "build.ninja", *sorted(targets)]
+
+
+def targets_of(tests: list[Test]) -> set[str]:
+    return {target for test in tests for target in test.targets}
+
+
+def run(tests: list[Test], options: list[str]) -> int:
+    meson = ["meson", "test", "-C", str(BUILD), "--no-rebuild", "--print-errorlogs", "--setup=any"]
+    return subprocess.call([*meson, *options, *(test.name for test in tests)]) if tests else 0
+
+
+def run_all(tests: list[Test], jobs: str, options: list[str]) -> int:
+    """The long tests mostly wait, so they start first, and all else is built on the CPU time that they leave."""
+    long = [test for test in tests if test.is_long]
+    if status := subprocess.call(ninja(targets_of(long), jobs)):
+        return status
+    by_default = {output_of(target) for target in introspect("targets") if target["build_by_default"]}
+    build_the_rest = ninja(targets_of(tests) | by_default, jobs)
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen([IDLE, *build_the_rest], stdout=log, stderr=subprocess.STDOUT) as builder:
+            try:
+                long_status = run(long, ["--logbase=long-testlog", *options])
+                builder.wait()
+            except KeyboardInterrupt:
+                builder.send_signal(signal.SIGINT)
+                raise
+        log.seek(0)
+        print(log.read(), end="", flush=True)
+    status = builder.returncode or run([test for test in tests if not test.is_long], options)
+    if long_status:
+        print(f"A long test has failed: see above, or {BUILD}/meson-logs/long-testlog-any.txt.", file=sys.stderr)
+    return status or long_status
 
 
 def main(arguments: list[str]) -> int:
@@ -140,14 +189,13 @@ def main(arguments: list[str]) -> int:
         print(error, file=sys.stderr)
         return 2
 
-    targets = {target for test in chosen for target in test.targets}
-    if not options.names and not options.suite:
-        targets |= {output_of(target) for target in introspect("targets") if target["build_by_default"]}
-    if status := subprocess.call(["ninja", "-C", BUILD, "-j", options.jobs, "build.ninja", *sorted(targets)]):
-        return status
-    meson = ["meson", "test", "-C", str(BUILD), "--no-rebuild", "--print-errorlogs", "--setup=any"]
-    RESULTS.unlink(missing_ok=True)
-    status = subprocess.call([*meson, "--num-processes", options.jobs, *for_meson, *(test.name for test in chosen)])
+    for file in result_files():
+        file.unlink()
+    for_meson = ["--num-processes", options.jobs, *for_meson]
+    if options.names or options.suite:
+        status = subprocess.call(ninja(targets_of(chosen), options.jobs)) or run(chosen, for_meson)
+    else:
+        status = run_all(chosen, options.jobs, for_meson)
     for test in report_skips(chosen):
         if test.suites & set(options.require):
             print(f"{test.name} may not be skipped.", file=sys.stderr)
