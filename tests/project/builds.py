@@ -65,7 +65,7 @@ def check_uses(program, place, root):
 def check_separate(launcher: list[str | pathlib.Path], program: str, *back_ends: str) -> None:
     """Runs a build of separate.cpp."""
     sums = [f"{back_end}: {line}" for back_end in back_ends for line in all_reduced()]
-    run(*launcher, program, CHECKOUT / "tests/data/nanotron-tp2", says=[*sums, "it holds model.embed", "compiled only its own code"])
+    run(*launcher, program, CHECKOUT / "tests/data/nanotron-tp2", says=[*sums, "it holds embed.weight", "compiled only its own code"])
 
 
 def repository():
