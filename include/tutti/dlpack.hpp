@@ -60,69 +60,69 @@ constexpr DType dtype_of(DLDataType type) {
   return opaque;
 }
 
-inline Format read_format(DLDataType type, std::uint64_t flags, const Objection& object) {
-  if (type.code >= std::size(families)) object({"has the unknown DLPack type code ", type.code});
-  if (type.code == kDLOpaqueHandle) object({"holds handles, which mean nothing to another rank"});
+inline ElementFormat read_format(DLDataType type, std::uint64_t flags, const TensorArgument& argument) {
+  if (type.code >= std::size(families)) argument.refuse({"has the unknown DLPack type code ", type.code});
+  if (type.code == kDLOpaqueHandle) argument.refuse({"holds handles, which mean nothing to another rank"});
   const bool padded = (flags & padded_to_bytes) != 0 && type.bits < 8;
   const std::size_t bits =
       padded && type.lanes == 1 && type.bits != 0 ? 8 : std::size_t{type.bits} * type.lanes;
   if (bits == 0 || bits % 8 != 0 || (padded && type.lanes != 1)) {
-    object({"has elements of ", type.lanes, " x ", type.bits,
-            " bits, but an element must be a whole number of bytes"});
+    argument.refuse({"has elements of ", type.lanes, " x ", type.bits,
+                     " bits, but an element must be a whole number of bytes"});
   }
   return {dtype_of(type), bits / 8, families[type.code], padded ? 8U : type.bits};
 }
 
-inline Memory read_memory(const DLDevice& device, const Objection& object) {
+inline Memory read_memory(const DLDevice& device, const TensorArgument& argument) {
   // As a number, since an older header's enumeration cannot hold all that a newer producer writes.
   std::int32_t type = 0;
   std::memcpy(&type, &device.device_type, sizeof type);
   if (type == kDLCPU || type == kDLCUDAHost || type == kDLROCMHost) return Memory::host;
   if (type == kDLCUDA) return Memory::device;
   if (type != kDLCUDAManaged)
-    object({"is on DLPack's device type ", type, ", which is neither the host nor CUDA"});
+    argument.refuse({"is on DLPack's device type ", type, ", which is neither the host nor CUDA"});
   return Memory::unknown;
 }
 
 /// Reads the shape into `found`, whose format is known.
-inline void read_shape(const DLTensor& tensor, Description& found, const Objection& object) {
+inline void read_shape(const DLTensor& tensor, UntypedTensor& found, const TensorArgument& argument) {
   if (tensor.ndim < 0 || tensor.ndim > static_cast<int>(max_dimensions))
-    object({"has ", tensor.ndim, " dimensions, but must have 0 to ", max_dimensions});
+    argument.refuse({"has ", tensor.ndim, " dimensions, but must have 0 to ", max_dimensions});
   if (tensor.ndim != 0 && tensor.shape == nullptr)
-    object({"has ", tensor.ndim, " dimensions, but its shape is null"});
+    argument.refuse({"has ", tensor.ndim, " dimensions, but its shape is null"});
   const auto dimensions = static_cast<std::size_t>(tensor.ndim);
   found.shape = Shape{std::span{tensor.shape, dimensions}};
   auto room = static_cast<std::int64_t>(PTRDIFF_MAX / found.format.bytes);
   for (const std::int64_t extent : found.shape) {
     if (extent < 0 || extent > room)
-      object({"has the shape ", to_string(found.shape),
-              extent < 0 ? ", with a negative extent" : ", which is too large"});
+      argument.refuse({"has the shape ", to_string(found.shape),
+                       extent < 0 ? ", with a negative extent" : ", which is too large"});
     if (extent != 0) room /= extent;
   }
   found.count = element_count(found.shape);
   if (tensor.strides == nullptr) return;
   if (const Shape strides{std::span{tensor.strides, dimensions}}; !is_row_major(found.shape, strides)) {
-    object({"is strided or transposed, with the shape ", to_string(found.shape), " and the strides ",
-            to_string(strides), "; copy it into contiguous memory first"});
+    argument.refuse({"is strided or transposed, with the shape ", to_string(found.shape), " and the strides ",
+                     to_string(strides), "; copy it into contiguous memory first"});
   }
 }
 
-inline Description read(const DLTensor& tensor, std::uint64_t flags, const Objection& object) {
-  Description found{.format = read_format(tensor.dtype, flags, object),
-                    .memory = read_memory(tensor.device, object),
-                    .device = tensor.device.device_id,
-                    .writable = (flags & read_only) == 0};
-  read_shape(tensor, found, object);
+inline UntypedTensor read(const DLTensor& tensor, std::uint64_t flags, const TensorArgument& argument) {
+  UntypedTensor found{.format = read_format(tensor.dtype, flags, argument),
+                      .memory = read_memory(tensor.device, argument),
+                      .device = tensor.device.device_id,
+                      .writable = (flags & read_only) == 0};
+  read_shape(tensor, found, argument);
   if (found.count == 0) return found;
-  if (tensor.data == nullptr) object({"has elements, but its pointer is null"});
+  if (tensor.data == nullptr) argument.refuse({"has elements, but its pointer is null"});
   const auto start = reinterpret_cast<std::uintptr_t>(tensor.data);
   if (const std::uintptr_t room = UINTPTR_MAX - start;
       tensor.byte_offset > room || found.region().bytes > room - tensor.byte_offset)
-    object({"has the byte offset ", tensor.byte_offset, ", which puts it past the end of memory"});
+    argument.refuse({"has the byte offset ", tensor.byte_offset, ", which puts it past the end of memory"});
   found.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   if (found.region().first() % size_of(found.format.dtype) != 0)
-    object({"is not aligned to the ", size_of(found.format.dtype), " bytes of its ",
-            name_of(found.format.dtype)});
+    argument.refuse({"is not aligned to the ", size_of(found.format.dtype), " bytes of its ",
+                     name_of(found.format.dtype)});
   return found;
 }
 
@@ -136,28 +136,28 @@ concept Tensor = OneOf<std::remove_cv_t<T>, DLTensor, DLManagedTensor
 
 }  // namespace dlpack
 
-inline Description describe_tensor(const DLTensor& tensor, const Objection& object) {
-  return dlpack::read(tensor, 0, object);
+inline UntypedTensor read_tensor(const DLTensor& tensor, const TensorArgument& argument) {
+  return dlpack::read(tensor, 0, argument);
 }
 
-inline Description describe_tensor(const DLManagedTensor& tensor, const Objection& object) {
-  return dlpack::read(tensor.dl_tensor, 0, object);
+inline UntypedTensor read_tensor(const DLManagedTensor& tensor, const TensorArgument& argument) {
+  return dlpack::read(tensor.dl_tensor, 0, argument);
 }
 
 #ifdef DLPACK_MAJOR_VERSION
-inline Description describe_tensor(const DLManagedTensorVersioned& tensor, const Objection& object) {
+inline UntypedTensor read_tensor(const DLManagedTensorVersioned& tensor, const TensorArgument& argument) {
   // Another major version may have another layout, so nothing else can be read.
   if (tensor.version.major != 1)
-    object({"is of DLPack ", tensor.version.major, ".", tensor.version.minor,
-            ", but tutti reads major version 1"});
-  return dlpack::read(tensor.dl_tensor, tensor.flags, object);
+    argument.refuse({"is of DLPack ", tensor.version.major, ".", tensor.version.minor,
+                     ", but tutti reads major version 1"});
+  return dlpack::read(tensor.dl_tensor, tensor.flags, argument);
 }
 #endif
 
 template <dlpack::Tensor T>
-Description describe_tensor(T* tensor, const Objection& object) {
-  if (tensor == nullptr) object({"is a null pointer"});
-  return describe_tensor(*tensor, object);
+UntypedTensor read_tensor(T* tensor, const TensorArgument& argument) {
+  if (tensor == nullptr) argument.refuse({"is a null pointer"});
+  return read_tensor(*tensor, argument);
 }
 
 }  // namespace detail
@@ -166,6 +166,6 @@ Description describe_tensor(T* tensor, const Objection& object) {
 /// reads it at once, so only its elements must outlive the call. tutti never calls its deleter.
 template <detail::Object T>
   requires detail::dlpack::Tensor<std::remove_pointer_t<T>>
-struct buffer_traits<T> : detail::DescribedTraits<T> {};
+struct buffer_traits<T> : detail::UntypedTensorTraits<T> {};
 
 }  // namespace tutti

@@ -1,5 +1,6 @@
 // Every reducing collective, dtype and reduction, against a plain loop.
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -98,8 +99,7 @@ struct Case {
 
 template <tutti::Reducible T>
 void check_dtype(Comm& comm) {
-  if (sizeof(T) == 1 && !std::is_integral_v<T> && !reduces_float8(comm)) return;
-  // A few elements, vectors with a tail, and enough for Host's two passes.
+  // A few elements, vectors with a tail, and enough for Host's two-shot algorithm.
   for (const Reduction op : all_reductions) {
     for (const std::size_t count :
          {std::size_t{3}, 331 / sizeof(T) + 64, one_pass_bytes(comm.size()) / sizeof(T) + 9})
@@ -121,9 +121,20 @@ TEST_CASE("every dtype and reduction equals a plain loop") {
     check_dtype<tutti::bfloat16>(world);
     check_dtype<float>(world);
     check_dtype<double>(world);
-    check_dtype<tutti::float8_e4m3>(world);
-    check_dtype<tutti::float8_e5m2>(world);
   });
+}
+
+TEST_CASE("every reduction of 8-bit floats equals a plain loop") {
+  const Shared<std::atomic<bool>> unsupported;
+  on_world(GENERATE(1, 2, 3, 4, 8), [&](Comm& world) {
+    if (reduces_float8(world)) {
+      check_dtype<tutti::float8_e4m3>(world);
+      check_dtype<tutti::float8_e5m2>(world);
+    } else {
+      *unsupported = true;
+    }
+  });
+  SKIP_UNLESS(!*unsupported, "this NCCL or this GPU cannot reduce 8-bit floats");
 }
 
 TEST_CASE("reductions are right on both sides of every threshold") {

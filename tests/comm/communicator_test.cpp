@@ -13,7 +13,7 @@ static_assert(std::is_nothrow_move_constructible_v<Comm> && !std::is_copy_constr
 namespace {
 
 /// The world ranks of the members, as the communicator itself gathers them.
-std::vector<int> roll_call(const Comm& comm, int world_rank) {
+std::vector<int> gather_world_ranks(const Comm& comm, int world_rank) {
   const auto own = upload(comm, std::vector{world_rank});
   return download(comm, tutti::all_gather(comm, own));
 }
@@ -27,7 +27,7 @@ TEST_CASE("the world holds all ranks in order") {
     CHECK(world.name() == "world");
     CHECK(world.timeout() == 10min);
     CHECK(world.global_ranks() == counting(ranks_of(world), 0));
-    CHECK(roll_call(world, world.rank()) == world.global_ranks());
+    CHECK(gather_world_ranks(world, world.rank()) == world.global_ranks());
   });
 }
 
@@ -39,7 +39,7 @@ TEST_CASE("split groups by color and orders by key, again and again") {
              const std::vector<int> members =
                  rank % 2 == 0 ? std::vector{6, 4, 2, 0} : std::vector{7, 5, 3, 1};
              CHECK(half.global_ranks() == members);
-             CHECK(roll_call(half, rank) == members);
+             CHECK(gather_world_ranks(half, rank) == members);
              CHECK(half.global_rank(half.rank()) == rank);
              CHECK(half.group_rank(members[1]) == 1);
              CHECK(half.timeout() == 77s);
@@ -48,19 +48,39 @@ TEST_CASE("split groups by color and orders by key, again and again") {
              check_throws<ArgumentError>([&] { static_cast<void>(half.global_rank(4)); }, {"no rank 4"});
 
              const Comm pair = half.split(half.rank() / 2, 0, {.timeout = 33s});
-             CHECK(roll_call(pair, rank) ==
+             CHECK(gather_world_ranks(pair, rank) ==
                    (rank >= 4 ? std::vector{members[0], members[1]} : std::vector{members[2], members[3]}));
              CHECK(pair.timeout() == 33s);
-             CHECK(roll_call(pair.split(pair.rank()), rank) == std::vector{rank});
+             CHECK(gather_world_ranks(pair.split(pair.rank()), rank) == std::vector{rank});
            },
            {.timeout = 77s});
+}
+
+TEST_CASE("a split's timeout counts as given even if it equals the default") {
+  on_world(2,
+           [](Comm& world) {
+             CHECK(world.split(0).timeout() == 77s);
+             CHECK(world.split(0, 0, {.timeout = 10min}).timeout() == 10min);
+             CHECK(world.new_group({1, 0}, {.timeout = 10min}).value().timeout() == 10min);
+           },
+           {.timeout = 77s});
+}
+
+TEST_CASE("a mismatch names a function that only the peer has called", "[faults]") {
+  on_world(2, [](Comm& world) {
+    const auto call = [&] {
+      if (world.rank() == 0) static_cast<void>(tutti::all_reduce_value(world, 1));
+      tutti::barrier(world);
+    };
+    check_throws<tutti::MismatchError>(call, {"all_reduce sum of 1 int32 (for all_reduce_value)"});
+  });
 }
 
 TEST_CASE("new_group keeps the order given, and is empty on the other ranks") {
   on_world(4, [](Comm& world) {
     const auto group = world.new_group({3, 1});
     REQUIRE(group.has_value() == (world.rank() % 2 == 1));
-    if (group) CHECK(roll_call(*group, world.rank()) == std::vector{3, 1});
+    if (group) CHECK(gather_world_ranks(*group, world.rank()) == std::vector{3, 1});
 
     check_throws<ArgumentError>([&] { static_cast<void>(world.new_group({})); }, {"empty"});
     check_throws<ArgumentError>([&] { static_cast<void>(world.new_group({1, 2, 1})); },

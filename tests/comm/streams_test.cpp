@@ -9,8 +9,23 @@ using namespace support;
 
 namespace {
 
+template <class Stream>
+concept CanWaitOn = requires(const tutti::Work& work, Stream stream) { work.wait(stream); };
+static_assert(CanWaitOn<Backend::Stream> && CanWaitOn<std::nullptr_t>);
+static_assert(!CanWaitOn<void*> && !CanWaitOn<float*> && !CanWaitOn<int> && !CanWaitOn<std::nullopt_t>);
+
+/// Stands for the stream of a second back end in the program.
+struct OtherStream {};
+
+}  // namespace
+
+template <>
+inline constexpr std::string_view tutti::detail::stream_type_name<OtherStream> = "stream of another back end";
+
+namespace {
+
 /// Holds rank 1 back, so that rank 0's call cannot have finished when rank 0 goes on.
-void straggle(const Comm& comm) {
+void delay_rank_1(const Comm& comm) {
   if (comm.rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds{60});
 }
 
@@ -64,7 +79,7 @@ TEST_CASE("each way to wait for a Work orders what follows", "[stream-order]") {
       Pipeline data{world};
       const Stream origin;
       const Stream other;
-      straggle(world);
+      delay_rank_1(world);
       std::optional<tutti::Work> work =
           tutti::all_reduce(world.on(origin.get()).async(), data.source, data.buffer);
       if (way == Way::wait) work->wait();
@@ -80,6 +95,17 @@ TEST_CASE("each way to wait for a Work orders what follows", "[stream-order]") {
       next.synchronize();
       CHECK(download(world, data.result) == std::vector(1000, 6));
     }
+  });
+}
+
+TEST_CASE("a Work refuses the stream of another back end") {
+  on_world(1, [](Comm& world) {
+    auto values = upload(world, std::vector(4, 1));
+    const tutti::Work work = tutti::all_reduce(world.async(), values);
+    check_throws<tutti::ArgumentError>([&] { work.wait(OtherStream{}); },
+                                       {"the stream is a stream of another back end", "in Work::wait"});
+    work.wait(Backend::default_stream());
+    CHECK(download(world, values) == std::vector(4, 1));
   });
 }
 
@@ -144,7 +170,7 @@ TEST_CASE("calls that need scratch memory may be on different streams", "[stream
     auto unused = upload(world, std::vector(2, 0));
     tutti::all_to_all(world, unused);
     world.synchronize();
-    straggle(world);
+    delay_rank_1(world);
     tutti::all_to_all(world.on(first.get()), early);
     tutti::all_to_all(world.on(second.get()), late);
     world.synchronize();

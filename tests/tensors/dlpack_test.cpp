@@ -268,4 +268,8 @@ TEST_CASE("a versioned DLPack tensor's version and flags are honoured") {
     check_throws<ArgumentError>([&] { tutti::view(narrow); }, {"DLPack 2.0"});
   });
 }
+#else
+TEST_CASE("a versioned DLPack tensor's version and flags are honoured") {
+  SKIP_UNLESS(false, "DLPack before 1.0 has no versioned tensors");
+}
 #endif

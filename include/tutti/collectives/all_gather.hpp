@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tutti/collectives/along.hpp>
+#include <tutti/collectives/dim_layout.hpp>
 #include <tutti/collectives/result.hpp>
 
 namespace tutti {
@@ -20,13 +20,13 @@ template <Target To, ReadableOn<To> In, WritableOn<To> Out>
 auto all_gather(To&& to, In&& in, Out&& out, Dim dim, Site site = Site::current()) {
   using namespace detail;
   const Op op = with_buffers(to, {.kind = Kind::all_gather, .site = site}, in, out);
-  return submit(to, Along{to, "all_gather", site}.joining(op, shape_of(in), shape_of(out), dim));
+  return submit(to, DimLayout{to, "all_gather", site}.with_gather_dim(op, shape_of(in), shape_of(out), dim));
 }
 
 /// The same into a new Array, or on an asynchronous target a Future of one.
 template <Target To, ReadableOn<To> In>
 [[nodiscard]] auto all_gather(To&& to, In&& in, Dim dim = {}, Site site = Site::current()) {
-  const Shape shape = detail::Along{to, "all_gather", site}.joined(shape_of(in), dim);
+  const Shape shape = detail::DimLayout{to, "all_gather", site}.gathered_shape(shape_of(in), dim);
   return detail::into_new_array<ElementOf<In>>(to, shape, site,
                                                [&](auto& out) { return all_gather(to, in, out, dim, site); });
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tutti/collectives/along.hpp>
+#include <tutti/collectives/dim_layout.hpp>
 #include <tutti/collectives/result.hpp>
 
 namespace tutti {
@@ -26,22 +26,22 @@ template <Target To, ReadableOn<To> In, WritableOn<To> Out>
 auto all_to_all(To&& to, In&& in, Out&& out, Dim cut, Dim join, Site site = Site::current()) {
   using namespace detail;
   Op op = with_buffers(to, {.kind = Kind::all_to_all, .site = site}, in, out);
-  const Along along{to, "all_to_all", site};
+  const DimLayout layout{to, "all_to_all", site};
   const Shape shape = shape_of(in);
-  along.expect_true_shape(op, shape);
-  const Shape part = along.cut(shape, cut);
-  along.expect_output(shape_of(out), along.joined(part, join), join);
-  op.in.rows = along.rows(part, cut);
-  op.out.rows = along.rows(part, join);
+  layout.expect_true_shape(op, shape);
+  const Shape part = layout.scattered_shape(shape, cut);
+  layout.expect_output(shape_of(out), layout.gathered_shape(part, join), join);
+  op.in.rows = layout.rows(part, cut);
+  op.out.rows = layout.rows(part, join);
   return submit(to, op);
 }
 
 /// The same into a new Array, or on an asynchronous target a Future of one.
 template <Target To, ReadableOn<To> In>
 [[nodiscard]] auto all_to_all(To&& to, In&& in, Dim cut, Dim join, Site site = Site::current()) {
-  const detail::Along along{to, "all_to_all", site};
+  const detail::DimLayout layout{to, "all_to_all", site};
   return detail::into_new_array<ElementOf<In>>(
-      to, along.joined(along.cut(shape_of(in), cut), join), site,
+      to, layout.gathered_shape(layout.scattered_shape(shape_of(in), cut), join), site,
       [&](auto& out) { return all_to_all(to, in, out, cut, join, site); });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tutti/collectives/along.hpp>
+#include <tutti/collectives/dim_layout.hpp>
 #include <tutti/collectives/result.hpp>
 
 namespace tutti {
@@ -20,14 +20,14 @@ template <Target To, ReadableOn<To> In, WritableOn<To> Out>
 auto gather(To&& to, In&& in, Out&& out, int root, Dim dim, Site site = Site::current()) {
   using namespace detail;
   const Op op = with_buffers(to, {.kind = Kind::gather, .root = root, .site = site}, in, out);
-  return submit(to, Along{to, "gather", site}.joining(op, shape_of(in), shape_of(out), dim));
+  return submit(to, DimLayout{to, "gather", site}.with_gather_dim(op, shape_of(in), shape_of(out), dim));
 }
 
 /// The same into a new Array, which is empty except on `root`; on an asynchronous target, a Future of one.
 template <Target To, ReadableOn<To> In>
 [[nodiscard]] auto gather(To&& to, In&& in, int root, Dim dim = {}, Site site = Site::current()) {
   const Shape shape =
-      to.rank() == root ? detail::Along{to, "gather", site}.joined(shape_of(in), dim) : Shape{0};
+      to.rank() == root ? detail::DimLayout{to, "gather", site}.gathered_shape(shape_of(in), dim) : Shape{0};
   return detail::into_new_array<ElementOf<In>>(
       to, shape, site, [&](auto& out) { return gather(to, in, out, root, dim, site); });
 }

@@ -17,8 +17,8 @@ inline constexpr std::size_t max_object_bytes = std::size_t{64} << 20;
 
 namespace detail {
 
-/// Brings what only a root knows to the hosts of all ranks, in two launches: either its bytes, or the
-/// ArgumentError that kept it from making them.
+/// Broadcasts host bytes whose length only the root knows, in two launches: an all-gather of headers, and a
+/// broadcast. If an ArgumentError keeps the root from making the bytes, all ranks throw it.
 template <Backend B>
 class HostBroadcast {
  public:
@@ -43,11 +43,11 @@ class HostBroadcast {
         }
       });
     }
-    const Heading roots = agree_on(type, bytes.size(), refusal != nullptr);
-    or_fail([&] { bytes.resize(roots.bytes); });
+    const Header from_root = agree_on(type, bytes.size(), refusal != nullptr);
+    or_fail([&] { bytes.resize(from_root.bytes); });
     run_on_host(comm_, broadcast_of(region_of(bytes)));
     if (refusal) std::rethrow_exception(refusal);
-    if (roots.refused != 0) info_.refuse(origin_.name, site_, {"the root's input is bad: ", bytes});
+    if (from_root.refused != 0) info_.refuse(origin_.name, site_, {"the root's input is bad: ", bytes});
     return bytes;
   }
 
@@ -62,7 +62,7 @@ class HostBroadcast {
     }
   }
 
-  /// The root has sent what no root sends.
+  /// Fails the communicator, because the root's message cannot be parsed.
   void fail_as_malformed() const {
     comm_.fail_for_mismatch(origin_.name, site_,
                             {info_.who(info_.rank), " of ", info_.label(), " cannot read what ",
@@ -72,12 +72,12 @@ class HostBroadcast {
  private:
   static constexpr std::size_t longest_refusal = 4000;
 
-  struct Heading {
+  struct Header {
     std::uint64_t bytes;
     std::uint64_t type_digest;
     std::int32_t root;
     std::uint32_t refused;
-    char type[104];  // its beginning, for messages
+    char type[104];  // the start of its name, for messages
 
     [[nodiscard]] std::string describe() const {
       const std::string_view name{type, sizeof type};
@@ -90,21 +90,21 @@ class HostBroadcast {
         .kind = Kind::broadcast, .origin = origin_, .root = root_, .in = bytes, .out = bytes, .site = site_};
   }
 
-  /// Checks that all ranks expect one type from one root, and returns the root's heading.
-  [[nodiscard]] Heading agree_on(std::string_view type, std::size_t bytes, bool refused) const {
-    Heading own{.bytes = bytes, .type_digest = 0, .root = root_, .refused = refused, .type = {}};
+  /// Checks that all ranks expect one type from one root, and returns the root's header.
+  [[nodiscard]] Header agree_on(std::string_view type, std::size_t bytes, bool refused) const {
+    Header own{.bytes = bytes, .type_digest = 0, .root = root_, .refused = refused, .type = {}};
     type.copy(own.type, sizeof own.type);
     for (const char letter : type) own.type_digest = mix(own.type_digest, static_cast<unsigned char>(letter));
-    const auto headings = gather_values(comm_, own, origin_, site_);
-    for (int rank = 0; const Heading& heading : headings) {
-      if (heading.type_digest != headings[0].type_digest || heading.root != headings[0].root) {
-        comm_.fail_for_disagreement(origin_.name, site_, origin_.name, headings[0].describe(), rank,
-                                    heading.describe());
+    const auto headers = gather_values(comm_, own, origin_, site_);
+    for (int rank = 0; const Header& header : headers) {
+      if (header.type_digest != headers[0].type_digest || header.root != headers[0].root) {
+        comm_.fail_for_disagreement(origin_.name, site_, origin_.name, headers[0].describe(), rank,
+                                    header.describe());
       }
       ++rank;
     }
-    if (headings[to_size(root_)].bytes > max_object_bytes) fail_as_malformed();
-    return headings[to_size(root_)];
+    if (headers[to_size(root_)].bytes > max_object_bytes) fail_as_malformed();
+    return headers[to_size(root_)];
   }
 
   CommState<B>& comm_;

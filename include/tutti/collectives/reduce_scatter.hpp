@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tutti/collectives/along.hpp>
+#include <tutti/collectives/dim_layout.hpp>
 #include <tutti/collectives/result.hpp>
 
 namespace tutti {
@@ -22,7 +22,8 @@ auto reduce_scatter(To&& to, In&& in, Out&& out, Reduction op, Dim dim, Site sit
   using namespace detail;
   const Op call{.kind = Kind::reduce_scatter, .reduction = op, .kernel = kernel_for<To, In>(), .site = site};
   const Op whole = with_buffers(to, call, in, out);
-  return submit(to, Along{to, "reduce_scatter", site}.cutting(whole, shape_of(in), shape_of(out), dim));
+  return submit(
+      to, DimLayout{to, "reduce_scatter", site}.with_scatter_dim(whole, shape_of(in), shape_of(out), dim));
 }
 
 /// The sum along a dimension.
@@ -37,7 +38,7 @@ template <Target To, ReadableOn<To> In>
   requires Reducible<ElementOf<In>>
 [[nodiscard]] auto reduce_scatter(To&& to, In&& in, Reduction op = sum, Dim dim = {},
                                   Site site = Site::current()) {
-  const Shape shape = detail::Along{to, "reduce_scatter", site}.cut(shape_of(in), dim);
+  const Shape shape = detail::DimLayout{to, "reduce_scatter", site}.scattered_shape(shape_of(in), dim);
   return detail::into_new_array<ElementOf<In>>(
       to, shape, site, [&](auto& out) { return reduce_scatter(to, in, out, op, dim, site); });
 }

@@ -24,21 +24,21 @@ enum class Because {
 };
 
 /// What a collective does with its buffers.
-struct Use {
+struct BufferUse {
   bool reduces;
   bool writes_lone_buffer;
 };
 
-inline constexpr Use moves{false, false};
-inline constexpr Use moves_in_place{false, true};
-inline constexpr Use combines{true, false};
-inline constexpr Use combines_in_place{true, true};
+inline constexpr BufferUse moving{false, false};
+inline constexpr BufferUse moving_in_place{false, true};
+inline constexpr BufferUse reducing{true, false};
+inline constexpr BufferUse reducing_in_place{true, true};
 
 template <class T>
 concept Argument = !std::is_void_v<T>;
 
-template <Target To, Use use, Argument T>
-consteval Because fault_of_buffer() {
+template <Target To, BufferUse use, Argument T>
+consteval Because why_buffer_is_refused() {
   using enum Because;
   if constexpr (!Buffer<T>) {
     return Mdspan<T> ? the_mdspan_has_an_accessor_that_is_not_a_plain_pointer
@@ -60,16 +60,16 @@ consteval Because fault_of_buffer() {
 }
 
 /// What is wrong with a call's buffers.
-template <Target To, Use use, Argument First = int, Argument Second = int, Argument... Rest>
-consteval Because fault_of_call() {
+template <Target To, BufferUse use, Argument First = int, Argument Second = int, Argument... Rest>
+consteval Because why_call_is_refused() {
   using enum Because;
-  if constexpr (constexpr Because fault = fault_of_buffer<To, use, First>(); fault != nothing) {
-    return fault;
+  if constexpr (constexpr Because why = why_buffer_is_refused<To, use, First>(); why != nothing) {
+    return why;
   } else if constexpr (Mdspan<Second> && !Buffer<Second>) {
-    return fault_of_buffer<To, use, Second>();
+    return why_buffer_is_refused<To, use, Second>();
   } else if constexpr (Buffer<Second>) {
     if (!SameElement<First, Second>) return the_buffers_have_different_element_types;
-    return Writable<Second> ? fault_of_buffer<To, use, Second>() : the_output_buffer_is_const;
+    return Writable<Second> ? why_buffer_is_refused<To, use, Second>() : the_output_buffer_is_const;
   } else {
     return !use.writes_lone_buffer || Writable<First> ? nothing : the_output_buffer_is_const;
   }
@@ -78,52 +78,52 @@ consteval Because fault_of_call() {
 }  // namespace detail
 
 template <Target To, detail::Argument... Args,
-          detail::Because why = detail::fault_of_call<To, detail::combines_in_place, Args...>()>
+          detail::Because why = detail::why_call_is_refused<To, detail::reducing_in_place, Args...>()>
   requires(why != detail::Because::nothing)
 void all_reduce(To&&, Args&&...) = delete;
 
 template <Target To, detail::Argument... Args,
-          detail::Because why = detail::fault_of_call<To, detail::combines_in_place, Args...>()>
+          detail::Because why = detail::why_call_is_refused<To, detail::reducing_in_place, Args...>()>
   requires(why != detail::Because::nothing)
 void reduce(To&&, Args&&...) = delete;
 
 template <Target To, detail::Argument... Args,
-          detail::Because why = detail::fault_of_call<To, detail::combines, Args...>()>
+          detail::Because why = detail::why_call_is_refused<To, detail::reducing, Args...>()>
   requires(why != detail::Because::nothing)
 void reduce_scatter(To&&, Args&&...) = delete;
 
 template <Target To, detail::Argument... Args,
-          detail::Because why = detail::fault_of_call<To, detail::moves_in_place, Args...>()>
+          detail::Because why = detail::why_call_is_refused<To, detail::moving_in_place, Args...>()>
   requires(why != detail::Because::nothing)
 void broadcast(To&&, Args&&...) = delete;
 
 template <Target To, detail::Argument... Args,
-          detail::Because why = detail::fault_of_call<To, detail::moves, Args...>()>
+          detail::Because why = detail::why_call_is_refused<To, detail::moving, Args...>()>
   requires(why != detail::Because::nothing)
 void all_gather(To&&, Args&&...) = delete;
 
 template <Target To, detail::Argument... Args,
-          detail::Because why = detail::fault_of_call<To, detail::moves, Args...>()>
+          detail::Because why = detail::why_call_is_refused<To, detail::moving, Args...>()>
   requires(why != detail::Because::nothing)
 void gather(To&&, Args&&...) = delete;
 
 template <Target To, detail::Argument... Args,
-          detail::Because why = detail::fault_of_call<To, detail::moves, Args...>()>
+          detail::Because why = detail::why_call_is_refused<To, detail::moving, Args...>()>
   requires(why != detail::Because::nothing)
 void scatter(To&&, Args&&...) = delete;
 
 template <Target To, detail::Argument... Args,
-          detail::Because why = detail::fault_of_call<To, detail::moves, Args...>()>
+          detail::Because why = detail::why_call_is_refused<To, detail::moving, Args...>()>
   requires(why != detail::Because::nothing)
 void all_to_all(To&&, Args&&...) = delete;
 
 template <Target To, detail::Argument... Args,
-          detail::Because why = detail::fault_of_call<To, detail::moves, Args...>()>
+          detail::Because why = detail::why_call_is_refused<To, detail::moving, Args...>()>
   requires(why != detail::Because::nothing)
 void send(To&&, Args&&...) = delete;
 
 template <Target To, detail::Argument... Args,
-          detail::Because why = detail::fault_of_call<To, detail::moves_in_place, Args...>()>
+          detail::Because why = detail::why_call_is_refused<To, detail::moving_in_place, Args...>()>
   requires(why != detail::Because::nothing)
 void recv(To&&, Args&&...) = delete;
 

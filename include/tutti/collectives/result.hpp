@@ -41,7 +41,7 @@ namespace detail {
 
 /// Refuses a buffer as a call would, for a call that talks to other ranks before it uses the buffer.
 template <Target To, Buffer T>
-Op checked_ahead(const To& to, Origin origin, const Site& site, T& buffer) {
+Op validate_early(const To& to, Origin origin, const Site& site, T& buffer) {
   auto& comm = state_at(to, site);
   Op op = with_buffers(to, {.kind = Kind::send, .origin = origin, .site = site}, buffer, buffer);
   op.out = {};

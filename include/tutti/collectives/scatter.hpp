@@ -4,7 +4,7 @@
 #include <cstring>
 #include <string>
 
-#include <tutti/collectives/along.hpp>
+#include <tutti/collectives/dim_layout.hpp>
 #include <tutti/collectives/host_broadcast.hpp>
 #include <tutti/collectives/result.hpp>
 
@@ -25,7 +25,7 @@ template <Target To, ReadableOn<To> In, WritableOn<To> Out>
 auto scatter(To&& to, In&& in, Out&& out, int root, Dim dim, Site site = Site::current()) {
   using namespace detail;
   const Op op = with_buffers(to, {.kind = Kind::scatter, .root = root, .site = site}, in, out);
-  return submit(to, Along{to, "scatter", site}.cutting(op, shape_of(in), shape_of(out), dim));
+  return submit(to, DimLayout{to, "scatter", site}.with_scatter_dim(op, shape_of(in), shape_of(out), dim));
 }
 
 /// The same into a new Array, or on an asynchronous target a Future of one. Only `root` knows the shape, so
@@ -34,11 +34,11 @@ template <detail::Unrecorded To, ReadableOn<To> In>
 [[nodiscard]] auto scatter(To&& to, In&& in, int root, Dim dim = {}, Site site = Site::current()) {
   using namespace detail;
   using T = ElementOf<In>;
-  const HostBroadcast announcement{state_at(to, site), root, origin_named<"scatter">(), site};
-  const std::string extents = announcement.share(name_of(dtype_v<T>), [&] {
-    const Along along{to, "scatter", site};
-    along.expect_true_shape(checked_ahead(to, origin_named<"scatter">(), site, in), shape_of(in));
-    const Shape part = along.cut(shape_of(in), dim);
+  const HostBroadcast shape_broadcast{state_at(to, site), root, origin_named<"scatter">(), site};
+  const std::string extents = shape_broadcast.share(name_of(dtype_v<T>), [&] {
+    const DimLayout layout{to, "scatter", site};
+    layout.expect_true_shape(validate_early(to, origin_named<"scatter">(), site, in), shape_of(in));
+    const Shape part = layout.scattered_shape(shape_of(in), dim);
     return std::string(reinterpret_cast<const char*>(part.begin()), part.size() * sizeof(std::int64_t));
   });
   Shape part;

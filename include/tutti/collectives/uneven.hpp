@@ -162,7 +162,7 @@ auto all_gather_v(To&& to, In&& in, Out&& out, Counts counts, Site site = Site::
 template <detail::Unrecorded To, ReadableOn<To> In>
 [[nodiscard]] auto all_gather_v(To&& to, In&& in, Site site = Site::current()) {
   using namespace detail;
-  checked_ahead(to, origin_named<"all_gather_v">(), site, in);
+  validate_early(to, origin_named<"all_gather_v">(), site, in);
   return into_new_uneven<ElementOf<In>>(
       to, gather_values(state_at(to, site), count_of(in), origin_named<"all_gather_v">(), site), site,
       [&](auto& out, Counts counts) { return all_gather_v(to, in, out, counts, site); });
@@ -187,8 +187,8 @@ template <detail::Unrecorded To, ReadableOn<To> In, WritableOn<To> Out>
   requires SameElement<In, Out> && Reducible<ElementOf<In>>
 auto reduce_scatter_v(To&& to, In&& in, Out&& out, Reduction op = sum, Site site = Site::current()) {
   using namespace detail;
-  checked_ahead(to, origin_named<"reduce_scatter_v">(), site, in);
-  checked_ahead(to, origin_named<"reduce_scatter_v">(), site, out);
+  validate_early(to, origin_named<"reduce_scatter_v">(), site, in);
+  validate_early(to, origin_named<"reduce_scatter_v">(), site, out);
   with_buffers(to, {.kind = Kind::reduce, .origin = origin_named<"reduce_scatter_v">(), .site = site}, in,
                out);
   return reduce_scatter_v(to, in, out, output_counts(state_at(to, site), count_of(in), count_of(out), site),
@@ -232,7 +232,7 @@ template <detail::Unrecorded To, ReadableOn<To> In>
 [[nodiscard]] auto all_to_all_v(To&& to, In&& in, Counts in_counts, Site site = Site::current()) {
   using namespace detail;
   auto& comm = state_at(to, site);
-  const Op op = checked_ahead(to, origin_named<"all_to_all_v">(), site, in);
+  const Op op = validate_early(to, origin_named<"all_to_all_v">(), site, in);
   UnevenParts sent{comm.info(), op, op.in, in_counts, "input"};
   std::vector<std::size_t> counts(in_counts.size());
   for (int rank = 0; std::size_t& count : counts) count = sent.take(rank++).bytes / op.element_bytes;

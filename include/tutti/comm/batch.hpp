@@ -25,11 +25,11 @@ class Batch final : public AsyncLaunchOn<typename B::Stream> {
   using Engine = typename B::Engine;
   using Owner = std::unique_ptr<Batch, AsyncLaunch::Recycle>;
 
-  /// An empty batch, whose storage comes from `home` and goes back there.
-  static Owner open(CommState<B>& home) {
-    std::unique_ptr<AsyncLaunch> spare = home.take_spare();
-    Owner batch{spare ? static_cast<Batch*>(spare.release()) : new Batch};
-    batch->home_ = home.shared_from_this();
+  /// An empty batch, whose storage comes from `owner`'s free list and goes back there.
+  static Owner open(CommState<B>& owner) {
+    std::unique_ptr<AsyncLaunch> reused = owner.take_free_launch();
+    Owner batch{reused ? static_cast<Batch*>(reused.release()) : new Batch};
+    batch->owner_ = owner.shared_from_this();
     return batch;
   }
 
@@ -112,13 +112,13 @@ class Batch final : public AsyncLaunchOn<typename B::Stream> {
   void recycle() noexcept override {
     if (std::exchange(unwaited_, false)) task_.order(origin_);
     clear();
-    const std::shared_ptr<CommState<B>> home =
-        std::move(home_);  // it may be the last owner, of this object too
-    home->keep_spare(std::unique_ptr<AsyncLaunch>{this});
+    // This may be the last reference, whose end then destroys this object too.
+    const std::shared_ptr<CommState<B>> owner = std::move(owner_);
+    owner->add_free_launch(std::unique_ptr<AsyncLaunch>{this});
   }
 
  private:
-  /// The last checks, and a turn on every communicator for as long as the launch takes.
+  /// Makes the last checks, and holds a CallGuard on every communicator for as long as the launch takes.
   class CallGuards {
    public:
     explicit CallGuards(Batch& batch) : guards_{batch.guards_} {
@@ -145,6 +145,7 @@ class Batch final : public AsyncLaunchOn<typename B::Stream> {
     return calls_.size() == 1 ? name_of(calls_.front().op) : "a group";
   }
 
+  /// Keeps a pool from handing out the block that `region` lies in.
   void hold(const Region& region) {
     if (!holds_.empty() && Region{holds_.back()->data(), holds_.back()->bytes()}.overlaps(region)) return;
     if (Block::Hold held = Block::hold(region)) holds_.push_back(std::move(held));
@@ -160,6 +161,7 @@ class Batch final : public AsyncLaunchOn<typename B::Stream> {
                           [&](const auto& member) { return &member->engine() == engine; });
   }
 
+  /// The launch has been waited for, so pools may hand out its buffers again.
   void release_and_check(const char* what, const Site& site) {
     unwaited_ = false;
     holds_.clear();
@@ -176,7 +178,7 @@ class Batch final : public AsyncLaunchOn<typename B::Stream> {
       refuse_dependent(info, op);
   }
 
-  [[noreturn, gnu::cold]] void refuse_dependent(const CommInfo& info, const Op& op) const {
+  [[noreturn]] void refuse_dependent(const CommInfo& info, const Op& op) const {
     const Op& other =
         std::find_if(calls_.begin(), calls_.end(), [&](const auto& call) {
           return call.op.out.overlaps(op.in) || call.op.out.overlaps(op.out) || call.op.in.overlaps(op.out);
@@ -222,7 +224,7 @@ class Batch final : public AsyncLaunchOn<typename B::Stream> {
   std::vector<Allocation> kept_;
   std::vector<std::shared_ptr<CommState<B>>> members_;
   std::vector<typename CommState<B>::CallGuard> guards_;
-  std::shared_ptr<CommState<B>> home_;
+  std::shared_ptr<CommState<B>> owner_;
   typename Engine::Task task_;
   Stream origin_{};
   bool has_own_transfer_ = false;

@@ -35,7 +35,7 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
     if constexpr (PollingEngine<Engine>) engine_->look_for_failure();
   }
 
-  /// The right to call the engine, which one thread has at a time.
+  /// Keeps other threads out of the engine. It throws ArgumentError if one is in a call.
   class CallGuard {
    public:
     CallGuard(CommState& state, std::string_view what, const Site& site) : busy_{&state.busy_} {
@@ -67,14 +67,14 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   /// Differs for each communicator that is made from this one, and is the same on all ranks.
   std::uint64_t next_salt() { return ++salt_; }
 
-  void adopt(const std::shared_ptr<CommState>& child) {
+  void add_child(const std::shared_ptr<CommState>& child) {
     const std::lock_guard lock{mutex_};
     std::erase_if(children_, [](const std::weak_ptr<CommState>& known) { return known.expired(); });
     children_.push_back(child);
   }
 
   /// Fails this communicator and all that were split from it, so that no peer waits on in one of those.
-  [[gnu::cold]] void fail_with_children(const Failure& failure, bool declines_shrink) {
+  void fail_with_children(const Failure& failure, bool declines_shrink) {
     if constexpr (ShrinkingEngine<Engine>) {
       if (declines_shrink) engine_->decline_shrink();
     }
@@ -92,31 +92,31 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   }
 
   /// Fails the communicator with a MismatchError, and throws that.
-  [[gnu::cold]] void fail_for_mismatch(std::string_view what, const Site& site, TextParts message) const {
+  void fail_for_mismatch(std::string_view what, const Site& site, TextParts message) const {
     engine_->fail({ErrorKind::mismatch, text(message)});
     engine_->check(what, site);
   }
 
   /// The same where rank 0 has `first` for `subject`, and `rank` has `other`.
-  [[gnu::cold]] void fail_for_disagreement(std::string_view what, const Site& site, TextPart subject,
-                                           TextPart first, TextPart rank, TextPart other) const {
+  void fail_for_disagreement(std::string_view what, const Site& site, TextPart subject, TextPart first,
+                             TextPart rank, TextPart other) const {
     fail_for_mismatch(what, site,
                       {"ranks disagree about ", subject, " on ", info().label(), "\n  rank 0: ", first,
                        "\n  rank ", rank, ": ", other});
   }
 
   /// Finished launches are kept for their storage, so that the next ones allocate nothing.
-  std::unique_ptr<AsyncLaunch> take_spare() {
+  std::unique_ptr<AsyncLaunch> take_free_launch() {
     const std::lock_guard lock{mutex_};
-    if (spares_.empty()) return nullptr;
-    std::unique_ptr<AsyncLaunch> spare = std::move(spares_.back());
-    spares_.pop_back();
-    return spare;
+    if (free_launches_.empty()) return nullptr;
+    std::unique_ptr<AsyncLaunch> launch = std::move(free_launches_.back());
+    free_launches_.pop_back();
+    return launch;
   }
 
-  void keep_spare(std::unique_ptr<AsyncLaunch> spare) {
+  void add_free_launch(std::unique_ptr<AsyncLaunch> launch) {
     const std::lock_guard lock{mutex_};
-    spares_.push_back(std::move(spare));
+    free_launches_.push_back(std::move(launch));
   }
 
  private:
@@ -136,7 +136,7 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   std::uint64_t salt_ = 0;
   std::mutex mutex_;
   std::vector<std::weak_ptr<CommState>> children_;
-  std::vector<std::unique_ptr<AsyncLaunch>> spares_;
+  std::vector<std::unique_ptr<AsyncLaunch>> free_launches_;
   ExitHook leave_at_exit_{[](void* own) { static_cast<Engine*>(own)->leave(); }, engine_.get()};
 };
 

@@ -16,6 +16,7 @@
 
 #include <tutti/bootstrap/options.hpp>
 #include <tutti/comm/comm_state.hpp>
+#include <tutti/comm/split.hpp>
 #include <tutti/comm/submit.hpp>
 
 namespace tutti {
@@ -82,26 +83,13 @@ class Communicator {
     if (color < 0)
       info().refuse("split", site,
                     {"the color is ", color, ", but must not be negative; new_group can leave ranks out"});
-    return *join({.color = color, .key = key}, options, site);
+    return *create_child({.color = color, .key = key}, options, site);
   }
 
   /// Collective: every rank gives the same list. These ranks in this order; empty on the others.
   [[nodiscard]] std::optional<Communicator> new_group(std::span<const int> ranks, const Options& options = {},
                                                       Site site = Site::current()) const {
-    if (ranks.empty()) info().refuse("new_group", site, {"the list of ranks is empty"});
-    Choice choice;
-    std::vector<int> listed(detail::to_size(size()));
-    for (int place = 0; const int member : ranks) {
-      if (!info().has(member))
-        info().refuse("new_group", site, {"there is no rank ", member, " among ", size()});
-      if (listed[detail::to_size(member)] != 0)
-        info().refuse("new_group", site, {"rank ", member, " is listed twice"});
-      listed[detail::to_size(member)] = 1;
-      choice.list = detail::mix(choice.list, detail::to_size(member));
-      if (member == rank()) choice = {.color = 0, .key = place, .list = choice.list};
-      ++place;
-    }
-    return join(choice, options, site);
+    return create_child(detail::new_group_request(info(), ranks, site), options, site);
   }
 
   [[nodiscard]] std::optional<Communicator> new_group(std::initializer_list<int> ranks,
@@ -137,7 +125,8 @@ class Communicator {
     state_->engine().check("check", site);
   }
 
-  /// Gives up. Its peers here, and in the communicators split from this one, get a PeerError with `reason`.
+  /// Fails the communicator. Its peers here, and in the communicators split from this one, get a PeerError
+  /// with `reason`.
   void abort(std::string_view reason, Site site = Site::current()) const {
     constexpr std::size_t longest_reason = 1000;
     const std::string message =
@@ -164,15 +153,6 @@ class Communicator {
  private:
   friend detail::Access;
 
-  /// What a rank asks of a split.
-  struct Choice {
-    int color = -1;
-    int key = 0;
-    std::uint64_t list = 0;  // a digest of new_group's ranks
-    int check = -1;          // Options::check, if it was given
-    int max_ctas = INT_MAX;
-  };
-
   [[nodiscard]] detail::CommState<B>& state(const Site& site = Site::current()) const {
     if (!state_) [[unlikely]]
       detail::refuse("a call", site, {"the communicator has been moved from"});
@@ -181,38 +161,26 @@ class Communicator {
   [[nodiscard]] const detail::CommInfo& info() const { return state().info(); }
   [[nodiscard]] OnStream<B> route(const Site& site) const { return {state(site), B::default_stream()}; }
 
-  std::optional<Communicator> join(Choice own, Options options, const Site& site) const {
+  std::optional<Communicator> create_child(detail::SplitRequest own, Options options,
+                                           const Site& site) const {
     detail::expect_valid(options, "split", site);
     if (options.check) own.check = *options.check ? 1 : 0;
     own.max_ctas = options.max_ctas.value_or(INT_MAX);
-    const std::vector<Choice> choices =
+    const std::vector<detail::SplitRequest> requests =
         detail::gather_values(state(site), own, detail::origin_named<"split or new_group">(), site);
     const typename detail::CommState<B>::CallGuard guard{*state_, "split", site};
-    std::vector<int> members;
-    for (int member = 0; const Choice& choice : choices) {
-      if (choice.list != choices[0].list) {
+    for (int member = 1; member < size(); ++member) {
+      if (requests[detail::to_size(member)].ranks_digest != requests[0].ranks_digest) {
         state_->fail_for_mismatch(
             "new_group", site,
             {"ranks 0 and ", member, " of ", info().label(), " gave new_group different lists of ranks"});
       }
-      if (choice.color == own.color) {
-        members.push_back(member);
-        // The members must not differ in these, so any one's check and the least limit hold for all.
-        if (choice.check >= 0) options.check = choice.check != 0 || options.check.value_or(false);
-        if (choice.max_ctas < options.max_ctas.value_or(INT_MAX)) options.max_ctas = choice.max_ctas;
-      }
-      ++member;
     }
-    std::ranges::sort(members, {},
-                      [&](int member) { return std::pair{choices[detail::to_size(member)].key, member}; });
-
-    detail::CommInfo child = info().subset(members, state_->next_salt());
-    child.name = options.name.empty() ? name() + "/split" : options.name;
-    child.timeout = options.timeout.value_or(timeout());
+    const detail::CommInfo child = detail::child_info(info(), requests, state_->next_salt(), options);
     auto engine = state_->engine().split(own.color < 0 ? nullptr : &child, own.color, options, site);
     if (!engine) return std::nullopt;
     Communicator joined{std::move(engine)};
-    state_->adopt(joined.state_);
+    state_->add_child(joined.state_);
     return joined;
   }
 

@@ -9,7 +9,7 @@
 #include <tutti/comm/validate.hpp>
 #include <tutti/core/layout.hpp>
 
-// The way from a typed call to its back end.
+// How a typed call becomes a validated Op, and reaches its engine.
 namespace tutti::detail {
 
 template <Target To>
@@ -35,8 +35,8 @@ template <Target To, Buffer In, Buffer Out>
   return op;
 }
 
-/// The same where a dtype is known only at run time. memory/any_view.hpp, which such buffers bring, has the
-/// rest.
+/// The same where a dtype is known only at run time. The headers of such buffers include
+/// memory/untyped_tensor.hpp, which defines `with_run_time_types`.
 template <Target To, Buffer In, Buffer Out>
   requires RunTimeTyped<In> || RunTimeTyped<Out>
 Op with_buffers(const To& to, Op op, In& in, Out& out) {

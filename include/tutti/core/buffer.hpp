@@ -48,10 +48,13 @@ concept SurelyBorrows = Borrows<T> && (std::ranges::enable_borrowed_range<T> || 
 template <class Pointer>
 concept DevicePointer = FancyPointer<Pointer> && !std::is_reference_v<decltype(*std::declval<Pointer>())>;
 
+template <class T>
+concept TupleLike = requires { std::tuple_size<T>::value; };
+
 template <HasDataAndSize T>
 consteval Memory apparent_memory() {
   if (DevicePointer<decltype(std::data(std::declval<T&>()))>) return Memory::device;
-  constexpr bool is_array = std::is_array_v<T> || requires { std::tuple_size<T>::value; };
+  constexpr bool is_array = std::is_array_v<T> || TupleLike<T>;
   return is_array || StandardAllocated<T> ? Memory::host : Memory::unknown;
 }
 
@@ -75,7 +78,7 @@ concept PlainMdspan =
     std::convertible_to<typename T::accessor_type, decltype(detail::default_accessor_of(std::declval<T&>()))>;
 
 /// The element of a tensor whose dtype is known only at run time. It passes the checks at compile time, and
-/// memory/any_view.hpp makes them when it is called.
+/// memory/untyped_tensor.hpp makes them at run time.
 enum class Untyped : unsigned char {};
 
 }  // namespace detail
@@ -155,9 +158,12 @@ template <Buffer T>
 using AccessOf =
     std::remove_pointer_t<decltype(TraitsOf<T>::data(std::declval<std::remove_reference_t<T>&>()))>;
 
+template <class T>
+concept StatesMemory = requires { TraitsOf<T>::memory; };
+
 template <Buffer T>
 consteval Memory memory_of() {
-  if constexpr (requires { TraitsOf<T>::memory; }) return TraitsOf<T>::memory;
+  if constexpr (StatesMemory<T>) return TraitsOf<T>::memory;
   return Memory::unknown;
 }
 

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include <tutti/core/config.hpp>
 #include <tutti/core/deadline.hpp>
 #include <tutti/core/error.hpp>
 #include <tutti/core/hash.hpp>
@@ -26,46 +27,22 @@ struct CommInfo {
   [[nodiscard]] bool has(int member) const { return 0 <= member && member < size; }
 
   /// The communicator of these members, in this order. This rank is one of them.
-  [[gnu::cold]] [[nodiscard]] CommInfo subset(std::span<const int> members, std::uint64_t salt) const {
-    CommInfo child{
-        .id = mix(id, salt), .name = name, .size = static_cast<int>(members.size()), .timeout = timeout};
-    for (const int member : members) {
-      if (member == rank) child.rank = static_cast<int>(child.world_ranks.size());
-      child.world_ranks.push_back(world_ranks[to_size(member)]);
-      child.id = mix(child.id, to_size(member));
-    }
-    return child;
-  }
+  [[nodiscard]] TUTTI_INLINE CommInfo subset(std::span<const int> members, std::uint64_t salt) const;
 
   /// Reads like `communicator "tp" (world ranks 2,3)`.
-  [[gnu::cold]] [[nodiscard]] std::string label() const {
-    return text({"communicator ", in_quotes(name), " (world rank", size == 1 ? " " : "s ",
-                 list_ranks(world_ranks), ")"});
-  }
+  [[nodiscard]] TUTTI_INLINE std::string label() const;
 
   /// Reads like "rank 1", or "rank 1 (world rank 3)" where the two differ.
-  [[gnu::cold]] [[nodiscard]] std::string who(int member) const {
-    const int world_rank = world_ranks[to_size(member)];
-    return world_rank == member ? text({"rank ", member})
-                                : text({"rank ", member, " (world rank ", world_rank, ")"});
-  }
+  [[nodiscard]] TUTTI_INLINE std::string who(int member) const;
 
-  [[gnu::cold]] [[nodiscard]] std::string who(std::span<const int> members) const {
-    return members.size() == 1 ? who(members[0]) : text({"ranks ", list_ranks(members)});
-  }
+  [[nodiscard]] TUTTI_INLINE std::string who(std::span<const int> members) const;
 
   /// The first line of a MismatchError, which each rank's call follows. Call 0 is a transfer.
-  [[gnu::cold]] [[nodiscard]] std::string disagreement(std::uint64_t call) const {
-    return text({"ranks disagree about ", call == 0 ? "a send and its recv" : text({"call ", call}), " on ",
-                 label()});
-  }
+  [[nodiscard]] TUTTI_INLINE std::string disagreement(std::uint64_t call) const;
 
   /// Throws `message`, adding what this rank called and where.
-  [[noreturn, gnu::cold, gnu::noinline]] void raise(ErrorKind fault, std::string_view call, const Site& site,
-                                                    TextParts message) const {
-    detail::raise(fault, {text(message), "\n  in ", call, " at ", file_of(site), ":", site.line(),
-                          ", on rank ", rank, " of ", label()});
-  }
+  [[noreturn, gnu::cold]] TUTTI_INLINE void raise(ErrorKind kind, std::string_view call, const Site& site,
+                                                  TextParts message) const;
 
   [[noreturn]] void refuse(std::string_view call, const Site& site, TextParts reason) const {
     raise(ErrorKind::argument, call, site, reason);
@@ -73,3 +50,7 @@ struct CommInfo {
 };
 
 }  // namespace tutti::detail
+
+#if TUTTI_DEFINITIONS
+#include <tutti/core/comm_info_impl.hpp>
+#endif

@@ -14,9 +14,9 @@ using Milliseconds = std::chrono::milliseconds;
 /// The moment at which a wait gives up.
 class Deadline {
  public:
-  /// A patience of `milliseconds::max()` is cut to a length that the clock can add.
-  explicit Deadline(Milliseconds patience)
-      : end_{Clock::now() + std::min<Milliseconds>(patience, std::chrono::years{100})} {}
+  /// A timeout of `milliseconds::max()` is cut to a length that the clock can add.
+  explicit Deadline(Milliseconds timeout)
+      : end_{Clock::now() + std::min<Milliseconds>(timeout, std::chrono::years{100})} {}
 
   [[nodiscard]] bool passed() const { return Clock::now() >= end_; }
 
@@ -26,9 +26,9 @@ class Deadline {
     return static_cast<int>(std::clamp<Milliseconds::rep>(left, 0, 1'000'000'000));
   }
 
-  /// This deadline, or an earlier one if `patience` runs out first.
-  [[nodiscard]] Deadline or_after(Milliseconds patience) const {
-    const Deadline other{patience};
+  /// This deadline, or an earlier one if `timeout` runs out first.
+  [[nodiscard]] Deadline or_after(Milliseconds timeout) const {
+    const Deadline other{timeout};
     return other.end_ < end_ ? other : *this;
   }
 
@@ -36,7 +36,7 @@ class Deadline {
   Clock::time_point end_;
 };
 
-[[gnu::cold]] inline std::string to_text(Milliseconds time) {
+inline std::string to_text(Milliseconds time) {
   const bool whole = time.count() % 1000 == 0;
   return text({whole ? time.count() / 1000 : time.count(), whole ? " s" : " ms"});
 }

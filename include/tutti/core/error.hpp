@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cerrno>
 #include <cstring>
 #include <source_location>
 #include <stdexcept>
@@ -63,25 +62,14 @@ struct Failure {
   bool is_inherited = false;  ///< it began on another communicator, of this rank or of a peer
 };
 
-[[noreturn, gnu::cold, gnu::noinline]] inline void raise(ErrorKind fault, TextParts pieces) {
-  const std::string message = text(pieces);
-  switch (fault) {
-    case ErrorKind::argument: throw ArgumentError{text({"tutti::ArgumentError: ", message})};
-    case ErrorKind::mismatch: throw MismatchError{text({"tutti::MismatchError: ", message})};
-    case ErrorKind::timeout: throw TimeoutError{text({"tutti::TimeoutError: ", message})};
-    case ErrorKind::peer: throw PeerError{text({"tutti::PeerError: ", message})};
-    default: throw BackendError{text({"tutti::BackendError: ", message})};
-  }
-}
+/// Throws the exception of this kind, with its type's name before the message.
+[[noreturn, gnu::cold]] TUTTI_INLINE void raise(ErrorKind kind, TextParts pieces);
 
 /// An error's message without the type before it.
 inline const char* reason_of(const Error& error) { return std::strchr(error.what(), ' ') + 1; }
 
 /// Reports the system call that has just failed.
-[[noreturn, gnu::cold, gnu::noinline]] inline void raise_errno(TextParts attempt) {
-  const int code = errno;
-  raise(ErrorKind::backend, {"cannot ", text(attempt), ": ", std::strerror(code)});
-}
+[[noreturn, gnu::cold]] TUTTI_INLINE void raise_errno(TextParts attempt);
 
 inline const char* file_of(const Site& site) {
   const char* slash = std::strrchr(site.file_name(), '/');
@@ -89,10 +77,11 @@ inline const char* file_of(const Site& site) {
 }
 
 /// Rejects the arguments of a call that involves no communicator.
-[[noreturn, gnu::cold, gnu::noinline]] inline void refuse(std::string_view call, const Site& site,
-                                                          TextParts reason) {
-  raise(ErrorKind::argument, {text(reason), "\n  in ", call, " at ", file_of(site), ":", site.line()});
-}
+[[noreturn, gnu::cold]] TUTTI_INLINE void refuse(std::string_view call, const Site& site, TextParts reason);
 
 }  // namespace detail
 }  // namespace tutti
+
+#if TUTTI_DEFINITIONS
+#include <tutti/core/error_impl.hpp>
+#endif

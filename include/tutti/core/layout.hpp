@@ -11,41 +11,64 @@
 namespace tutti {
 namespace detail {
 
-/// The class has nothing of the kind.
+/// In place of a number or a Shape that the class does not state.
 struct Unstated {};
+
+template <class T>
+concept HasNdimFunction = requires(T& tensor) { +tensor.ndim(); };
+template <class T>
+concept HasDimFunction = requires(T& tensor) { +tensor.dim(); };
+template <class T>
+concept HasRankFunction = requires(T& tensor) { +tensor.rank(); };
+template <class T>
+concept HasNdimMember = requires(T& tensor) { +tensor.ndim; };
+template <class T>
+concept HasIsContiguous = requires(T& tensor) { bool{tensor.is_contiguous()}; };
+template <class T>
+concept HasOneStride = requires(T& tensor) { tensor.stride() == 1; };
+template <class T>
+concept HasStridedMapping = requires(const T& span) { span.mapping().stride(0); };
 
 template <Buffer T>
 constexpr auto dimensions_of([[maybe_unused]] T& buffer) {
-  if constexpr (requires { +buffer.ndim(); }) {
+  if constexpr (HasNdimFunction<T>) {
     return buffer.ndim();
-  } else if constexpr (requires { +buffer.dim(); }) {
+  } else if constexpr (HasDimFunction<T>) {
     return buffer.dim();
-  } else if constexpr (requires { +buffer.rank(); }) {
+  } else if constexpr (HasRankFunction<T>) {
     return buffer.rank();
-  } else if constexpr (requires { +buffer.ndim; }) {
+  } else if constexpr (HasNdimMember<T>) {
     return buffer.ndim;
   } else {
     return Unstated{};
   }
 }
 
-/// One spelling, as a generic lambda that is callable on the classes that use it.
+/// A generic lambda that reads extents or strides in one spelling, and is callable on the classes that have
+/// it.
 template <class Read>
 concept Spelling = std::copy_constructible<Read>;
+
+template <class Read, class T>
+concept ReadsPointer = requires(Read& read, T& tensor) { std::int64_t{read(tensor)[0] > 0}; } &&
+                       !requires(Read& read, T& tensor) { read(tensor).size(); };
+template <class Read, class T>
+concept ReadsList = requires(Read& read, T& tensor) { Shape{read(tensor)}; } &&
+                    !requires(Read& read, T& tensor) { read(tensor) + 1; };
+template <class Read, class T, class Count>
+concept ReadsOneAxis = requires(Read& read, T& tensor, Count& axis) { +read(tensor, axis); };
 
 /// The numbers that the first fitting spelling gives: as a list, a pointer or one for each axis.
 template <Buffer T, Object Count, Spelling Read, Spelling... Others>
 constexpr auto read_axes([[maybe_unused]] T& buffer, [[maybe_unused]] Count axes, [[maybe_unused]] Read read,
                          Others... others) {
-  if constexpr (
-      std::integral<Count> && requires { std::int64_t{read(buffer)[0] > 0}; } &&
-      !requires { read(buffer).size(); }) {
+  if constexpr (std::integral<Count> && ReadsPointer<Read, T>) {
     Shape numbers;
     for (Count axis = 0; axis != axes; ++axis) numbers.push_back(read(buffer)[axis]);
     return numbers;
-  } else if constexpr (requires { Shape{read(buffer)}; } && !requires { read(buffer) + 1; }) {
+  } else if constexpr (ReadsList<Read, T>) {
     return Shape{read(buffer)};
-  } else if constexpr (std::integral<Count> && requires { +read(buffer, axes); }) {
+  } else if constexpr (std::integral<Count> && ReadsOneAxis<Read, T, Count>) {
     Shape numbers;
     for (Count axis = 0; axis != axes; ++axis) numbers.push_back(read(buffer, axis));
     return numbers;
@@ -120,7 +143,7 @@ constexpr bool is_row_major(const T& span) {
   if (static_cast<std::size_t>(span.mapping().required_span_size()) != span.size()) return false;
   if constexpr (T::rank() == 0) {
     return true;
-  } else if constexpr (requires { span.mapping().stride(0); }) {
+  } else if constexpr (HasStridedMapping<T>) {
     if (!span.is_strided()) return false;
     std::size_t expected = 1;
     for (std::size_t axis = T::rank(); axis-- > 0; expected *= static_cast<std::size_t>(span.extent(axis))) {
@@ -135,7 +158,7 @@ constexpr bool is_row_major(const T& span) {
 /// False if the type exposes strides, and they show gaps or a transposition.
 template <Buffer T>
 constexpr bool is_contiguous([[maybe_unused]] T& buffer) {
-  if constexpr (requires { bool{buffer.is_contiguous()}; }) {
+  if constexpr (HasIsContiguous<T>) {
     return buffer.is_contiguous();
   } else if constexpr (PlainMdspan<T>) {
     return is_row_major(buffer);
@@ -145,7 +168,7 @@ constexpr bool is_contiguous([[maybe_unused]] T& buffer) {
         "tutti: this class has strides but no shape to check them with; add shape to its buffer_traits");
     const Shape shape = shape_of(buffer);
     return is_row_major(shape, stated_strides(buffer, static_cast<std::uint8_t>(shape.size())));
-  } else if constexpr (requires { buffer.stride() == 1; }) {
+  } else if constexpr (HasOneStride<T>) {
     // One stride is that of a vector's elements, or of a matrix's rows.
     const Shape shape = shape_of(buffer);
     return is_row_major(shape, shape.size() == 2 ? Shape{buffer.stride(), 1} : Shape{buffer.stride()});

@@ -29,8 +29,8 @@ struct Scaling {
 };
 
 /// An Op's arithmetic: its Kernel, unless it has a Scaling, which must outlive the call.
-struct Combiner {
-  constexpr Combiner(Kernel kernel = nullptr) : plain{kernel} {}
+struct Reducer {
+  constexpr Reducer(Kernel kernel = nullptr) : plain{kernel} {}
 
   void operator()(Reduction reduction, std::span<const std::byte* const> sources, std::byte* out,
                   std::byte* copy, std::size_t bytes) const {
@@ -53,7 +53,7 @@ struct Op {
   std::size_t element_bytes = 1;
   Region in{};
   Region out{};
-  Combiner kernel{};  ///< set by the typed call, so that a program compiles only those that it uses
+  Reducer kernel{};  ///< set by the typed call, so that a program compiles only those that it uses
   Site site{};
 };
 

@@ -2,10 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
-#include <mutex>
 #include <string>
 
+#include <tutti/core/config.hpp>
 #include <tutti/core/hash.hpp>
 
 namespace tutti::detail {
@@ -21,30 +20,11 @@ struct Origin {
   friend constexpr bool operator==(Origin left, Origin right) { return left.id == right.id; }
 };
 
-/// The names of this program's origins, by id, to describe a peer's call.
-class [[gnu::visibility("default")]] OriginNames {
- public:
-  static bool add(Origin origin) {
-    const std::lock_guard lock{instance().mutex_};
-    return instance().names_.emplace(origin.id, origin.name).second;
-  }
+/// Adds to the process's table of origins, and returns true.
+TUTTI_INLINE bool add_origin(Origin origin);
 
-  static std::string find(std::uint32_t id) {
-    const std::lock_guard lock{instance().mutex_};
-    const auto found = instance().names_.find(id);
-    return found != instance().names_.end() ? found->second : "a function that this program does not call";
-  }
-
- private:
-  /// Never destroyed, since calls may fail after `main`.
-  static OriginNames& instance() {
-    static OriginNames& names = *new OriginNames;
-    return names;
-  }
-
-  std::mutex mutex_;
-  std::map<std::uint32_t, std::string> names_;
-};
+/// The name of the origin that a peer has sent the id of.
+TUTTI_INLINE std::string origin_name(std::uint32_t id);
 
 /// A string literal as a template argument.
 template <std::size_t size>
@@ -63,9 +43,10 @@ struct OriginLiteral {
 };
 
 template <OriginLiteral literal>
-inline const bool is_origin_added = OriginNames::add({literal.name, literal.id});
+inline const bool is_origin_added = add_origin({literal.name, literal.id});
 
-/// The Origin with this name. OriginNames has it from the start of the program.
+/// The Origin with this name. The table has it before `main`, so that a rank can name a function that only
+/// its peer has called.
 template <OriginLiteral literal>
 constexpr Origin origin_named() {
   static_cast<void>(&is_origin_added<literal>);
@@ -73,3 +54,7 @@ constexpr Origin origin_named() {
 }
 
 }  // namespace tutti::detail
+
+#if TUTTI_DEFINITIONS
+#include <tutti/core/origin_impl.hpp>
+#endif

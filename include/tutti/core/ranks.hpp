@@ -12,7 +12,7 @@ namespace tutti::detail {
 constexpr std::size_t to_size(int value) { return static_cast<std::size_t>(value); }
 
 /// Reads like "0,2,4-9".
-[[gnu::cold]] inline std::string list_ranks(std::span<const int> ranks) {
+inline std::string list_ranks(std::span<const int> ranks) {
   std::string out;
   for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
     while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;

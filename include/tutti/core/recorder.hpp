@@ -35,13 +35,13 @@ class Recorder {
   [[nodiscard]] std::uint64_t collectives() const { return collectives_.load(std::memory_order_acquire); }
 
   /// The latest call and its site.
-  [[gnu::cold]] [[nodiscard]] std::string last() const {
+  [[nodiscard]] std::string last() const {
     const std::uint64_t calls = calls_.load(std::memory_order_acquire);
     return calls == 0 ? "none" : describe_entry(entries_[(calls - 1) % capacity]);
   }
 
   /// Collective `number` and its site.
-  [[gnu::cold]] [[nodiscard]] std::string collective(std::uint64_t number) const {
+  [[nodiscard]] std::string collective(std::uint64_t number) const {
     if (collectives() < number) return "has not made this call yet";
     for (const Entry& entry : entries_) {
       if (entry.number.load(relaxed) == number && !is_transfer(entry.signature().kind()))
@@ -51,7 +51,7 @@ class Recorder {
   }
 
   /// The call with this signature, and the site of the latest such call if it is still on record.
-  [[gnu::cold]] [[nodiscard]] std::string find(const Signature& signature) const {
+  [[nodiscard]] std::string find(const Signature& signature) const {
     const std::uint64_t calls = calls_.load(std::memory_order_acquire);
     for (std::uint64_t age = 1; age <= calls && age <= capacity; ++age) {
       const Entry& entry = entries_[(calls - age) % capacity];
@@ -61,7 +61,7 @@ class Recorder {
   }
 
   /// The last few calls, oldest first, each on a line of its own.
-  [[gnu::cold]] [[nodiscard]] std::string history() const {
+  [[nodiscard]] std::string history() const {
     constexpr std::uint64_t quoted_calls = 4;
     const std::uint64_t calls = calls_.load(std::memory_order_acquire);
     std::string out;
@@ -78,7 +78,7 @@ class Recorder {
 
   struct Entry {
     Word number, call, bytes, rows, line;
-    const char* copied_from;  // the writer's alone: saves copying a name that is already there
+    const char* copied_from;  // only the writer reads it, to skip a name that is already in `file`
     Word file[name_words];
 
     [[nodiscard]] Signature signature() const {
@@ -94,7 +94,7 @@ class Recorder {
     entry.copied_from = site.file_name();
   }
 
-  [[gnu::cold]] static std::string describe_entry(const Entry& entry) {
+  static std::string describe_entry(const Entry& entry) {
     std::uint64_t words[name_words + 1]{};
     for (std::size_t i = 0; i < name_words; ++i) words[i] = entry.file[i].load(relaxed);
     return text({describe(entry.signature()), " at ", reinterpret_cast<const char*>(words), ":",

@@ -7,8 +7,8 @@
 
 namespace tutti::detail {
 
-/// A buffer without its type. One that holds a part for each rank consists of `rows` rows, each with
-/// a piece of every part in rank order.
+/// A buffer without its type. If it holds a part for each rank, and the call is along an inner dimension, the
+/// parts interleave: it has `rows` rows, each with a piece of every part in rank order.
 struct Region {
   std::byte* data = nullptr;
   std::size_t bytes = 0;
@@ -21,7 +21,7 @@ struct Region {
   [[nodiscard]] std::uintptr_t last() const { return first() + bytes; }
 };
 
-/// The const goes: the concepts have already seen to it that only writable buffers are written.
+/// It drops const: the concepts have already ensured that only writable buffers are written.
 template <Buffer T>
 Region region_of(T& buffer) {
   static_assert(!RunTimeTyped<T>, "tutti: this call needs the element type; give it tutti::view<T>(tensor)");

@@ -24,7 +24,7 @@ struct Dim {
 };
 
 /// The shape as "[2, 3]".
-[[gnu::cold]] inline std::string to_string(const Shape& shape) {
+inline std::string to_string(const Shape& shape) {
   std::string out;
   for (const std::int64_t extent : shape) detail::append(out, {out.empty() ? "" : ", ", extent});
   return detail::text({"[", out, "]"});

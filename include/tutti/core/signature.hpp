@@ -11,15 +11,16 @@ namespace tutti::detail {
 
 /// All that ranks must agree on about a call, in three words that compare quickly.
 struct Signature {
-  std::uint64_t call = 0;  ///< a byte each for the kind, reduction and dtype, then the origin and the root
+  /// A byte each for the kind, the reduction and the dtype, then 20 bits each for the origin and the root.
+  std::uint64_t call = 0;
   std::uint64_t bytes = 0;
-  std::uint64_t rows = 0;  ///< the input's, then the output's
+  std::uint64_t rows = 0;  ///< `Region::rows` less one, in 32 bits each: the input's, then the output's
 
   Signature() = default;
   Signature(std::uint64_t call_word, std::uint64_t bytes_word, std::uint64_t rows_word)
       : call{call_word}, bytes{bytes_word}, rows{rows_word} {}
   [[gnu::always_inline]] Signature(const Op& op, int ranks)
-      : call{static_cast<std::uint64_t>(op.kind) | detail_of(op) << 8 |
+      : call{static_cast<std::uint64_t>(op.kind) | reduction_or_size(op) << 8 |
              static_cast<std::uint64_t>(op.dtype) << 16 | std::uint64_t{op.origin.id} << origin_shift |
              static_cast<std::uint64_t>(op.root) << root_shift},
         bytes{part_bytes(op, ranks)},
@@ -55,14 +56,14 @@ struct Signature {
   static constexpr std::uint64_t below_root = (std::uint64_t{1} << root_shift) - 1;
 
   /// Only what has a dtype is reduced, so the reduction and the size of anything else share a byte.
-  static std::uint64_t detail_of(const Op& op) {
+  static std::uint64_t reduction_or_size(const Op& op) {
     return op.dtype == DType::opaque ? std::min<std::uint64_t>(op.element_bytes, 255)
                                      : static_cast<std::uint64_t>(op.reduction);
   }
 };
 
 /// Reads like "reduce sum of 4096 float32 with root 1".
-[[gnu::cold]] inline std::string describe(const Signature& signature) {
+inline std::string describe(const Signature& signature) {
   const Kind kind = signature.kind();
   std::string out = name_of(kind);
   if (reduces(kind)) append(out, {" ", name_of(signature.reduction())});
@@ -76,7 +77,7 @@ struct Signature {
     append(out, {", joined in ", rows + 1, " rows"});
   if (has_root(kind)) append(out, {" with root ", signature.root()});
   if (is_transfer(kind)) append(out, {kind == Kind::send ? " to rank " : " from rank ", signature.root()});
-  if (signature.origin_id() != 0) append(out, {" (for ", OriginNames::find(signature.origin_id()), ")"});
+  if (signature.origin_id() != 0) append(out, {" (for ", origin_name(signature.origin_id()), ")"});
   if (signature.is_followed()) out += ", followed by more calls in its Group";
   return out;
 }

@@ -17,7 +17,7 @@ class Array {
   Array(detail::Allocation owner, const Shape& shape)
       : owner_{std::move(owner)}, view_{reinterpret_cast<T*>(owner_.get()), shape} {}
   Array(Array&& other) noexcept : owner_{std::move(other.owner_)}, view_{std::exchange(other.view_, {})} {}
-  /// Lets go of its own elements and takes the other's, leaving that one empty.
+  /// Releases its own elements and takes the other's, leaving that one empty.
   Array& operator=(Array&& other) noexcept {
     owner_ = std::move(other.owner_);
     view_ = std::exchange(other.view_, {});

@@ -61,17 +61,18 @@ auto run_step(const To& to, In& in, Out& out, Dim dim, const Site& site) {
                    .root = to.rank(),
                    .site = site};
     Op op = with_buffers(to, local, in, out);
-    if (step == Step::split) op = Along{to, "split", site}.cutting(op, shape_of(in), shape_of(out), dim);
+    if (step == Step::split)
+      op = DimLayout{to, "split", site}.with_scatter_dim(op, shape_of(in), shape_of(out), dim);
     return copy_locally(to, op, name_of(step));
   }
 }
 
 template <Step step, Unrecorded To, Buffer In>
 auto run_step_into_new(const To& to, In& in, Dim dim, const Site& site) {
-  const Along along{to, name_of(step), site};
+  const DimLayout layout{to, name_of(step), site};
   Shape shape = shape_of(in);
-  if (step == Step::all_gather) shape = along.joined(shape, dim);
-  if (step == Step::split || step == Step::reduce_scatter) shape = along.cut(shape, dim);
+  if (step == Step::all_gather) shape = layout.gathered_shape(shape, dim);
+  if (step == Step::split || step == Step::reduce_scatter) shape = layout.scattered_shape(shape, dim);
   return into_new_array<ElementOf<In>>(to, shape, site,
                                        [&](auto& out) { return run_step<step>(to, in, out, dim, site); });
 }

@@ -8,6 +8,7 @@
 #include <tutti/core/shape.hpp>
 #include <tutti/sharding/split_config.hpp>
 
+// A box is a Slice for each dimension. A shard consists of boxes of the whole tensor, and of padding.
 namespace tutti::detail {
 
 /// `rows` runs of `width` elements that a shard and the whole tensor share: one two-dimensional copy.
@@ -87,7 +88,7 @@ inline std::string flaw_in(const ShardedInfo& info) {
   return {};
 }
 
-/// Visits the fewest patches that cover one pair of a flawless `info`.
+/// Visits the fewest patches that cover one pair of a valid `info`.
 template <std::invocable<const Patch&> Visit>
 constexpr void for_each_patch(const ShardedInfo& info, const SlicesPair& pair, Visit&& visit) {
   const Shape box = extents_of(pair.local_slices, info.local_shape);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 
+#include <tutti/core/config.hpp>
 #include <tutti/core/inline_vector.hpp>
 #include <tutti/core/shape.hpp>
 
@@ -43,24 +44,13 @@ inline constexpr std::size_t max_chunks = 16;
 using SlicesPairs = detail::InlineVector<SlicesPair, max_chunks>;
 
 /// Python's "start,stop,step" for each dimension, joined by "|".
-inline std::string to_string(const Slices& slices) {
-  std::string out;
-  for (const Slice& slice : slices) {
-    if (!out.empty()) out += '|';
-    out += slice == Slice{} ? "None" : detail::text({slice.start});
-    out += slice.stop == Slice::to_end ? ",None,None" : detail::text({",", slice.stop, ",None"});
-  }
-  return out;
-}
+TUTTI_INLINE std::string to_string(const Slices& slices);
 
 /// The pairs as nanotron's checkpoints write them: "local#global", joined by ";".
-inline std::string to_string(const SlicesPairs& pairs) {
-  std::string out;
-  for (const SlicesPair& pair : pairs) {
-    detail::append(
-        out, {out.empty() ? "" : ";", to_string(pair.local_slices), "#", to_string(pair.global_slices)});
-  }
-  return out;
-}
+TUTTI_INLINE std::string to_string(const SlicesPairs& pairs);
 
 }  // namespace tutti
+
+#if TUTTI_DEFINITIONS
+#include <tutti/sharding/slice_impl.hpp>
+#endif

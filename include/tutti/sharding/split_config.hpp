@@ -45,9 +45,9 @@ struct ShardedInfo {
 
 namespace detail {
 
-/// A split being worked out. Its refusals are not constexpr, so at compile time the compiler's error
+/// Computes one rank's shard. Its refusals are not constexpr, so at compile time the compiler's error
 /// is their name, and at run time they throw the numbers.
-struct Split {
+struct Splitter {
   const SplitConfig& config;
   const Shape& shape;
   int rank;
@@ -160,30 +160,30 @@ struct Split {
 /// A wrong split throws ArgumentError, and at compile time does not compile.
 constexpr ShardedInfo shard_of(const SplitConfig& config, const Shape& unsharded_shape, int rank, int size,
                                Site site = Site::current()) {
-  const detail::Split split{config, unsharded_shape, rank, size, "shard_of", site};
-  const std::size_t axis = split.checked_axis();
+  const detail::Splitter splitter{config, unsharded_shape, rank, size, "shard_of", site};
+  const std::size_t axis = splitter.checked_axis();
   const std::int64_t extent = unsharded_shape[axis];
-  if (!config.contiguous_chunks.empty() && split.total_of_chunks() != extent) {
-    split.the_chunks_do_not_add_up_to_the_shape(split.total_of_chunks(), extent);
+  if (!config.contiguous_chunks.empty() && splitter.total_of_chunks() != extent) {
+    splitter.the_chunks_do_not_add_up_to_the_shape(splitter.total_of_chunks(), extent);
   }
-  return split.shard(axis, extent);
+  return splitter.shard(axis, extent);
 }
 
 /// The same from the shape of the shard that `rank` already holds.
 constexpr ShardedInfo sharded_info(const SplitConfig& config, const Shape& local_shape, int rank, int size,
                                    Site site = Site::current()) {
-  const detail::Split split{config, local_shape, rank, size, "sharded_info", site};
-  const std::size_t axis = split.checked_axis();
+  const detail::Splitter splitter{config, local_shape, rank, size, "sharded_info", site};
+  const std::size_t axis = splitter.checked_axis();
   const std::int64_t extent = local_shape[axis];
   if (config.contiguous_chunks.empty()) {
     if (config.replicate || config.remainder != Remainder::refuse) {
-      split.the_local_shape_does_not_tell_the_whole_so_use_shard_of();
+      splitter.the_local_shape_does_not_tell_the_whole_so_use_shard_of();
     }
-    return split.shard(axis, static_cast<std::int64_t>(element_count({extent, size}, site)));
+    return splitter.shard(axis, static_cast<std::int64_t>(element_count({extent, size}, site)));
   }
-  const ShardedInfo info = split.shard(axis, split.total_of_chunks());
+  const ShardedInfo info = splitter.shard(axis, splitter.total_of_chunks());
   if (info.local_shape[axis] != extent)
-    split.the_chunks_do_not_add_up_to_the_shape(info.local_shape[axis], extent);
+    splitter.the_chunks_do_not_add_up_to_the_shape(info.local_shape[axis], extent);
   return info;
 }
 

@@ -8,16 +8,18 @@
 
 namespace tutti::detail {
 
-/// Works out how the ranks' parts lie in a tensor that is joined or cut along a dimension.
-class Along {
+/// Works out how the ranks' parts lie in a tensor that is gathered or scattered along a dimension.
+class DimLayout {
  public:
-  Along(const CommInfo& info, const char* call, const Site& site) : info_{info}, call_{call}, site_{site} {}
+  DimLayout(const CommInfo& info, const char* call, const Site& site)
+      : info_{info}, call_{call}, site_{site} {}
 
   template <Target To>
-  Along(const To& to, const char* call, const Site& site) : Along{state_at(to, site).info(), call, site} {}
+  DimLayout(const To& to, const char* call, const Site& site)
+      : DimLayout{state_at(to, site).info(), call, site} {}
 
   /// The shape of all ranks' parts together.
-  [[nodiscard]] Shape joined(Shape part, Dim dim) const {
+  [[nodiscard]] Shape gathered_shape(Shape part, Dim dim) const {
     std::int64_t& extent = part[axis(part, dim)];
     if (extent < 0 || extent > INT64_MAX / info_.size) {
       info_.refuse(call_, site_,
@@ -29,7 +31,7 @@ class Along {
   }
 
   /// The shape of one rank's part.
-  [[nodiscard]] Shape cut(Shape whole, Dim dim) const {
+  [[nodiscard]] Shape scattered_shape(Shape whole, Dim dim) const {
     std::int64_t& extent = whole[axis(whole, dim)];
     if (extent % info_.size != 0) {
       info_.refuse(call_, site_,
@@ -59,19 +61,19 @@ class Along {
     }
   }
 
-  /// Makes `op` join its input, of shape `in`, along `dim`.
-  [[nodiscard]] Op joining(Op op, const Shape& in, const Shape& out, Dim dim) const {
+  /// Makes `op` gather its input, of shape `in`, along `dim`.
+  [[nodiscard]] Op with_gather_dim(Op op, const Shape& in, const Shape& out, Dim dim) const {
     expect_true_shape(op, in);
     op.out.rows = rows(in, dim);
-    if (op.kind != Kind::gather || op.root == info_.rank) expect_output(out, joined(in, dim), dim);
+    if (op.kind != Kind::gather || op.root == info_.rank) expect_output(out, gathered_shape(in, dim), dim);
     return op;
   }
 
-  /// Makes `op` cut its input, of shape `in`, along `dim`.
-  [[nodiscard]] Op cutting(Op op, const Shape& in, const Shape& out, Dim dim) const {
+  /// Makes `op` scatter its input, of shape `in`, along `dim`.
+  [[nodiscard]] Op with_scatter_dim(Op op, const Shape& in, const Shape& out, Dim dim) const {
     if (op.kind == Kind::scatter && op.root != info_.rank) return op;
     expect_true_shape(op, in);
-    expect_output(out, cut(in, dim), dim);
+    expect_output(out, scattered_shape(in, dim), dim);
     op.in.rows = rows(in, dim);
     return op;
   }

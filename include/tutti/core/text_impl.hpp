@@ -1,0 +1,43 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include <tutti/core/text.hpp>
+
+namespace tutti::detail {
+
+TUTTI_INLINE void TextPart::append_to(std::string& out) const {
+  if (form_ == Form::words) {
+    out += words_;
+  } else {
+    out += form_ == Form::signed_number ? std::to_string(static_cast<long long>(number_))
+                                        : std::to_string(number_);
+  }
+}
+
+TUTTI_INLINE void append(std::string& out, TextParts pieces) {
+  for (const TextPart& piece : pieces) piece.append_to(out);
+}
+
+TUTTI_INLINE std::string text(TextParts pieces) {
+  std::string out;
+  append(out, pieces);
+  return out;
+}
+
+TUTTI_INLINE std::string in_quotes(std::string_view words) {
+  constexpr std::string_view hex = "0123456789abcdef";
+  std::string out;
+  for (const char letter : words) {
+    const auto code = static_cast<unsigned char>(letter);
+    if (code < 0x20) {
+      append(out, {"\\u00", hex.substr(code / 16U, 1), hex.substr(code % 16U, 1)});
+    } else {
+      append(out, {letter == '"' || letter == '\\' ? "\\" : "", std::string_view{&letter, 1}});
+    }
+  }
+  return text({"\"", out, "\""});
+}
+
+}  // namespace tutti::detail
