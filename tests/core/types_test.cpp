@@ -123,8 +123,8 @@ struct ConstantOwner {
   [[nodiscard]] const float* data() const { return values; }
   static std::size_t size() { return 4; }
 };
-static_assert(!tutti::detail::Lasting<ConstantOwner> && tutti::detail::Lasting<std::span<const float>> &&
-              tutti::detail::Lasting<ByRows>);
+static_assert(!tutti::detail::BorrowedBuffer<ConstantOwner> &&
+              tutti::detail::BorrowedBuffer<std::span<const float>> && tutti::detail::BorrowedBuffer<ByRows>);
 
 }  // namespace
 

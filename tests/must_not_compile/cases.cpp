@@ -50,6 +50,7 @@ void on_host(tutti::Communicator<tutti::Host>& comm, std::vector<float>& floats,
   tutti::send(group, std::vector<float>(4), 0);                   // a_temporary_buffer_would_be_destroyed
   tutti::all_reduce(comm.async(), std::vector<float>(4)).wait();  // a_temporary_buffer_would_be_destroyed
   tutti::all_reduce(group, floats).wait();                        // void
+  tutti::all_reduce(comm.async(), floats).wait(floats.data());    // wait
   constexpr auto rows = tutti::shard_of({}, {10}, 0, 4);                             // a_chunk_does_not_divide_among_the_ranks
   constexpr auto heads = tutti::shard_of({.granule = 128}, {256}, 0, 4);             // a_chunk_does_not_divide_among_the_ranks
   constexpr auto chunks = tutti::shard_of({.contiguous_chunks = {4, 2}}, {8}, 0, 2);  // the_chunks_do_not_add_up_to_the_shape
@@ -70,6 +71,7 @@ void on_host(tutti::Communicator<tutti::Host>& comm, std::vector<float>& floats,
   tutti::send(group, std::span{floats}, 0);
   tutti::all_reduce(comm.async(), floats).wait();
   tutti::all_reduce(group, floats);
+  tutti::all_reduce(comm.async(), floats).wait(tutti::Host::Stream{});
   static_assert(tutti::shard_of({}, {12}, 0, 4).local_shape[0] == 3);
   static_assert(tutti::shard_of({.granule = 128}, {512}, 0, 4).local_shape[0] == 128);
   static_assert(tutti::shard_of({.contiguous_chunks = {4, 4}}, {8}, 0, 2).local_shape[0] == 4);

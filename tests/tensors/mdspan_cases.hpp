@@ -68,7 +68,7 @@ struct EveryOther {
 using Extents = md::dextents<int, 2>;
 using Matrix = md::mdspan<float, Extents>;
 
-static_assert(tutti::Writable<const Matrix> && tutti::detail::Lasting<Matrix> &&
+static_assert(tutti::Writable<const Matrix> && tutti::detail::BorrowedBuffer<Matrix> &&
               !tutti::Transferable<Matrix>);
 static_assert(tutti::Buffer<md::mdspan<const float, Extents>> &&
               !tutti::Writable<md::mdspan<const float, Extents>>);
@@ -118,7 +118,7 @@ void check_mdspan(const tutti::Communicator<B>& world) {
 
   md::array<float, 6> on_host{};
   static_assert(tutti::detail::memory_of<decltype(on_host)>() == tutti::Memory::host &&
-                !tutti::detail::Lasting<decltype(on_host)>);
+                !tutti::detail::BorrowedBuffer<decltype(on_host)>);
   tutti::copy(world, tutti::view(whole.data(), 6), on_host);
   expect(on_host[5] == 24 && tutti::view(on_host, {2, 3}).shape() == tutti::shape_of(logits));
 }

@@ -60,7 +60,7 @@ struct LoadValidation {
       refuse({"the slices are those of a tensor of shape ", to_string(info.unsharded_shape)});
     if (!has_countable_bits(info.local_shape)) refuse({"the shard's shape is too large"});
     element_count(info.local_shape, site);
-    if (const std::string flaw = flaw_in(info); !flaw.empty()) refuse({flaw});
+    if (const std::string reason = slices_error(info); !reason.empty()) refuse({reason});
   }
 
   [[noreturn]] void refuse(TextParts reason) const {

@@ -19,13 +19,13 @@ inline void deduplicate_shards(const std::string& name, StoredTensor& tensor) {
   std::string repeats;
   for (StoredShard& shard : tensor.shards) {
     for (const SlicesPair& pair : std::exchange(shard.pairs, {})) {
-      const Slices box = closed(pair.global_slices, tensor.shape);
+      const Slices box = with_explicit_stops(pair.global_slices, tensor.shape);
       std::size_t count = element_count(extents_of(box, tensor.shape));
       for (const auto& [earlier, file] : kept) {
         if (!overlap_of(pair, earlier, tensor.shape)) continue;
         const std::string overlap = text({"the slices ", to_string(box), " of ", in_quotes(shard.file->path),
                                           " overlap those of ", in_quotes(file->path)});
-        if (box != closed(earlier.global_slices, tensor.shape))
+        if (box != with_explicit_stops(earlier.global_slices, tensor.shape))
           throw Failure{ErrorKind::argument, text({"tensor ", excerpt(name), ": ", overlap})};
         repeats = ", and " + overlap;
         count = 0;

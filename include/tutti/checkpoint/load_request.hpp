@@ -22,16 +22,17 @@ struct LoadProgress {
 
 namespace detail {
 
+template <class T>
+concept ComplexFloat = requires(const T number) {
+  { number.imag() } -> std::same_as<float>;
+};
+
 /// The name in safetensors of an element type that has no DType; empty if there is none.
 template <Object T>
 constexpr std::string_view stored_name_of() {
   if constexpr (std::same_as<T, bool>) return "BOOL";
   if constexpr (std::integral<T> && sizeof(T) == 2) return std::is_signed_v<T> ? "I16" : "U16";
-  if constexpr (requires(const T number) {
-                  { number.imag() } -> std::same_as<float>;
-                }) {
-    return "C64";
-  }
+  if constexpr (ComplexFloat<T>) return "C64";
   return {};
 }
 

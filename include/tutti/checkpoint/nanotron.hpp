@@ -176,7 +176,7 @@ inline void add_shard(const ParsedFile& file, bool is_sharded, StoredTensor& ten
     info.unsharded_shape = MetadataParser{path, file.header.metadata, shape_key}.shape();
     info.slices_pairs =
         MetadataParser{path, file.header.metadata, pairs_key}.pairs(info.unsharded_shape.size());
-    if (const std::string flaw = flaw_in(info); !flaw.empty()) reject_file(path, {flaw});
+    if (const std::string reason = slices_error(info); !reason.empty()) reject_file(path, {reason});
   }
   if (!tensor.shards.empty() && (tensor.type != data->second.type || tensor.shape != info.unsharded_shape)) {
     reject_file(path, {"it is a shard of ", to_string(info.unsharded_shape), " of ", data->second.type->name,

@@ -13,7 +13,8 @@ namespace detail {
 
 /// A range whose items, if they are made on the way, do not own the elements that they show.
 template <class List>
-concept ListOfLasting = std::ranges::forward_range<List> && Lasting<std::ranges::range_reference_t<List>>;
+concept ListOfBorrowed =
+    std::ranges::forward_range<List> && BorrowedBuffer<std::ranges::range_reference_t<List>>;
 
 /// A list's item as an argument: a temporary if it goes when the list does.
 template <std::ranges::forward_range List>
@@ -23,19 +24,19 @@ using ItemOf = std::conditional_t<std::ranges::borrowed_range<List>, std::ranges
 /// A range of such ranges. One that is made on the way does not own the elements either.
 template <class List>
 concept ListOfLists =
-    std::ranges::forward_range<List> && ListOfLasting<std::ranges::range_reference_t<List>> &&
+    std::ranges::forward_range<List> && ListOfBorrowed<std::ranges::range_reference_t<List>> &&
     (std::ranges::borrowed_range<std::ranges::range_reference_t<List>> ||
-     Lasting<std::ranges::range_value_t<std::ranges::range_reference_t<List>>>);
+     BorrowedBuffer<std::ranges::range_value_t<std::ranges::range_reference_t<List>>>);
 
 }  // namespace detail
 
 /// A range of buffers that a call on `To` can read.
 template <class List, class To>
-concept ReadableListOn = detail::ListOfLasting<List> && ReadableOn<detail::ItemOf<List>, To>;
+concept ReadableListOn = detail::ListOfBorrowed<List> && ReadableOn<detail::ItemOf<List>, To>;
 
 /// A range of buffers that a call on `To` can write.
 template <class List, class To>
-concept WritableListOn = detail::ListOfLasting<List> && WritableOn<detail::ItemOf<List>, To>;
+concept WritableListOn = detail::ListOfBorrowed<List> && WritableOn<detail::ItemOf<List>, To>;
 
 namespace detail {
 

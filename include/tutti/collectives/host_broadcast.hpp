@@ -30,11 +30,11 @@ class HostBroadcast {
 
   /// The bytes that `prepare` returns on the root. `type` says what this rank takes them for.
   template <std::invocable Prepare>
-  std::string share(std::string_view type, Prepare prepare) const {
+  std::string run(std::string_view type, Prepare prepare) const {
     std::string bytes;
     std::exception_ptr refusal;
     if (info_.rank == root_) {
-      or_fail([&] {
+      fail_if_throws([&] {
         try {
           bytes = prepare();
         } catch (const ArgumentError& error) {
@@ -44,7 +44,7 @@ class HostBroadcast {
       });
     }
     const Header from_root = agree_on(type, bytes.size(), refusal != nullptr);
-    or_fail([&] { bytes.resize(from_root.bytes); });
+    fail_if_throws([&] { bytes.resize(from_root.bytes); });
     run_on_host(comm_, broadcast_of(region_of(bytes)));
     if (refusal) std::rethrow_exception(refusal);
     if (from_root.refused != 0) info_.refuse(origin_.name, site_, {"the root's input is bad: ", bytes});
@@ -53,7 +53,7 @@ class HostBroadcast {
 
   /// Runs a step between two launches. If it throws, the other ranks must not wait for this one.
   template <std::invocable Step>
-  void or_fail(Step step) const {
+  void fail_if_throws(Step step) const {
     try {
       step();
     } catch (const std::exception& error) {

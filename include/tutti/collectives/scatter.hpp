@@ -35,7 +35,7 @@ template <detail::Unrecorded To, ReadableOn<To> In>
   using namespace detail;
   using T = ElementOf<In>;
   const HostBroadcast shape_broadcast{state_at(to, site), root, origin_named<"scatter">(), site};
-  const std::string extents = shape_broadcast.share(name_of(dtype_v<T>), [&] {
+  const std::string extents = shape_broadcast.run(name_of(dtype_v<T>), [&] {
     const DimLayout layout{to, "scatter", site};
     layout.expect_true_shape(validate_early(to, origin_named<"scatter">(), site, in), shape_of(in));
     const Shape part = layout.scattered_shape(shape_of(in), dim);

@@ -128,7 +128,7 @@ template <class T, class To>
 concept InMemoryOf = memory_of<T>() == Memory::unknown || memory_of<T>() == BackendOf<To>::memory;
 
 template <class T, class To>
-concept OutlivesCallOn = OrderedTarget<To> || Lasting<T>;
+concept OutlivesCallOn = OrderedTarget<To> || BorrowedBuffer<T>;
 
 }  // namespace detail
 

@@ -41,7 +41,7 @@ concept StandardAllocated = std::same_as<typename T::allocator_type, std::alloca
 
 /// A class with const elements might also hold them itself, so it must be a known kind of view.
 template <class T>
-concept SurelyBorrows = Borrows<T> && (std::ranges::enable_borrowed_range<T> || requires(const T& span) { span.subspan(0); } ||
+concept KnownView = NonOwning<T> && (std::ranges::enable_borrowed_range<T> || requires(const T& span) { span.subspan(0); } ||
                                        requires(const T& view) { *view.data() = *view.data(); });
 
 /// A pointer that yields a proxy, not a reference, points where the host cannot read.
@@ -98,7 +98,7 @@ template <detail::Object T>
   requires detail::HasDataAndSize<T>
 struct buffer_traits<T> {
   static constexpr Memory memory = detail::apparent_memory<T>();
-  static constexpr bool borrowed = detail::SurelyBorrows<T>;
+  static constexpr bool borrowed = detail::KnownView<T>;
 
   template <detail::HasDataAndSize Self>
   static constexpr auto* data(Self& buffer) {
@@ -169,7 +169,7 @@ consteval Memory memory_of() {
 
 /// Its elements are still there when the expression that named it has ended.
 template <class T>
-concept Lasting = std::is_lvalue_reference_v<T> || requires { requires TraitsOf<T>::borrowed; };
+concept BorrowedBuffer = std::is_lvalue_reference_v<T> || requires { requires TraitsOf<T>::borrowed; };
 
 template <class T>
 concept RunTimeTyped = Buffer<T> && std::same_as<std::remove_cv_t<AccessOf<T>>, Untyped>;

@@ -99,7 +99,7 @@ namespace detail {
 
 /// A container that does not own its elements: a span or a string view, but not a `std::array`.
 template <class T>
-concept Borrows = std::is_trivially_destructible_v<T> && requires(T& object, const T& constant) {
+concept NonOwning = std::is_trivially_destructible_v<T> && requires(T& object, const T& constant) {
   { object.data() } -> std::same_as<decltype(constant.data())>;
   object.size();
 };
@@ -108,7 +108,7 @@ concept Borrows = std::is_trivially_destructible_v<T> && requires(T& object, con
 template <class T>
 concept HoldsAddress =
     std::is_pointer_v<std::remove_all_extents_t<T>> || std::is_member_pointer_v<T> ||
-    (Borrows<T> && sizeof(T) >= sizeof(void*)) || requires(T& mdspan) { mdspan.data_handle(); };
+    (NonOwning<T> && sizeof(T) >= sizeof(void*)) || requires(T& mdspan) { mdspan.data_handle(); };
 
 }  // namespace detail
 

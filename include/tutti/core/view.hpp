@@ -78,7 +78,7 @@ struct buffer_traits<View<T, memory>> : detail::OwnBufferTraits<memory, true> {}
 
 /// The buffer's elements under a shape, which must have as many.
 template <Buffer T>
-  requires detail::Lasting<T> && (!detail::RunTimeTyped<T>)
+  requires detail::BorrowedBuffer<T> && (!detail::RunTimeTyped<T>)
 constexpr auto view(T&& buffer, const Shape& shape, Site site = Site::current()) {
   if (!detail::is_contiguous(buffer)) detail::refuse("view", site, {detail::strided_buffer});
   detail::expect_view_of(detail::count_of(buffer), shape, site);
@@ -87,7 +87,7 @@ constexpr auto view(T&& buffer, const Shape& shape, Site site = Site::current())
 
 /// The buffer's elements under the shape that it has.
 template <Buffer T>
-  requires detail::Lasting<T> && (!detail::RunTimeTyped<T>)
+  requires detail::BorrowedBuffer<T> && (!detail::RunTimeTyped<T>)
 constexpr auto view(T&& buffer, Site site = Site::current()) {
   return view(buffer, shape_of(buffer), site);
 }

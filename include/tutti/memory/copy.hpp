@@ -69,7 +69,7 @@ template <OrderedTarget To, detail::CopyableOn<To> Whole, WritableOn<To> Shard>
 void extract_shard(To&& to, const ShardedInfo& info, Whole&& whole, Shard&& shard,
                    Site site = Site::current()) {
   const detail::Copier copier{to, "extract_shard", site};
-  detail::copy_shard(detail::Toward::shard, info, whole, shard, site, copier);
+  detail::copy_shard(detail::CopyDirection::to_shard, info, whole, shard, site, copier);
   copier.finish();
 }
 
@@ -79,7 +79,7 @@ template <OrderedTarget To, detail::CopyableOn<To> Shard, detail::CopyableOn<To>
 void insert_shard(To&& to, const ShardedInfo& info, Shard&& shard, Whole&& whole,
                   Site site = Site::current()) {
   const detail::Copier copier{to, "insert_shard", site};
-  detail::copy_shard(detail::Toward::whole, info, whole, shard, site, copier);
+  detail::copy_shard(detail::CopyDirection::to_whole, info, whole, shard, site, copier);
   copier.finish();
 }
 

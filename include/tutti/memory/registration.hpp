@@ -24,7 +24,7 @@ class [[nodiscard]] Registration {
 /// rank, but in any one call either all ranks or none use registered buffers.
 /// It does nothing on `Host` and `Mpi`, or with NCCL before 2.19.
 template <Backend B, ReadableOn<Communicator<B>> T>
-  requires detail::Lasting<T>
+  requires detail::BorrowedBuffer<T>
 Registration register_buffer(const Communicator<B>& comm, T&& buffer, Site site = Site::current()) {
   using namespace detail;
   CommState<B>& state = state_at(comm, site);

@@ -18,7 +18,7 @@ namespace detail {
 template <Serializable T, Backend B, Object Value>
 void broadcast_as(CommState<B>& comm, Value& value, int root, Origin origin, const Site& site) {
   const HostBroadcast broadcast{comm, root, origin, site};
-  const std::string bytes = broadcast.share(Codec<T>::name(), [&] {
+  const std::string bytes = broadcast.run(Codec<T>::name(), [&] {
     if (const std::size_t size = encoded_size<T>(value); size > max_object_bytes) {
       comm.info().refuse(origin.name, site,
                          {"the ", Codec<T>::name(), " takes ", size, " bytes, but the limit is ",

@@ -23,7 +23,7 @@ class DictBroadcast {
 
   void run(TensorDict<B>& dict) const {
     const HostBroadcast host_broadcast{comm_, root_, origin, site_};
-    const std::string manifest = host_broadcast.share("a dictionary", [&] { return manifest_of(dict); });
+    const std::string manifest = host_broadcast.run("a dictionary", [&] { return manifest_of(dict); });
     const bool is_root = to_.rank() == root_;
     // No two calls of a launch may write one place, so a root whose tensors overlap takes a copy too.
     if (is_root && !has_overlaps(dict)) return broadcast(dict, dict);
@@ -31,7 +31,7 @@ class DictBroadcast {
     std::vector<ManifestEntry> entries;
     if (!read_manifest(manifest, entries)) host_broadcast.fail_as_malformed();
     TensorDict<B> received;
-    host_broadcast.or_fail([&] { received = allocate_for(std::move(entries)); });
+    host_broadcast.fail_if_throws([&] { received = allocate_for(std::move(entries)); });
     broadcast(is_root ? dict : received, received);
     if (is_root) return comm_.engine().finish(to_.stream(), origin.name, site_);
     dict = std::move(received);

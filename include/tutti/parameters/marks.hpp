@@ -86,7 +86,7 @@ class MarkTransaction {
               group.rank(), " of ", group.size(), " is ", to_string(info.local_shape)});
     }
     element_count(info.unsharded_shape, site_);
-    if (const std::string flaw = flaw_in(info); !flaw.empty()) refuse(parameter.name, {flaw});
+    if (const std::string reason = slices_error(info); !reason.empty()) refuse(parameter.name, {reason});
     parameter.shape = info.local_shape;
     parameter.sharding = Sharding{info, group.global_ranks()};
     parameter.shard_group = &group;

@@ -24,13 +24,13 @@ class ShardGatherScatter {
 
   void gather() {
     if (!parameter_.sharding) {
-      if (const std::string flaw = flaw_in_whole(); !flaw.empty()) refuse({flaw});
+      if (const std::string reason = flaw_in_whole(); !reason.empty()) refuse({reason});
       if (!parameter_.bytes.empty())
         copy({whole_->buffer.region.data, parameter_.bytes.data(), parameter_.bytes.size()});
       return finish();
     }
     check_and_gather_layouts();
-    if (const std::string flaw = flaw_in_cover(shards_); !flaw.empty()) refuse({flaw});
+    if (const std::string reason = coverage_error(shards_); !reason.empty()) refuse({reason});
     for (int rank = 0; rank < group().size(); ++rank) {
       const Region shard = rank == group().rank() ? parameter_.values.region : scratch_for(rank);
       if (!root_) {
@@ -38,7 +38,7 @@ class ShardGatherScatter {
       } else if (rank != *root_ && (holds_whole() || rank == group().rank())) {
         communicate(holds_whole() ? Kind::recv : Kind::send, shard, holds_whole() ? rank : *root_);
       }
-      if (holds_whole()) copy_shard(Toward::whole, rank, shard);
+      if (holds_whole()) copy_shard(CopyDirection::to_whole, rank, shard);
     }
     finish();
   }
@@ -50,7 +50,7 @@ class ShardGatherScatter {
     if (!holds_whole()) communicate(Kind::recv, parameter_.values.region, *root_);
     for (int rank = 0; holds_whole() && rank < group().size(); ++rank) {
       const Region shard = rank == *root_ ? parameter_.values.region : scratch_for(rank);
-      copy_shard(Toward::shard, rank, shard);
+      copy_shard(CopyDirection::to_shard, rank, shard);
       if (rank != *root_) communicate(Kind::send, shard, rank);
     }
     finish();
@@ -126,12 +126,14 @@ class ShardGatherScatter {
   }
 
   /// Copies between the shard of `rank`, which is at `shard`, and its place in the whole tensor.
-  void copy_shard(Toward toward, int rank, const Region& shard) const {
+  void copy_shard(CopyDirection direction, int rank, const Region& shard) const {
     const ShardedInfo& info = shards_[to_size(rank)];
-    if (toward == Toward::shard && has_padding(info)) copy({.to = shard.data, .width = shard.bytes});
+    if (direction == CopyDirection::to_shard && has_padding(info))
+      copy({.to = shard.data, .width = shard.bytes});
     for (const SlicesPair& pair : info.slices_pairs) {
       for_each_patch(info, pair, [&](const Patch& patch) {
-        copy(copy_of(toward, patch, shard.data, whole_->buffer.region.data, parameter_.values.element_bytes));
+        copy(copy_of(direction, patch, shard.data, whole_->buffer.region.data,
+                     parameter_.values.element_bytes));
       });
     }
   }

@@ -14,7 +14,7 @@ namespace detail {
 
 /// A buffer that Parameters can borrow.
 template <class T, class B>
-concept ParameterBuffer = WritableOn<T, Communicator<B>> && Lasting<T>;
+concept ParameterBuffer = WritableOn<T, Communicator<B>> && BorrowedBuffer<T>;
 
 }  // namespace detail
 

@@ -20,15 +20,15 @@ class PackedReplica {
 
   [[nodiscard]] Region pack() const {
     if (replica_->box == nullptr) return buffer_->region;
-    return copy(Toward::shard);
+    return copy(CopyDirection::to_shard);
   }
 
   void unpack() const {
-    if (replica_->box != nullptr) static_cast<void>(copy(Toward::whole));
+    if (replica_->box != nullptr) static_cast<void>(copy(CopyDirection::to_whole));
   }
 
  private:
-  [[nodiscard]] Region copy(Toward toward) const {
+  [[nodiscard]] Region copy(CopyDirection direction) const {
     const ShardedInfo info = box_as_shard(replica_->box->pair.local_slices, replica_->parameter->shape);
     const std::size_t size = buffer_->element_bytes;
     std::byte* const scratch = replica_->box->scratch.get();
@@ -40,7 +40,7 @@ class PackedReplica {
       }
       state_at(*set_->world, call_->site)
           .engine()
-          .copy(copy_of(toward, patch, scratch, buffer_->region.data, size), set_->stream, call_->name(),
+          .copy(copy_of(direction, patch, scratch, buffer_->region.data, size), set_->stream, call_->name(),
                 call_->site);
     });
     return packed;

@@ -167,7 +167,8 @@ class ReplicaPlanner {
     const Sharding& sharding = *parameter.sharding;
     std::uint64_t digests[max_chunks]{};
     for (std::size_t index = 0; index < sharding.slices_pairs.size(); ++index) {
-      const Slices box = closed(sharding.slices_pairs[index].global_slices, sharding.unsharded_shape);
+      const Slices box =
+          with_explicit_stops(sharding.slices_pairs[index].global_slices, sharding.unsharded_shape);
       if (element_count(extents_of(box, sharding.unsharded_shape)) != 0)
         digests[index] = digest_of(to_string(box)) | 1;
     }

@@ -48,7 +48,7 @@ class Resharding {
     const Shape& in_shape = from_[own_].local_shape;
     const Shape& out_shape = into_[own_].local_shape;
     for (std::byte* packed = send_buffer.data(); const Piece& piece : outgoing) {
-      copy_box(packed, piece.box, all_of(piece.box), in.data, in_shape, piece.pair.global_slices);
+      copy_box(packed, piece.box, full_box(piece.box), in.data, in_shape, piece.pair.global_slices);
       packed += element_count(piece.box) * element_bytes_;
     }
     all_to_all_v(route_, send_buffer, recv_buffer, sent, received, site_);
@@ -56,7 +56,7 @@ class Resharding {
     for (const Piece& piece : local)
       copy_box(out.data, out_shape, piece.pair.local_slices, in.data, in_shape, piece.pair.global_slices);
     for (std::byte* packed = recv_buffer.data(); const Piece& piece : incoming) {
-      copy_box(out.data, out_shape, piece.pair.local_slices, packed, piece.box, all_of(piece.box));
+      copy_box(out.data, out_shape, piece.pair.local_slices, packed, piece.box, full_box(piece.box));
       packed += element_count(piece.box) * element_bytes_;
     }
     state_of(route_).engine().finish(route_.stream(), "reshard", site_);
@@ -90,7 +90,7 @@ class Resharding {
   [[nodiscard]] const Shape& whole() const { return from_[own_].unsharded_shape; }
 
   void add_source(std::size_t rank, const SlicesPair& pair) {
-    const Slices box = closed(pair.global_slices, whole());
+    const Slices box = with_explicit_stops(pair.global_slices, whole());
     auto source = std::find_if(sources_.begin(), sources_.end(), [&](auto& one) { return one.box == box; });
     if (source == sources_.end()) source = sources_.insert(source, {box, {}});
     source->holders.push_back({rank, &pair});
@@ -123,7 +123,7 @@ class Resharding {
   void copy_box(std::byte* to, const Shape& to_shape, const Slices& to_box, std::byte* from,
                 const Shape& from_shape, const Slices& from_box) const {
     for_each_patch({to_shape, from_shape}, {to_box, from_box}, [&](const Patch& patch) {
-      copy(copy_of(Toward::shard, patch, to, from, element_bytes_));
+      copy(copy_of(CopyDirection::to_shard, patch, to, from, element_bytes_));
     });
   }
 
@@ -152,8 +152,8 @@ template <Backend B>
 void reshard_slices(const OnStream<B>& route, const ShardedInfo& from, const ShardedInfo& into,
                     const ReshardBuffers& buffers, const Site& site) {
   const CommInfo& info = state_of(route).info();
-  for (const std::string& flaw : {flaw_in(from), flaw_in(into)}) {
-    if (!flaw.empty()) info.refuse("reshard", site, {flaw});
+  for (const std::string& reason : {slices_error(from), slices_error(into)}) {
+    if (!reason.empty()) info.refuse("reshard", site, {reason});
   }
   const auto before = gather_values(state_of(route), from, origin_named<"reshard">(), site);
   const auto after = gather_values(state_of(route), into, origin_named<"reshard">(), site);
@@ -164,7 +164,8 @@ void reshard_slices(const OnStream<B>& route, const ShardedInfo& from, const Sha
                 {"rank 0 has a shard of ", to_string(whole), ", but rank ", rank, " reshards ",
                  to_string(before[rank].unsharded_shape), " into ", to_string(after[rank].unsharded_shape)});
   }
-  if (const std::string flaw = flaw_in_cover(before); !flaw.empty()) info.refuse("reshard", site, {flaw});
+  if (const std::string reason = coverage_error(before); !reason.empty())
+    info.refuse("reshard", site, {reason});
   Resharding<B>{route, before, after, site}.run(buffers);
 }
 

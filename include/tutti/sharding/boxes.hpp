@@ -39,14 +39,14 @@ constexpr Shape extents_of(const Slices& box, Shape shape) {
 }
 
 /// The box with every stop spelled out, so that equal boxes compare equal.
-constexpr Slices closed(Slices box, const Shape& shape) {
+constexpr Slices with_explicit_stops(Slices box, const Shape& shape) {
   for (std::size_t axis = 0; axis < box.size(); ++axis)
     box[axis].stop = box[axis].start + box[axis].length(shape[axis]);
   return box;
 }
 
 /// The box that is all of a tensor.
-constexpr Slices all_of(const Shape& shape) {
+constexpr Slices full_box(const Shape& shape) {
   Slices all;
   all.count = shape.size();
   return all;
@@ -54,12 +54,12 @@ constexpr Slices all_of(const Shape& shape) {
 
 /// A tensor as its own only shard.
 constexpr ShardedInfo whole_as_shard(const Shape& shape) {
-  return {shape, shape, SlicesPair{all_of(shape), all_of(shape)}};
+  return {shape, shape, SlicesPair{full_box(shape), full_box(shape)}};
 }
 
 /// A box of a tensor of `shape` as a shard of its own.
 constexpr ShardedInfo box_as_shard(const Slices& box, const Shape& shape) {
-  return {extents_of(box, shape), shape, SlicesPair{all_of(shape), box}};
+  return {extents_of(box, shape), shape, SlicesPair{full_box(shape), box}};
 }
 
 constexpr bool has_padding(const ShardedInfo& info) {
@@ -69,8 +69,8 @@ constexpr bool has_padding(const ShardedInfo& info) {
   return covered < element_count(info.local_shape);
 }
 
-/// What is wrong with slice pairs that a user wrote, or nothing.
-inline std::string flaw_in(const ShardedInfo& info) {
+/// What is wrong with slice pairs that a user wrote; empty if they are valid.
+inline std::string slices_error(const ShardedInfo& info) {
   for (const SlicesPair& pair : info.slices_pairs) {
     if (!fits(pair.local_slices, info.local_shape)) {
       return text({"the slices ", to_string(pair.local_slices), " do not fit the shard ",
@@ -89,8 +89,8 @@ inline std::string flaw_in(const ShardedInfo& info) {
 }
 
 /// Visits the fewest patches that cover one pair of a valid `info`.
-template <std::invocable<const Patch&> Visit>
-constexpr void for_each_patch(const ShardedInfo& info, const SlicesPair& pair, Visit&& visit) {
+template <std::invocable<const Patch&> Visitor>
+constexpr void for_each_patch(const ShardedInfo& info, const SlicesPair& pair, Visitor&& visit) {
   const Shape box = extents_of(pair.local_slices, info.local_shape);
   if (element_count(box) == 0) return;
 

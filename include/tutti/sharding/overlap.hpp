@@ -32,8 +32,8 @@ constexpr std::optional<SlicesPair> overlap_of(const SlicesPair& first, const Sl
   return common;
 }
 
-/// Why these shards do not make up their whole tensor, or nothing.
-TUTTI_INLINE std::string flaw_in_cover(std::span<const ShardedInfo> shards);
+/// Why these shards do not make up their whole tensor; empty if they do.
+TUTTI_INLINE std::string coverage_error(std::span<const ShardedInfo> shards);
 
 }  // namespace tutti::detail
 

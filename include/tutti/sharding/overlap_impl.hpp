@@ -9,13 +9,13 @@
 
 namespace tutti::detail {
 
-TUTTI_INLINE std::string flaw_in_cover(std::span<const ShardedInfo> shards) {
+TUTTI_INLINE std::string coverage_error(std::span<const ShardedInfo> shards) {
   const Shape& whole = shards.front().unsharded_shape;
   std::size_t covered = 0;
   std::vector<Slices> boxes;
   for (const ShardedInfo& shard : shards) {
     for (const SlicesPair& pair : shard.slices_pairs) {
-      const Slices box = closed(pair.global_slices, whole);
+      const Slices box = with_explicit_stops(pair.global_slices, whole);
       bool is_new = true;
       for (const Slices& earlier : boxes) {
         if (earlier != box && overlap_of({earlier, earlier}, {box, box}, whole))

@@ -25,36 +25,37 @@ void expect_shape(const char* call, const char* role, T& buffer, const Shape& ex
     refuse(call, site, {"the ", role, " has elements, but its pointer is null"});
 }
 
-enum class Toward { shard, whole };
+enum class CopyDirection { to_shard, to_whole };
 
 /// The copy of one patch between a shard at `local` and its whole at `global`, in elements of `bytes`.
-inline Copy copy_of(Toward toward, const Patch& patch, std::byte* local, std::byte* global,
+inline Copy copy_of(CopyDirection direction, const Patch& patch, std::byte* local, std::byte* global,
                     std::size_t bytes) {
   std::byte* const in_shard = local + patch.local.offset * bytes;
   std::byte* const in_whole = global + patch.global.offset * bytes;
   const std::size_t shard_pitch = patch.local.pitch * bytes;
   const std::size_t whole_pitch = patch.global.pitch * bytes;
-  return toward == Toward::shard
+  return direction == CopyDirection::to_shard
              ? Copy{in_shard, in_whole, patch.width * bytes, patch.rows, shard_pitch, whole_pitch}
              : Copy{in_whole, in_shard, patch.width * bytes, patch.rows, whole_pitch, shard_pitch};
 }
 
 /// Checks the arguments, then hands `perform` the copies between a shard and its whole tensor.
 template <Buffer Whole, Buffer Shard, std::invocable<const Copy&> Perform>
-void copy_shard(Toward toward, const ShardedInfo& info, Whole& whole, Shard& shard, const Site& site,
-                Perform perform) {
-  const char* call = toward == Toward::shard ? "extract_shard" : "insert_shard";
+void copy_shard(CopyDirection direction, const ShardedInfo& info, Whole& whole, Shard& shard,
+                const Site& site, Perform perform) {
+  const char* call = direction == CopyDirection::to_shard ? "extract_shard" : "insert_shard";
   expect_shape(call, "whole tensor", whole, info.unsharded_shape, site);
   expect_shape(call, "shard", shard, info.local_shape, site);
-  if (const std::string flaw = flaw_in(info); !flaw.empty()) refuse(call, site, {flaw});
+  if (const std::string reason = slices_error(info); !reason.empty()) refuse(call, site, {reason});
   const Region global = region_of(whole);
   const Region local = region_of(shard);
   if (global.overlaps(local)) refuse(call, site, {"the shard and the whole tensor overlap"});
 
-  if (toward == Toward::shard && has_padding(info)) perform(Copy{.to = local.data, .width = local.bytes});
+  if (direction == CopyDirection::to_shard && has_padding(info))
+    perform(Copy{.to = local.data, .width = local.bytes});
   for (const SlicesPair& pair : info.slices_pairs) {
     for_each_patch(info, pair, [&](const Patch& patch) {
-      perform(copy_of(toward, patch, local.data, global.data, sizeof(ElementOf<Whole>)));
+      perform(copy_of(direction, patch, local.data, global.data, sizeof(ElementOf<Whole>)));
     });
   }
 }
@@ -68,14 +69,14 @@ concept HostBuffer = Buffer<T> && Transferable<ElementOf<T>> && memory_of<T>() !
 template <detail::HostBuffer Whole, detail::HostBuffer Shard>
   requires Writable<Shard> && SameElement<Whole, Shard>
 void extract_shard(const ShardedInfo& info, Whole&& whole, Shard&& shard, Site site = Site::current()) {
-  detail::copy_shard(detail::Toward::shard, info, whole, shard, site, detail::copy_on_host);
+  detail::copy_shard(detail::CopyDirection::to_shard, info, whole, shard, site, detail::copy_on_host);
 }
 
 /// Copies a shard back to its place in the whole tensor, in host memory.
 template <detail::HostBuffer Shard, detail::HostBuffer Whole>
   requires Writable<Whole> && SameElement<Whole, Shard>
 void insert_shard(const ShardedInfo& info, Shard&& shard, Whole&& whole, Site site = Site::current()) {
-  detail::copy_shard(detail::Toward::whole, info, whole, shard, site, detail::copy_on_host);
+  detail::copy_shard(detail::CopyDirection::to_whole, info, whole, shard, site, detail::copy_on_host);
 }
 
 }  // namespace tutti
