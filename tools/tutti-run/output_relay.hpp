@@ -85,7 +85,7 @@ class OutputRelay {
     int rank;
     int target;
     bool on_terminal;
-    std::string partial_line{};  // the start of a line
+    std::string partial_line{};
     Deadline prompt_due{prompt_delay};
     bool lost_a_peer = false;
 

@@ -15,7 +15,7 @@ namespace tutti_run {
 inline int count_gpus() {
   const ForkSharedArray<int> count{1};
   const std::string failure = run_probe(
-      {}, probe_timeout(), [&](int, ProbeStatus& progress) { count[0] = CudaDriver{progress}.gpus; });
+      {}, probe_timeout(), [&](int, ProbeProgress& progress) { count[0] = CudaDriver{progress}.gpus; });
   if (!failure.empty())
     raise(ErrorKind::backend, {"cannot count the GPUs: ", failure, "; see tutti-run --check"});
   return count[0];

@@ -31,8 +31,8 @@ class Supervisor {
                    std::strerror(error), error == ENOENT && is_here ? " (put ./ before it)" : "");
       return error == ENOENT ? 127 : 126;
     }
-    // The ranks stay in the launcher's process group, for the terminal's sake. Outside it, this process
-    // survives a SIGKILL to the group, and can end those that left.
+    // The ranks stay in the launcher's process group, so that the terminal's input and signals reach them.
+    // Outside it, this process survives a SIGKILL to the group, and can end those that left.
     ::setsid();
 
     while (stage_ != Stage::done) {

@@ -13,19 +13,19 @@ else
   name=MPICH local_rank=MPI_LOCALRANKID
 fi
 
-try "two jobs side by side, with no address"
-ends_with 0 "${mpirun[@]}" -np 2 "$rank" host nccl &
-ends_with 0 "${mpirun[@]}" -np 3 "$rank" host nccl
+begin_case "two jobs side by side, with no address"
+expect_status 0 "${mpirun[@]}" -np 2 "$rank" host nccl &
+expect_status 0 "${mpirun[@]}" -np 3 "$rank" host nccl
 wait $!
-ran host 0 0
-ran nccl 0 1
-ran host 0 0 0
-ran nccl 0 1 2
+expect_sums host 0 0
+expect_sums nccl 0 1
+expect_sums host 0 0 0
+expect_sums nccl 0 1 2
 
-try "each rank sees one device"
-TUTTI_DOUBLE_DEVICES=1 ends_with 0 "${mpirun[@]}" -np 3 sh -c "TUTTI_DOUBLE_FIRST_DEVICE=\$$local_rank exec \"\$0\" nccl" "$rank"
-ran nccl 0 0 0
+begin_case "each rank sees one device"
+TUTTI_DOUBLE_DEVICES=1 expect_status 0 "${mpirun[@]}" -np 3 sh -c "TUTTI_DOUBLE_FIRST_DEVICE=\$$local_rank exec \"\$0\" nccl" "$rank"
+expect_sums nccl 0 0 0
 
-try "the check knows the launcher"
-ends_with 0 "${mpirun[@]}" -np 2 "$tutti_run" --check
-says "launcher +$name: rank 1 of 2, local rank 1"
+begin_case "the check knows the launcher"
+expect_status 0 "${mpirun[@]}" -np 2 "$tutti_run" --check
+expect_output "launcher +$name: rank 1 of 2, local rank 1"

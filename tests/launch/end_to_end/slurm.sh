@@ -31,42 +31,42 @@ END
 echo CgroupPlugin=cgroup/v1 >cgroup.conf
 mkdir state alpha beta
 on alpha slurmctld -D >slurmctld.log 2>&1 &
-await on alpha bash -c ': >/dev/tcp/alpha/6817'
+wait_until on alpha bash -c ': >/dev/tcp/alpha/6817'
 for machine in alpha beta; do on $machine slurmd -D >$machine.log 2>&1 & done
-await bash -c '[[ $(on alpha sinfo --noheader --format "%D %t") == "2 idle" ]]'
+wait_until bash -c '[[ $(on alpha sinfo --noheader --format "%D %t") == "2 idle" ]]'
 srun=(on alpha srun)
 
-try "two jobs side by side, with no address"
-ends_with 0 "${srun[@]}" -w alpha -N 1 -n 2 --mpi=pmi2 "$rank" host nccl &
-ends_with 0 "${srun[@]}" -w alpha -N 1 -n 3 "$rank" host nccl
+begin_case "two jobs side by side, with no address"
+expect_status 0 "${srun[@]}" -w alpha -N 1 -n 2 --mpi=pmi2 "$rank" host nccl &
+expect_status 0 "${srun[@]}" -w alpha -N 1 -n 3 "$rank" host nccl
 wait $!
-ran host 0 0
-ran nccl 0 1
-ran host 0 0 0
-ran nccl 0 1 2
+expect_sums host 0 0
+expect_sums nccl 0 1
+expect_sums host 0 0 0
+expect_sums nccl 0 1 2
 
-try "each rank sees one device"
-TUTTI_DOUBLE_DEVICES=1 ends_with 0 "${srun[@]}" -N 1 -n 3 sh -c 'TUTTI_DOUBLE_FIRST_DEVICE=$SLURM_LOCALID exec "$0" nccl' "$rank"
-ran nccl 0 0 0
+begin_case "each rank sees one device"
+TUTTI_DOUBLE_DEVICES=1 expect_status 0 "${srun[@]}" -N 1 -n 3 sh -c 'TUTTI_DOUBLE_FIRST_DEVICE=$SLURM_LOCALID exec "$0" nccl' "$rank"
+expect_sums nccl 0 0 0
 
 for mpi in none pmi2; do
-  try "two machines need an address, with --mpi=$mpi"
-  ends_with 1 "${srun[@]}" --mpi=$mpi -N 2 -n 2 "$rank" nccl
-  says_times 2 "set MASTER_ADDR to rank 0's machine"
+  begin_case "two machines need an address, with --mpi=$mpi"
+  expect_status 1 "${srun[@]}" --mpi=$mpi -N 2 -n 2 "$rank" nccl
+  expect_count 2 "set MASTER_ADDR to rank 0's machine"
 done
 
-try "the check knows the launcher, and what it lacks"
-ends_with 1 "${srun[@]}" -N 2 -n 2 "$tutti_run" --check
-says_times 2 "^PROBLEM +launcher +Slurm: .*set MASTER_ADDR"
+begin_case "the check knows the launcher, and what it lacks"
+expect_status 1 "${srun[@]}" -N 2 -n 2 "$tutti_run" --check
+expect_count 2 "^PROBLEM +launcher +Slurm: .*set MASTER_ADDR"
 
-try "the manual's batch script, in which a program without srun is one rank"
+begin_case "the manual's batch script, in which a program without srun is one rank"
 cat >job.sh <<'END'
 #!/bin/sh -e
 export MASTER_ADDR=$(scontrol show hostnames | head -n 1) MASTER_PORT=29500
 srun "$1" nccl
 "$1" host
 END
-ends_with 0 on alpha sbatch --wait --output batch.log -N 2 --ntasks-per-node 2 job.sh "$rank"
+expect_status 0 on alpha sbatch --wait --output batch.log -N 2 --ntasks-per-node 2 job.sh "$rank"
 cat batch.log >>job.log
-ran nccl 0 1 0 1
-ran host 0
+expect_sums nccl 0 1 0 1
+expect_sums host 0

@@ -20,29 +20,29 @@ echo "rank $RANK has finished, after $TORCHELASTIC_RESTART_COUNT restarts"
 END
 chmod +x fails_once
 
-try "the static rendezvous, and a restart"
-ends_with 0 on alpha "${torchrun[@]}" --nproc-per-node 3 --master-addr 127.0.0.1 --master-port 29500 \
+begin_case "the static rendezvous, and a restart"
+expect_status 0 on alpha "${torchrun[@]}" --nproc-per-node 3 --master-addr 127.0.0.1 --master-port 29500 \
   ./fails_once sh -ec '"$0" host nccl; "$1" --check' "$rank" "$tutti_run"
-ran host 0 0 0
-ran nccl 0 1 2
-says_times 12 " has 6$"
-says_times 3 "after 1 restarts"
-says "launcher +torchrun: rank 2 of 3, local rank 2"
+expect_sums host 0 0 0
+expect_sums nccl 0 1 2
+expect_count 12 " has 6$"
+expect_count 3 "after 1 restarts"
+expect_output "launcher +torchrun: rank 2 of 3, local rank 2"
 
 # Only the agent that saw the failure counts a restart.
-try "the c10d rendezvous on two machines, and a restart"
+begin_case "the c10d rendezvous on two machines, and a restart"
 rm -r attempt.*
 job=("${torchrun[@]}" --nnodes 2 --nproc-per-node 2 --rdzv-backend c10d --rdzv-id job --rdzv-endpoint alpha:29400 ./fails_once "$rank" nccl)
-ends_with 0 on beta "${job[@]}" &
-ends_with 0 on alpha "${job[@]}"
+expect_status 0 on beta "${job[@]}" &
+expect_status 0 on alpha "${job[@]}"
 wait $!
-ran nccl 0 1 0 1
-says_times 8 " has 10$"
-says_times 2 "after 0 restarts"
-says_times 2 "after 1 restarts"
+expect_sums nccl 0 1 0 1
+expect_count 8 " has 10$"
+expect_count 2 "after 0 restarts"
+expect_count 2 "after 1 restarts"
 
-try "the c10d rendezvous on one machine, where rank 0 hosts the meeting, and each rank sees one device"
-TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 TUTTI_DOUBLE_DEVICES=1 ends_with 0 on alpha "${torchrun[@]}" --standalone \
+begin_case "the c10d rendezvous on one machine, where rank 0 hosts the store, and each rank sees one device"
+TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 TUTTI_DOUBLE_DEVICES=1 expect_status 0 on alpha "${torchrun[@]}" --standalone \
   --nproc-per-node 2 sh -c 'TUTTI_DOUBLE_FIRST_DEVICE=$LOCAL_RANK exec "$0" host nccl' "$rank"
-ran host 0 0
-ran nccl 0 0
+expect_sums host 0 0
+expect_sums nccl 0 0

@@ -37,7 +37,7 @@ inline void all_reduce_on_host(const Options& options, int rank, int size) {
 }
 
 /// One rank's part in a verified all-reduce on NCCL, after the same rendezvous as in `init`.
-inline void all_reduce_on_nccl(const Options& options, int device, ProbeStatus& progress) {
+inline void all_reduce_on_nccl(const Options& options, int device, ProbeProgress& progress) {
   const CudaRuntime runtime{CudaDriver{progress}.version, progress};
   const NcclLibrary nccl{progress};
   runtime.expect("cudaSetDevice", device);

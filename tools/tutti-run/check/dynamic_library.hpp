@@ -16,7 +16,7 @@ namespace tutti_run {
 class DynamicLibrary {
  public:
   /// Takes the first of `names` that is there.
-  DynamicLibrary(const std::vector<std::string>& names, ProbeStatus& progress) : progress_{progress} {
+  DynamicLibrary(const std::vector<std::string>& names, ProbeProgress& progress) : progress_{progress} {
     for (const std::string& name : names) {
       progress.set({"the loading of ", name});
       handle_ = ::dlopen(name.c_str(), RTLD_LAZY);
@@ -54,7 +54,7 @@ class DynamicLibrary {
   }
 
  private:
-  ProbeStatus& progress_;
+  ProbeProgress& progress_;
   void* handle_ = nullptr;
   std::string error_;
   bool is_absent_ = false;

@@ -22,7 +22,8 @@ namespace tutti_run {
 /// machine that has GPUs.
 class GpuCheck {
  public:
-  GpuCheck(Report& report, ProbeStatus& progress) : report_{report}, progress_{progress}, driver_{progress} {}
+  GpuCheck(Report& report, ProbeProgress& progress)
+      : report_{report}, progress_{progress}, driver_{progress} {}
 
   [[nodiscard]] int gpus() const { return driver_.gpus; }
 
@@ -178,7 +179,7 @@ class GpuCheck {
   }
 
   Report& report_;
-  ProbeStatus& progress_;
+  ProbeProgress& progress_;
   CudaDriver driver_;
 };
 

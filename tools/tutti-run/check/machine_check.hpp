@@ -57,7 +57,7 @@ class MachineCheck {
     // A name server can hang too. The probe gets this process's own variables back, in place of a rank's.
     std::vector<std::string> own;
     for (char** setting = environ; *setting != nullptr; ++setting) own.emplace_back(*setting);
-    const std::string failure = run_probe({}, timeout_, [&](int, ProbeStatus& progress) {
+    const std::string failure = run_probe({}, timeout_, [&](int, ProbeProgress& progress) {
       ::clearenv();
       for (std::string& setting : own) ::putenv(setting.data());
       progress.set({"the look-up of MASTER_ADDR"});
@@ -68,7 +68,7 @@ class MachineCheck {
 
   int check_gpus() {
     const ForkSharedArray<int> gpus{1};
-    const std::string failure = run_probe({}, timeout_, [&](int, ProbeStatus& progress) {
+    const std::string failure = run_probe({}, timeout_, [&](int, ProbeProgress& progress) {
       GpuCheck check{report_, progress};
       gpus[0] = check.gpus();
       check.run();
@@ -80,7 +80,7 @@ class MachineCheck {
   }
 
   void check_host(int ranks) {
-    const std::string failure = run_probe({.local_size = ranks}, timeout_, [&](int rank, ProbeStatus&) {
+    const std::string failure = run_probe({.local_size = ranks}, timeout_, [&](int rank, ProbeProgress&) {
       all_reduce_on_host(options_, rank, ranks);
     });
     if (failure.empty()) return Report::ok("all-reduce", {"on Host, ", ranks, " ranks have the right sums"});
@@ -89,7 +89,7 @@ class MachineCheck {
   }
 
   bool check_rendezvous(const LaunchConfig& job) {
-    const std::string failure = run_probe(job, timeout_, [&](int, ProbeStatus&) {
+    const std::string failure = run_probe(job, timeout_, [&](int, ProbeProgress&) {
       run_rendezvous(JobConfig{options_}, {}, {}, Site::current());
     });
     if (failure.empty()) {
@@ -103,7 +103,7 @@ class MachineCheck {
   }
 
   void check_nccl(const LaunchConfig& job) {
-    const std::string failure = run_probe(job, timeout_, [&](int rank, ProbeStatus& progress) {
+    const std::string failure = run_probe(job, timeout_, [&](int rank, ProbeProgress& progress) {
       all_reduce_on_nccl(options_, rank, progress);
     });
     if (failure.empty())

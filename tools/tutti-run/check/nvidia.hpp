@@ -18,7 +18,7 @@ struct CudaDriver : DynamicLibrary {
   static constexpr int mismatch = 803;
   static constexpr int not_forward_compatible = 804;
 
-  explicit CudaDriver(ProbeStatus& progress) : DynamicLibrary{{"libcuda.so.1"}, progress} {}
+  explicit CudaDriver(ProbeProgress& progress) : DynamicLibrary{{"libcuda.so.1"}, progress} {}
 
   /// The newest CUDA that it runs, as 1000 times the major version plus 10 times the minor.
   int version = query("cuDriverGetVersion");
@@ -32,7 +32,7 @@ struct CudaRuntime : DynamicLibrary {
   static constexpr int to_device = 1;
   static constexpr int to_host = 2;
 
-  CudaRuntime(int driver_version, ProbeStatus& progress)
+  CudaRuntime(int driver_version, ProbeProgress& progress)
       : DynamicLibrary{names(driver_version / 1000), progress} {}
 
   template <std::copyable... Arguments>
@@ -62,7 +62,7 @@ struct NcclLibrary : DynamicLibrary {
     char bytes[128];
   };
 
-  explicit NcclLibrary(ProbeStatus& progress) : DynamicLibrary{{"libnccl.so.2"}, progress} {}
+  explicit NcclLibrary(ProbeProgress& progress) : DynamicLibrary{{"libnccl.so.2"}, progress} {}
 
   template <std::copyable... Arguments>
   void expect(const char* name, Arguments... arguments) const {

@@ -31,7 +31,7 @@ inline Milliseconds probe_timeout() {
 }
 
 /// What one process of a probe is doing, or why it has failed.
-struct ProbeStatus {
+struct ProbeProgress {
   char message[1024];
   bool has_failed;
   bool lost_a_peer;
@@ -39,9 +39,9 @@ struct ProbeStatus {
   void set(TextParts pieces) { std::snprintf(message, sizeof message, "%s", text(pieces).c_str()); }
 };
 
-using ProbeBody = std::function<void(int local_rank, ProbeStatus&)>;
+using ProbeBody = std::function<void(int local_rank, ProbeProgress&)>;
 
-inline int run_probe_rank(const ProbeBody& body, int local_rank, ProbeStatus& progress) {
+inline int run_probe_rank(const ProbeBody& body, int local_rank, ProbeProgress& progress) {
   ::unsetenv("TUTTI_TRACE");  // that file holds the user's own timeline
   try {
     body(local_rank, progress);
@@ -59,7 +59,7 @@ inline int run_probe_rank(const ProbeBody& body, int local_rank, ProbeStatus& pr
 /// Runs `body` in a process for each local rank. Returns what went wrong first, or nothing.
 inline std::string run_probe(const LaunchConfig& config, Milliseconds timeout, const ProbeBody& body) {
   constexpr std::chrono::seconds grace{2};  // so that a rank's own timeout, which says more, comes first
-  const ForkSharedArray<ProbeStatus> progress{config.local_size};
+  const ForkSharedArray<ProbeProgress> progress{config.local_size};
   RankProcesses processes;
   for (int rank = 0; rank < config.local_size; ++rank)
     processes.start(config, [&] { return run_probe_rank(body, rank, progress[rank]); });
