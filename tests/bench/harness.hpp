@@ -59,9 +59,9 @@ void with_dtype(const std::string& dtype, Action action) {
 
 /// Runs races on all ranks. Rank 0 prints each row as it is done.
 template <tutti::Backend B>
-class Track {
+class Benchmark {
  public:
-  Track(const tutti::Communicator<B>& world, const Choices& choices) : world_{world}, choices_{choices} {
+  Benchmark(const tutti::Communicator<B>& world, const Choices& choices) : world_{world}, choices_{choices} {
     if (world.rank() != 0) return;
     if (!choices.csv.empty()) csv_.open(choices.csv, std::ios::app);
     if (!csv_) throw std::runtime_error{"cannot write " + choices.csv};

@@ -227,7 +227,7 @@ bench::Runner late_barrier(const World& world, Barrier barrier) {
 }
 
 template <tutti::Reducible T>
-void race(bench::Track<tutti::Host>& track, const World& world, const bench::Choices& choices,
+void race(bench::Benchmark<tutti::Host>& benchmark, const World& world, const bench::Choices& choices,
           const std::string& name) {
   using Ours = Contenders<T>;
   const std::string dtype = name_of(tutti::dtype_v<T>);
@@ -239,13 +239,13 @@ void race(bench::Track<tutti::Host>& track, const World& world, const bench::Cho
   if (name == "cache_line") {
     const Ours buffers{world, 8};
     if (world.size() == 2)
-      track.run({"all_reduce vs line", dtype, 8, 1, buffers.of("all_reduce", Ours::ours), "one cache line",
-                 cache_line(world)});
+      benchmark.run({"all_reduce vs line", dtype, 8, 1, buffers.of("all_reduce", Ours::ours),
+                     "one cache line", cache_line(world)});
     return;
   }
   if (name == "waiting") {
-    track.run({"CPU in a wait of 50 ms", dtype, 0, 0, late_barrier(world, [&] { tutti::barrier(world); }),
-               choices.rival, late_barrier(world, [] { MPI_Barrier(MPI_COMM_WORLD); })});
+    benchmark.run({"CPU in a wait of 50 ms", dtype, 0, 0, late_barrier(world, [&] { tutti::barrier(world); }),
+                   choices.rival, late_barrier(world, [] { MPI_Barrier(MPI_COMM_WORLD); })});
     return;
   }
   if (name == "group") {
@@ -253,24 +253,24 @@ void race(bench::Track<tutti::Host>& track, const World& world, const bench::Cho
     const Ours buffers{world, pieces << 10};
     for (const bool flat : {false, true}) {
       if (!mpi_can) break;
-      track.run({flat ? "group vs flattened" : "group vs one by one", dtype, pieces << 10, factor,
-                 buffers.in_pieces(pieces, Ours::ours), choices.rival,
-                 buffers.in_pieces(pieces, Ours::mpi, flat)});
+      benchmark.run({flat ? "group vs flattened" : "group vs one by one", dtype, pieces << 10, factor,
+                     buffers.in_pieces(pieces, Ours::ours), choices.rival,
+                     buffers.in_pieces(pieces, Ours::mpi, flat)});
     }
     return;
   }
   for (const std::size_t bytes : choices.sizes) {
     const Ours buffers{world, bytes};
     if (name == "last_dim") {
-      track.run({name, dtype, bytes, factor, buffers.gather_columns(), "tutti along dimension 0",
-                 buffers.of(collective, Ours::ours)});
+      benchmark.run({name, dtype, bytes, factor, buffers.gather_columns(), "tutti along dimension 0",
+                     buffers.of(collective, Ours::ours)});
     } else if (name == "memcpy") {
-      track.run({"all_reduce vs memcpy", dtype, bytes, factor, buffers.of(collective, Ours::ours), "memcpy",
-                 buffers.memcpy()});
+      benchmark.run({"all_reduce vs memcpy", dtype, bytes, factor, buffers.of(collective, Ours::ours),
+                     "memcpy", buffers.memcpy()});
     } else {
       const Ours symmetric{world, name == "symmetric" ? bytes : 0, true};
       const Contenders<float> floats{world, mpi_can ? 0 : bytes};
-      track.run(
+      benchmark.run(
           {name, dtype, bytes, factor, (name == "symmetric" ? symmetric : buffers).of(collective, Ours::ours),
            mpi_can ? choices.rival : "tutti on float32",
            mpi_can ? buffers.of(collective, Ours::mpi) : floats.of(collective, Contenders<float>::ours)});
@@ -288,10 +288,10 @@ int main(int argc, char** argv) {
                                  {"all_reduce", "symmetric", "reduce_scatter", "broadcast", "all_gather",
                                   "all_to_all", "group", "last_dim", "memcpy", "cache_line", "waiting"}};
     const World world = tutti::init<tutti::Host>();
-    bench::Track track{world, choices};
+    bench::Benchmark benchmark{world, choices};
     for (const std::string& name : choices.collectives) {
       for (const std::string& dtype : choices.dtypes) {
-        bench::with_dtype(dtype, [&]<tutti::Reducible T>() { race<T>(track, world, choices, name); });
+        bench::with_dtype(dtype, [&]<tutti::Reducible T>() { race<T>(benchmark, world, choices, name); });
       }
     }
   } catch (const std::exception& error) {

@@ -10,7 +10,7 @@
 int main(int argc, char** argv) try {
   const auto world = tutti::init<tutti::Mpi>();
   const bench::Choices choices{argc, argv, {"all_reduce"}};
-  bench::Track<tutti::Mpi> track{world, choices};
+  bench::Benchmark<tutti::Mpi> benchmark{world, choices};
   for (const std::size_t bytes : choices.sizes) {
     const std::vector<float> in(bytes / sizeof(float), 1);
     const auto count = static_cast<int>(in.size());
@@ -22,10 +22,10 @@ int main(int argc, char** argv) try {
         });
       };
     };
-    track.run({"all_reduce", "float32", bytes, bench::bus_factor("all_reduce", world.size()),
-               repeated([&] { tutti::all_reduce(world, in, out); }), "MPI_Allreduce", repeated([&] {
-                 MPI_Allreduce(in.data(), out.data(), count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-               })});
+    benchmark.run({"all_reduce", "float32", bytes, bench::bus_factor("all_reduce", world.size()),
+                   repeated([&] { tutti::all_reduce(world, in, out); }), "MPI_Allreduce", repeated([&] {
+                     MPI_Allreduce(in.data(), out.data(), count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+                   })});
   }
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

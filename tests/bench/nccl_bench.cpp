@@ -55,7 +55,8 @@ struct Venue {
 };
 
 template <tutti::Reducible T>
-void race(bench::Track<tutti::Nccl>& track, const Venue& venue, const std::string& name, std::size_t bytes) {
+void race(bench::Benchmark<tutti::Nccl>& benchmark, const Venue& venue, const std::string& name,
+          std::size_t bytes) {
   const World& world = venue.world;
   cudaStream_t stream = venue.stream;
   const auto ranks = static_cast<std::size_t>(world.size());
@@ -114,10 +115,10 @@ void race(bench::Track<tutti::Nccl>& track, const Venue& venue, const std::strin
     }
   }
   for (const bool in_graph : {false, true}) {
-    track.run({name + (in_graph ? " graph" : ""), name_of(tutti::dtype_v<T>), count * sizeof(T),
-               bench::bus_factor(name == "symmetric" ? "all_reduce" : name, world.size()),
-               runner(stream, in_graph, ours), "raw NCCL", runner(stream, in_graph, theirs),
-               fast ? runner(stream, in_graph, fast) : nullptr});
+    benchmark.run({name + (in_graph ? " graph" : ""), name_of(tutti::dtype_v<T>), count * sizeof(T),
+                   bench::bus_factor(name == "symmetric" ? "all_reduce" : name, world.size()),
+                   runner(stream, in_graph, ours), "raw NCCL", runner(stream, in_graph, theirs),
+                   fast ? runner(stream, in_graph, fast) : nullptr});
   }
 }
 
@@ -135,11 +136,11 @@ int main(int argc, char** argv) {
     if (world.rank() == 0 && !venue.fast.enabled())
       std::printf("The fast path is not raced: %s.\n", venue.fast.why_disabled().c_str());
 #endif
-    bench::Track track{world, choices};
+    bench::Benchmark benchmark{world, choices};
     for (const std::string& name : choices.collectives) {
       for (const std::string& dtype : choices.dtypes) {
         for (const std::size_t bytes : choices.sizes) {
-          bench::with_dtype(dtype, [&]<tutti::Reducible T>() { race<T>(track, venue, name, bytes); });
+          bench::with_dtype(dtype, [&]<tutti::Reducible T>() { race<T>(benchmark, venue, name, bytes); });
         }
       }
     }

@@ -37,9 +37,9 @@ struct Step {
 };
 
 /// Seeded numbers that are the same with every standard library.
-class Dice {
+class Rng {
  public:
-  explicit Dice(std::uint64_t seed) : engine_{seed} {}
+  explicit Rng(std::uint64_t seed) : engine_{seed} {}
   std::size_t below(std::size_t limit) { return engine_() % limit; }
 
  private:
@@ -48,14 +48,14 @@ class Dice {
 
 class Program {
  public:
-  explicit Program(Dice& dice) : ranks{2 + static_cast<int>(dice.below(7))} {
+  explicit Program(Rng& rng) : ranks{2 + static_cast<int>(rng.below(7))} {
     std::vector<int> all;
     all.reserve(to_size(ranks));
     for (int rank = 0; rank < ranks; ++rank) all.push_back(rank);
     members_.emplace_back(to_size(ranks), all);
-    for (std::size_t left = 4 + dice.below(12); left > 0; --left) {
-      Step step{.communicator = dice.below(members_.size())};
-      dice.below(6) == 0 ? make_split(step, dice) : make_launch(step, dice);
+    for (std::size_t left = 4 + rng.below(12); left > 0; --left) {
+      Step step{.communicator = rng.below(members_.size())};
+      rng.below(6) == 0 ? make_split(step, rng) : make_launch(step, rng);
       steps.push_back(step);
     }
     steps.push_back({.calls = {Call{}}});
@@ -70,25 +70,25 @@ class Program {
   std::vector<Step> steps;
 
  private:
-  static void make_launch(Step& step, Dice& dice) {
+  static void make_launch(Step& step, Rng& rng) {
     constexpr tutti::Reduction reductions[] = {tutti::sum, tutti::min, tutti::max};
     constexpr std::size_t limits[] = {2, 10, 10, 300, 300, 300, 3000, 3000, 20'000};
-    step.grouped = dice.below(3) == 0;
-    step.asynchronous = dice.below(3) == 0;
-    for (std::size_t left = step.grouped ? 1 + dice.below(4) : 1; left > 0; --left) {
+    step.grouped = rng.below(3) == 0;
+    step.asynchronous = rng.below(3) == 0;
+    for (std::size_t left = step.grouped ? 1 + rng.below(4) : 1; left > 0; --left) {
       // All-reduces come oftener, since neighbours in a group take a way of their own.
       const auto kind =
-          dice.below(4) == 0 ? Kind::all_reduce : static_cast<Kind>(dice.below(step.grouped ? 10 : 9));
-      const std::size_t limit = limits[dice.below(std::size(limits))];
+          rng.below(4) == 0 ? Kind::all_reduce : static_cast<Kind>(rng.below(step.grouped ? 10 : 9));
+      const std::size_t limit = limits[rng.below(std::size(limits))];
       step.calls.push_back(
-          {kind, dice.below(limit), dice.below(840), reductions[dice.below(3)], dice.below(1000)});
+          {kind, rng.below(limit), rng.below(840), reductions[rng.below(3)], rng.below(1000)});
     }
   }
 
-  void make_split(Step& step, Dice& dice) {
+  void make_split(Step& step, Rng& rng) {
     for (int rank = 0; rank < ranks; ++rank) {
-      step.colors.push_back(static_cast<int>(dice.below(2)));
-      step.keys.push_back(static_cast<int>(dice.below(3)));
+      step.colors.push_back(static_cast<int>(rng.below(2)));
+      step.keys.push_back(static_cast<int>(rng.below(3)));
     }
     std::vector<std::vector<int>> made(to_size(ranks));
     for (int rank = 0; rank < ranks; ++rank) {

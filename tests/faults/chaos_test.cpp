@@ -16,24 +16,24 @@ using namespace support;
 namespace {
 
 /// What goes wrong, where.
-struct Mishap {
-  enum Sort { kill, stop, disagree, none } sort = none;
+struct Fault {
+  enum Type { kill, stop, disagree, none } type = none;
   int victim = -1;
   std::size_t step = 0;
   std::size_t detail = 0;  ///< the microseconds until the signal, or how to disagree
 };
 
-Mishap plan(Mishap::Sort sort, const Program& program, Dice& dice) {
-  Mishap mishap{sort, static_cast<int>(dice.below(to_size(program.ranks))), dice.below(program.steps.size()),
-                dice.below(2000)};
-  const auto has_opponent = [&](const Step& step) {
-    return !step.calls.empty() && program.members(step.communicator, mishap.victim).size() > 1;
+Fault plan(Fault::Type type, const Program& program, Rng& rng) {
+  Fault fault{type, static_cast<int>(rng.below(to_size(program.ranks))), rng.below(program.steps.size()),
+              rng.below(2000)};
+  const auto has_peer = [&](const Step& step) {
+    return !step.calls.empty() && program.members(step.communicator, fault.victim).size() > 1;
   };
-  while (sort == Mishap::disagree && !has_opponent(program.steps[mishap.step])) ++mishap.step;
-  return mishap;
+  while (type == Fault::disagree && !has_peer(program.steps[fault.step])) ++fault.step;
+  return fault;
 }
 
-Call distorted(Call call, std::size_t how) {
+Call mismatched(Call call, std::size_t how) {
   if (call.kind == Kind::barrier || (call.kind != Kind::send && how % 4 == 0)) {
     call.kind = static_cast<Kind>((static_cast<std::size_t>(call.kind) + 1 + how / 4 % 8) % 9);
   } else if (has_root(call.kind) && how % 4 == 1) {
@@ -58,8 +58,8 @@ void signal_soon(int signal, std::size_t microseconds) {
 }
 
 /// One call, with its buffers.
-struct Issued {
-  Issued(const Comm& comm, const Model& call_model)
+struct BufferedCall {
+  BufferedCall(const Comm& comm, const Model& call_model)
       : model{call_model},
         expected{model.output()},
         in{upload(comm, model.input())},
@@ -88,44 +88,44 @@ struct Issued {
 };
 
 /// One rank's run of a program.
-class Player {
+class Runner {
  public:
-  Player(const Program& program, const Mishap& mishap, const tutti::Options& options, const Gate& started)
-      : program_{program}, mishap_{mishap} {
+  Runner(const Program& program, const Fault& fault, const tutti::Options& options, const Gate& started)
+      : program_{program}, fault_{fault} {
     rank_ = comms_.emplace_back(start_with_long_init(options)).rank();
     started.meet(program.ranks);
   }
 
   Comm& world() { return comms_.front(); }
 
-  void play() {
-    const bool doomed = rank_ == mishap_.victim && mishap_.sort != Mishap::disagree;
+  void run() {
+    const bool awaits_signal = rank_ == fault_.victim && fault_.type != Fault::disagree;
     for (std::size_t index = 0; index < program_.steps.size(); ++index) {
       Step step = program_.steps[index];
-      if (rank_ == mishap_.victim && index == mishap_.step) strike(step);
+      if (rank_ == fault_.victim && index == fault_.step) inject(step);
       // MPI_Comm_split cannot be given a time limit, so on Mpi the signal comes before a split, not inside
       // it.
-      if (on_mpi && doomed && index >= mishap_.step && step.calls.empty()) break;
+      if (on_mpi && awaits_signal && index >= fault_.step && step.calls.empty()) break;
       step.calls.empty() ? split(step) : launch(step);
       // An asynchronous launch stays under way beside the next step.
       while (checked_ + (step.asynchronous ? 1 : 0) < launches_.size()) check(launches_[checked_++]);
     }
-    while (doomed) pause();  // NOLINT(bugprone-infinite-loop): until its signal comes
+    while (awaits_signal) pause();  // NOLINT(bugprone-infinite-loop): until its signal comes
     tutti::barrier(world());
   }
 
  private:
   struct Launch {
     Comm* comm = nullptr;
-    std::deque<Issued> calls{};
+    std::deque<BufferedCall> calls{};
     tutti::Work work{};
   };
 
-  void strike(Step& step) const {
-    if (mishap_.sort != Mishap::disagree)
-      return signal_soon(mishap_.sort == Mishap::kill ? SIGKILL : SIGSTOP, mishap_.detail);
-    Call& call = step.calls[mishap_.detail / 32 % step.calls.size()];
-    call = distorted(call, mishap_.detail);
+  void inject(Step& step) const {
+    if (fault_.type != Fault::disagree)
+      return signal_soon(fault_.type == Fault::kill ? SIGKILL : SIGSTOP, fault_.detail);
+    Call& call = step.calls[fault_.detail / 32 % step.calls.size()];
+    call = mismatched(call, fault_.detail);
   }
 
   void split(const Step& step) {
@@ -155,7 +155,7 @@ class Player {
 
   template <tutti::Target To>
   static void record(const To& group, Launch& launch) {
-    for (Issued& call : launch.calls) {
+    for (BufferedCall& call : launch.calls) {
       if (call.model.call.kind == Kind::send) {
         tutti::send(group, call.in, (group.rank() + 1) % group.size());
         tutti::recv(group, call.out, (group.rank() + group.size() - 1) % group.size());
@@ -167,69 +167,69 @@ class Player {
 
   static void check(Launch& launch) {
     launch.work.wait();
-    for (Issued& call : launch.calls) {
+    for (BufferedCall& call : launch.calls) {
       if (download(*launch.comm, call.out) != call.expected)
         FAIL("a wrong result of " << name_of(call.model.call.kind) << " of " << call.model.call.count);
     }
   }
 
   const Program& program_;
-  Mishap mishap_;
+  Fault fault_;
   int rank_ = 0;
   std::deque<Comm> comms_;
   std::deque<Launch> launches_;
   std::size_t checked_ = 0;
 };
 
-/// What a rank that has met the mishap tells the others.
-constexpr std::string_view echo = survives_losses ? "has begun to shrink" : "has met the mishap";
+/// What a rank that has met the fault tells the others.
+constexpr std::string_view secondary_error = survives_losses ? "has begun to shrink" : "has met the fault";
 
-/// Plays until the error that the mishap must bring. False if that was only a peer's echo of it.
-bool meets_cause(Player& player, Mishap::Sort sort) {
+/// Runs until the error that the fault must bring. False if that was only a peer's report of it.
+bool sees_root_cause(Runner& runner, Fault::Type type) {
   try {
-    player.play();
+    runner.run();
   } catch (const tutti::PeerError& error) {
-    const bool is_echo = std::string_view{error.what()}.find(echo) != std::string_view::npos;
-    if (!is_echo && sort != Mishap::kill) FAIL(error.what());
-    return !is_echo;
+    const bool is_secondary = std::string_view{error.what()}.find(secondary_error) != std::string_view::npos;
+    if (!is_secondary && type != Fault::kill) FAIL(error.what());
+    return !is_secondary;
   } catch (const tutti::TimeoutError&) {
-    if (sort == Mishap::stop) return true;
+    if (type == Fault::stop) return true;
     throw;
   } catch (const tutti::MismatchError&) {
-    if (sort == Mishap::disagree) return true;
+    if (type == Fault::disagree) return true;
     throw;
   }
   FAIL("the fault went unnoticed");
   return false;
 }
 
-void run(const Program& program, const Mishap& mishap, bool check) {
+void run(const Program& program, const Fault& fault, bool check) {
   std::vector<int> survivors;
   std::vector<int> casualties;
   for (int rank = 0; rank < program.ranks; ++rank)
-    (rank == mishap.victim && mishap.sort != Mishap::disagree ? casualties : survivors).push_back(rank);
+    (rank == fault.victim && fault.type != Fault::disagree ? casualties : survivors).push_back(rank);
   const Gate started;
   const Gate ended;
-  const Shared<std::atomic<int>> witnesses;
+  const Shared<std::atomic<int>> saw_root_cause;
   tutti::Options options = with_long_timeout(check);
-  if (mishap.sort == Mishap::stop)  // `split` and `shrink` run NCCL's init within this timeout
+  if (fault.type == Fault::stop)  // `split` and `shrink` run NCCL's init within this timeout
     options.timeout = on_host ? short_timeout() : std::max(short_timeout(), 5s);
   const auto body = [&] {
     const ResourceCounts before = baseline_resources();
     {
-      Player player{program, mishap, options, started};
-      if (mishap.sort == Mishap::none) {
-        player.play();
+      Runner runner{program, fault, options, started};
+      if (fault.type == Fault::none) {
+        runner.run();
       } else {
-        if (meets_cause(player, mishap.sort)) witnesses->fetch_add(1);
+        if (sees_root_cause(runner, fault.type)) saw_root_cause->fetch_add(1);
         if (survives_losses) {
-          Comm rest = player.world().shrink();
+          Comm rest = runner.world().shrink();
           check_works(rest, survivors);
         } else {
-          player.world().abort(echo);
+          runner.world().abort(secondary_error);
           ended.meet(static_cast<int>(survivors.size()));
         }
-        REQUIRE(witnesses->load() > 0);
+        REQUIRE(saw_root_cause->load() > 0);
       }
     }
     REQUIRE(eventually([&] { return ResourceCounts{} == before; }));
@@ -242,29 +242,29 @@ void run(const Program& program, const Mishap& mishap, bool check) {
 TEST_CASE("random programs give the model's results, and survive a random fault", "[faults][chaos]") {
   const int programs = tutti::detail::env_int("TUTTI_CHAOS_FAULTS", 1).value_or(12);
   const int first_seed = tutti::detail::env_int("TUTTI_CHAOS_SEED", 0).value_or(1);
-  struct Score {
+  struct Totals {
     std::atomic<int> begun, survived[3];
   };
-  const Shared<Score> score;
-  const auto lane = [&] {
-    for (int index = score->begun++; index < programs; index = score->begun++) {
+  const Shared<Totals> totals;
+  const auto worker = [&] {
+    for (int index = totals->begun++; index < programs; index = totals->begun++) {
       const std::size_t seed = to_size(first_seed) + to_size(index);
       INFO("TUTTI_CHAOS_SEED=" << seed);
-      Dice dice{seed};
-      const Program program{dice};
-      const auto sort = static_cast<Mishap::Sort>(survives_losses ? seed % 3 : 1 + seed % 2);
-      const Mishap mishap = plan(sort, program, dice);
-      const bool check = dice.below(2) == 0;
+      Rng rng{seed};
+      const Program program{rng};
+      const auto type = static_cast<Fault::Type>(survives_losses ? seed % 3 : 1 + seed % 2);
+      const Fault fault = plan(type, program, rng);
+      const bool check = rng.below(2) == 0;
       run(program, {}, check);
-      run(program, mishap, check);
-      ++score->survived[mishap.sort];
+      run(program, fault, check);
+      ++totals->survived[fault.type];
     }
   };
-  constexpr int lanes = on_host ? 6 : 3;  // NCCL's init is bound by the CPU
-  tutti::on_ranks(lanes, lane, {.deadline = 5min + programs * 5 * short_timeout()});
-  const int killed = score->survived[Mishap::kill];
-  const int stopped = score->survived[Mishap::stop];
-  const int disagreed = score->survived[Mishap::disagree];
+  constexpr int workers = on_host ? 6 : 3;  // NCCL's init is bound by the CPU
+  tutti::on_ranks(workers, worker, {.deadline = 5min + programs * 5 * short_timeout()});
+  const int killed = totals->survived[Fault::kill];
+  const int stopped = totals->survived[Fault::stop];
+  const int disagreed = totals->survived[Fault::disagree];
   if (programs > 12) WARN(killed << " killed, " << stopped << " stopped, " << disagreed << " disagreed");
   CHECK(killed + stopped + disagreed == programs);
 }

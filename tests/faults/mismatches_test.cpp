@@ -11,21 +11,21 @@ using tutti::MismatchError;
 namespace {
 
 /// Makes calls that differ on the last rank, each time on a new communicator.
-class Quarrel {
+class Fixture {
  public:
-  Quarrel(Comm& world, bool check, const Gate& gate)
-      : odd{world.rank() == world.size() - 1},
+  Fixture(Comm& world, bool check, const Gate& gate)
+      : is_last{world.rank() == world.size() - 1},
         strict{check || !on_host},
         fresh_{world, gate},
-        memory_{upload(world, std::vector<float>(3 * room))} {}
+        memory_{upload(world, std::vector<float>(3 * capacity))} {}
 
-  const bool odd;
+  const bool is_last;
   const bool strict;  ///< whether NCCL's rules of order and grouping hold
 
   /// The first `count` elements of one of three buffers.
   template <tutti::Transferable T = float>
   std::span<T> buffer(std::size_t count, std::size_t which = 0) {
-    return {reinterpret_cast<T*>(memory_.data() + which * room), count};
+    return {reinterpret_cast<T*>(memory_.data() + which * capacity), count};
   }
 
   /// Every rank must get a MismatchError that holds `parts`, by its next call, and from all later ones.
@@ -42,143 +42,146 @@ class Quarrel {
   }
 
  private:
-  static constexpr std::size_t room = 400'000;
+  static constexpr std::size_t capacity = 400'000;
   FreshCommunicators fresh_;
   Array<float> memory_;
 };
 
 /// Runs `body` with default settings, and then with the check.
-void quarrel_on(int ranks, const std::function<void(Quarrel&)>& body) {
+void on_fixture(int ranks, const std::function<void(Fixture&)>& body) {
   for (const bool check : {false, true}) {
     CAPTURE(check);
     const Gate gate;
-    const auto with_quarrel = [&](Comm& world) {
-      Quarrel quarrel{world, check, gate};
-      body(quarrel);
+    const auto with_fixture = [&](Comm& world) {
+      Fixture fixture{world, check, gate};
+      body(fixture);
       tutti::barrier(world);
     };
-    on_world(ranks, with_quarrel, with_long_timeout(check));
+    on_world(ranks, with_fixture, with_long_timeout(check));
   }
 }
 
 }  // namespace
 
 TEST_CASE("a mismatch shows each rank's call with its file and line", "[faults]") {
-  quarrel_on(2, [](Quarrel& q) {
+  on_fixture(2, [](Fixture& f) {
     const std::string first = "rank 0: all_reduce sum of 8 float32" + at_line(__LINE__ + 7);
     const std::string second = "rank 1: all_reduce sum of 9 float32" + at_line(__LINE__ + 4);
-    q.expect({"ranks disagree about call 1 on communicator \"tp\" (world ranks 0,1)", first, second},
+    f.expect({"ranks disagree about call 1 on communicator \"tp\" (world ranks 0,1)", first, second},
              [&](Comm& comm) {
-               if (q.odd) {
-                 tutti::all_reduce(comm, q.buffer(9));
+               if (f.is_last) {
+                 tutti::all_reduce(comm, f.buffer(9));
                } else {
-                 tutti::all_reduce(comm, q.buffer(8));
+                 tutti::all_reduce(comm, f.buffer(8));
                }
              });
   });
 }
 
 TEST_CASE("ranks that disagree about a collective get a MismatchError", "[faults]") {
-  quarrel_on(GENERATE(2, 3), [](Quarrel& q) {
-    q.expect({"4 float32", "8 bfloat16"}, [&](Comm& comm) {
-      q.odd ? tutti::all_reduce(comm, q.buffer<tutti::bfloat16>(8)) : tutti::all_reduce(comm, q.buffer(4));
+  on_fixture(GENERATE(2, 3), [](Fixture& f) {
+    f.expect({"4 float32", "8 bfloat16"}, [&](Comm& comm) {
+      f.is_last ? tutti::all_reduce(comm, f.buffer<tutti::bfloat16>(8))
+                : tutti::all_reduce(comm, f.buffer(4));
     });
-    q.expect({"4 float32", "4 int32"}, [&](Comm& comm) {
-      q.odd ? tutti::broadcast(comm, q.buffer<std::int32_t>(4), 0) : tutti::broadcast(comm, q.buffer(4), 0);
+    f.expect({"4 float32", "4 int32"}, [&](Comm& comm) {
+      f.is_last ? tutti::broadcast(comm, f.buffer<std::int32_t>(4), 0)
+                : tutti::broadcast(comm, f.buffer(4), 0);
     });
-    q.expect({"all_reduce sum", "all_reduce max"},
-             [&](Comm& comm) { tutti::all_reduce(comm, q.buffer(8), q.odd ? tutti::max : tutti::sum); });
-    q.expect({"all_reduce sum", "broadcast of"}, [&](Comm& comm) {
-      q.odd ? tutti::broadcast(comm, q.buffer(8), 0) : tutti::all_reduce(comm, q.buffer(8));
+    f.expect({"all_reduce sum", "all_reduce max"},
+             [&](Comm& comm) { tutti::all_reduce(comm, f.buffer(8), f.is_last ? tutti::max : tutti::sum); });
+    f.expect({"all_reduce sum", "broadcast of"}, [&](Comm& comm) {
+      f.is_last ? tutti::broadcast(comm, f.buffer(8), 0) : tutti::all_reduce(comm, f.buffer(8));
     });
-    q.expect({"of 0 float32", "of 8 float32"},
-             [&](Comm& comm) { tutti::all_reduce(comm, q.buffer(q.odd ? 0 : 8)); });
-    q.expect({"of 300000 float32", "of 300001 float32"},
-             [&](Comm& comm) { tutti::all_reduce(comm, q.buffer(q.odd ? 300'001 : 300'000)); });
-    q.expect({"with root 0", "with root 1"},
-             [&](Comm& comm) { tutti::reduce(comm, q.buffer(8), q.odd ? 0 : 1); });
+    f.expect({"of 0 float32", "of 8 float32"},
+             [&](Comm& comm) { tutti::all_reduce(comm, f.buffer(f.is_last ? 0 : 8)); });
+    f.expect({"of 300000 float32", "of 300001 float32"},
+             [&](Comm& comm) { tutti::all_reduce(comm, f.buffer(f.is_last ? 300'001 : 300'000)); });
+    f.expect({"with root 0", "with root 1"},
+             [&](Comm& comm) { tutti::reduce(comm, f.buffer(8), f.is_last ? 0 : 1); });
     // Everyone only sends, so nobody can know before the next call.
-    q.expect({"call 1", "with root 0"},
-             [&](Comm& comm) { tutti::broadcast(comm, q.buffer(8), comm.rank()); });
-    q.expect({"all_gather of 4 float32 per rank", "all_gather of 5 float32 per rank"}, [&](Comm& comm) {
-      const std::size_t count = q.odd ? 5 : 4;
-      tutti::all_gather(comm, q.buffer(count), q.buffer(count * ranks_of(comm), 1));
+    f.expect({"call 1", "with root 0"},
+             [&](Comm& comm) { tutti::broadcast(comm, f.buffer(8), comm.rank()); });
+    f.expect({"all_gather of 4 float32 per rank", "all_gather of 5 float32 per rank"}, [&](Comm& comm) {
+      const std::size_t count = f.is_last ? 5 : 4;
+      tutti::all_gather(comm, f.buffer(count), f.buffer(count * ranks_of(comm), 1));
     });
-    q.expect({"barrier", "(for split or new_group)"}, [&](Comm& comm) {
-      if (q.odd) static_cast<void>(comm.split(0));
+    f.expect({"barrier", "(for split or new_group)"}, [&](Comm& comm) {
+      if (f.is_last) static_cast<void>(comm.split(0));
     });
-    q.expect({"call 2", "of 8 float32", "of 16 float32"}, [&](Comm& comm) {
-      tutti::all_reduce(comm, q.buffer(4));
-      tutti::all_reduce(comm, q.buffer(q.odd ? 8 : 16));
-      tutti::all_reduce(comm, q.buffer(q.odd ? 16 : 8));
+    f.expect({"call 2", "of 8 float32", "of 16 float32"}, [&](Comm& comm) {
+      tutti::all_reduce(comm, f.buffer(4));
+      tutti::all_reduce(comm, f.buffer(f.is_last ? 8 : 16));
+      tutti::all_reduce(comm, f.buffer(f.is_last ? 16 : 8));
     });
   });
 }
 
 TEST_CASE("a mismatch is found inside groups and asynchronous calls", "[faults]") {
-  quarrel_on(3, [](Quarrel& q) {
-    q.expect({"call 2", "of 8 float32", "of 9 float32"}, [&](Comm& comm) {
+  on_fixture(3, [](Fixture& f) {
+    f.expect({"call 2", "of 8 float32", "of 9 float32"}, [&](Comm& comm) {
       tutti::Group group{comm};
-      tutti::all_reduce(group, q.buffer(4));
-      tutti::all_reduce(group, q.buffer(q.odd ? 9 : 8, 1));
-      tutti::all_reduce(group, q.buffer(4, 2));
+      tutti::all_reduce(group, f.buffer(4));
+      tutti::all_reduce(group, f.buffer(f.is_last ? 9 : 8, 1));
+      tutti::all_reduce(group, f.buffer(4, 2));
     });
     const auto one_call_more = [&](Comm& comm) {
       tutti::Group group{comm};
-      tutti::all_reduce(group, q.buffer(4));
-      tutti::all_reduce(group, q.buffer(4, 1));
-      if (q.odd) tutti::all_reduce(group, q.buffer(5, 2));
+      tutti::all_reduce(group, f.buffer(4));
+      tutti::all_reduce(group, f.buffer(4, 1));
+      if (f.is_last) tutti::all_reduce(group, f.buffer(5, 2));
     };
-    q.strict ? q.expect({"call 2", "followed by more calls in its Group"}, one_call_more)
-             : q.expect({"call 3", "barrier", "of 5 float32"}, one_call_more);
-    q.expect({"of 8 float32", "of 9 float32"}, [&](Comm& comm) {
-      tutti::all_reduce(comm.async(), q.buffer(q.odd ? 9 : 8)).synchronize();
+    f.strict ? f.expect({"call 2", "followed by more calls in its Group"}, one_call_more)
+             : f.expect({"call 3", "barrier", "of 5 float32"}, one_call_more);
+    f.expect({"of 8 float32", "of 9 float32"}, [&](Comm& comm) {
+      tutti::all_reduce(comm.async(), f.buffer(f.is_last ? 9 : 8)).synchronize();
       FAIL("the wait returned");
     });
-    q.expect({"of 8 float32", "of 9 float32"}, [&](Comm& comm) {
-      const tutti::Work never_waited = tutti::all_reduce(comm.async(), q.buffer(q.odd ? 9 : 8));
+    f.expect({"of 8 float32", "of 9 float32"}, [&](Comm& comm) {
+      const tutti::Work never_waited = tutti::all_reduce(comm.async(), f.buffer(f.is_last ? 9 : 8));
     });
   });
 }
 
 TEST_CASE("a send and its recv must agree", "[faults]") {
-  quarrel_on(2, [](Quarrel& q) {
-    q.expect(
-        {"a send and its recv", "send of 8 float32 to rank 1 at mismatches_test.cpp:",
-         "recv of 9 float32 from rank 0 at mismatches_test.cpp:"},
-        [&](Comm& comm) { q.odd ? tutti::recv(comm, q.buffer(9), 0) : tutti::send(comm, q.buffer(8), 1); });
-    q.expect({"send of 8 float32", "recv of 8 int32"}, [&](Comm& comm) {
-      q.odd ? tutti::recv(comm, q.buffer<std::int32_t>(8), 0) : tutti::send(comm, q.buffer(8), 1);
+  on_fixture(2, [](Fixture& f) {
+    f.expect({"a send and its recv", "send of 8 float32 to rank 1 at mismatches_test.cpp:",
+              "recv of 9 float32 from rank 0 at mismatches_test.cpp:"},
+             [&](Comm& comm) {
+               f.is_last ? tutti::recv(comm, f.buffer(9), 0) : tutti::send(comm, f.buffer(8), 1);
+             });
+    f.expect({"send of 8 float32", "recv of 8 int32"}, [&](Comm& comm) {
+      f.is_last ? tutti::recv(comm, f.buffer<std::int32_t>(8), 0) : tutti::send(comm, f.buffer(8), 1);
     });
-    q.expect({"send of 8 float32", "recv of 7 float32"}, [&](Comm& comm) {
+    f.expect({"send of 8 float32", "recv of 7 float32"}, [&](Comm& comm) {
       tutti::Group group{comm};
-      tutti::send(group, q.buffer(8), 1 - comm.rank());
-      tutti::recv(group, q.buffer(q.odd ? 7 : 8, 1), 1 - comm.rank());
+      tutti::send(group, f.buffer(8), 1 - comm.rank());
+      tutti::recv(group, f.buffer(f.is_last ? 7 : 8, 1), 1 - comm.rank());
     });
   });
 }
 
 TEST_CASE("ranks that wait for each other get a MismatchError, not a timeout", "[faults]") {
-  quarrel_on(2, [](Quarrel& q) {
+  on_fixture(2, [](Fixture& f) {
     constexpr std::size_t unbuffered = 300'000;
-    q.expect({"wait for each other", "recv of 8 float32 from rank 0", "all_reduce sum of 8"},
+    f.expect({"wait for each other", "recv of 8 float32 from rank 0", "all_reduce sum of 8"},
              [&](Comm& comm) {
-               q.odd ? tutti::recv(comm, q.buffer(8), 0) : tutti::all_reduce(comm, q.buffer(8));
+               f.is_last ? tutti::recv(comm, f.buffer(8), 0) : tutti::all_reduce(comm, f.buffer(8));
                comm.synchronize();
              });
-    q.expect({"wait for each other", "recv of 8 float32 from rank 0", "barrier"}, [&](Comm& comm) {
-      if (q.odd) tutti::recv(comm.on(Backend::default_stream()), q.buffer(8), 0);
+    f.expect({"wait for each other", "recv of 8 float32 from rank 0", "barrier"}, [&](Comm& comm) {
+      if (f.is_last) tutti::recv(comm.on(Backend::default_stream()), f.buffer(8), 0);
     });
-    q.expect({"wait for each other", "send of 300000", "all_reduce sum of 8"}, [&](Comm& comm) {
-      if (q.odd) tutti::send(comm, q.buffer(unbuffered), 0);
-      tutti::all_reduce(comm, q.buffer(8, 1));
-      if (!q.odd) tutti::recv(comm, q.buffer(unbuffered), 1);
+    f.expect({"wait for each other", "send of 300000", "all_reduce sum of 8"}, [&](Comm& comm) {
+      if (f.is_last) tutti::send(comm, f.buffer(unbuffered), 0);
+      tutti::all_reduce(comm, f.buffer(8, 1));
+      if (!f.is_last) tutti::recv(comm, f.buffer(unbuffered), 1);
     });
-    q.expect({"wait for each other", "from rank 0", "from rank 1"},
-             [&](Comm& comm) { tutti::recv(comm, q.buffer(8), 1 - comm.rank()); });
-    q.expect({"wait for each other", "in one Group"}, [&](Comm& comm) {
-      tutti::send(comm, q.buffer(unbuffered), 1 - comm.rank());
-      tutti::recv(comm, q.buffer(unbuffered, 1), 1 - comm.rank());
+    f.expect({"wait for each other", "from rank 0", "from rank 1"},
+             [&](Comm& comm) { tutti::recv(comm, f.buffer(8), 1 - comm.rank()); });
+    f.expect({"wait for each other", "in one Group"}, [&](Comm& comm) {
+      tutti::send(comm, f.buffer(unbuffered), 1 - comm.rank());
+      tutti::recv(comm, f.buffer(unbuffered, 1), 1 - comm.rank());
     });
   });
 }

@@ -13,7 +13,7 @@
 
 namespace order {
 
-using chaos::Dice;
+using chaos::Rng;
 using tutti::detail::Kind;
 using tutti::detail::to_size;
 
@@ -30,33 +30,33 @@ using Launches = std::vector<Launch>;
 using Program = std::vector<Launches>;
 
 /// All ranks first follow one order of calls. Then some swap, join or cut launches.
-inline Program random_program(int ranks, Dice& dice) {
+inline Program random_program(int ranks, Rng& rng) {
   constexpr std::size_t counts[] = {0, 1, 300, 70'000};
-  const std::size_t message = counts[dice.below(std::size(counts))];
+  const std::size_t message = counts[rng.below(std::size(counts))];
   Program program(to_size(ranks));
-  const bool circles = dice.below(4) == 0;  // one message goes round, so that a swap can close a ring
-  for (std::size_t step = 0, steps = circles ? program.size() : 3 + dice.below(6); step < steps; ++step) {
-    const std::size_t from = circles ? step : dice.below(program.size());
-    if (circles || dice.below(3) != 0) {
-      const std::size_t to = (from + 1 + (circles ? 0 : dice.below(program.size() - 1))) % program.size();
+  const bool circles = rng.below(4) == 0;  // one message goes round, so that a swap can close a ring
+  for (std::size_t step = 0, steps = circles ? program.size() : 3 + rng.below(6); step < steps; ++step) {
+    const std::size_t from = circles ? step : rng.below(program.size());
+    if (circles || rng.below(3) != 0) {
+      const std::size_t to = (from + 1 + (circles ? 0 : rng.below(program.size() - 1))) % program.size();
       program[from].push_back({{Kind::send, message, static_cast<int>(to)}});
       program[to].push_back({{Kind::recv, message, static_cast<int>(from)}});
       continue;
     }
-    Launch collectives(1 + dice.below(2));
+    Launch collectives(1 + rng.below(2));
     for (Call& call : collectives) {
-      call.count = counts[dice.below(std::size(counts))];
-      if (dice.below(2) == 0) call = {Kind::broadcast, call.count, static_cast<int>(from)};
+      call.count = counts[rng.below(std::size(counts))];
+      if (rng.below(2) == 0) call = {Kind::broadcast, call.count, static_cast<int>(from)};
     }
     for (Launches& launches : program) launches.push_back(collectives);
   }
-  for (std::size_t left = 1 + dice.below(2); left > 0; --left) {
-    Launches& launches = program[dice.below(program.size())];
+  for (std::size_t left = 1 + rng.below(2); left > 0; --left) {
+    Launches& launches = program[rng.below(program.size())];
     if (launches.size() < 2) continue;
-    const auto first = launches.begin() + static_cast<std::ptrdiff_t>(dice.below(launches.size() - 1));
-    if (dice.below(2) == 0) {
+    const auto first = launches.begin() + static_cast<std::ptrdiff_t>(rng.below(launches.size() - 1));
+    if (rng.below(2) == 0) {
       std::swap(first[0], first[1]);
-    } else if (first->size() > 1 && dice.below(2) == 0) {
+    } else if (first->size() > 1 && rng.below(2) == 0) {
       const Call last = first->back();
       first->pop_back();
       launches.insert(first + 1, Launch{last});

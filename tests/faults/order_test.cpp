@@ -479,8 +479,8 @@ TEST_CASE("random programs are refused exactly when they break a rule", "[faults
   const int ranks = GENERATE(2, 3, 4);
   try_on(ranks, [&](Trials& t) {
     for (int seed = first_seed; seed < first_seed + programs; ++seed) {
-      order::Dice dice{order::to_size(seed)};
-      const order::Program program = order::random_program(ranks, dice);
+      order::Rng rng{order::to_size(seed)};
+      const order::Program program = order::random_program(ranks, rng);
       const order::Verdict verdict = order::Rules{program}.verdict();
       INFO("TUTTI_ORDER_SEED=" << seed << order::describe(program));
       // On Nccl a ring passes if its messages fit NCCL's buffers.
@@ -494,8 +494,8 @@ TEST_CASE("the default seeds' programs break each rule, and some break none", "[
   std::map<order::Verdict, int> verdicts;
   for (const int ranks : {2, 3, 4}) {
     for (std::size_t seed = 1; seed <= 24; ++seed) {
-      order::Dice dice{seed};
-      ++verdicts[order::Rules{order::random_program(ranks, dice)}.verdict()];
+      order::Rng rng{seed};
+      ++verdicts[order::Rules{order::random_program(ranks, rng)}.verdict()];
     }
   }
   CHECK(verdicts.size() == 6);

@@ -166,7 +166,7 @@ void failures(const Comm& comm) {
   expect(tutti::all_reduce_value(rest, 1) == comm.size() - 1, "a shrink");
 }
 
-void play(int rank, int ranks) {
+void run_rank(int rank, int ranks) {
   const Comm world =
       tutti::init<tutti::Host>({.timeout = std::chrono::minutes{2}, .rank = rank, .size = ranks});
   const Comm twin = world.split(0);
@@ -189,7 +189,7 @@ int main() {
   for (const int ranks : {2, 3, 4}) {
     std::vector<std::jthread> threads;
     threads.reserve(static_cast<std::size_t>(ranks));
-    for (int rank = 0; rank < ranks; ++rank) threads.emplace_back(play, rank, ranks);
+    for (int rank = 0; rank < ranks; ++rank) threads.emplace_back(run_rank, rank, ranks);
   }
   expect(!mappings.empty(), "the ranks did not share their mappings");
 }
