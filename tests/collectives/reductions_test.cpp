@@ -1,6 +1,5 @@
 // Every reducing collective, dtype and reduction, against a plain loop.
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -125,16 +124,11 @@ TEST_CASE("every dtype and reduction equals a plain loop") {
 }
 
 TEST_CASE("every reduction of 8-bit floats equals a plain loop") {
-  const Shared<std::atomic<bool>> unsupported;
-  on_world(GENERATE(1, 2, 3, 4, 8), [&](Comm& world) {
-    if (reduces_float8(world)) {
-      check_dtype<tutti::float8_e4m3>(world);
-      check_dtype<tutti::float8_e5m2>(world);
-    } else {
-      *unsupported = true;
-    }
+  SKIP_UNLESS(reduces_float8(), "this NCCL or this GPU cannot reduce 8-bit floats");
+  on_world(GENERATE(1, 2, 3, 4, 8), [](Comm& world) {
+    check_dtype<tutti::float8_e4m3>(world);
+    check_dtype<tutti::float8_e5m2>(world);
   });
-  SKIP_UNLESS(!*unsupported, "this NCCL or this GPU cannot reduce 8-bit floats");
 }
 
 TEST_CASE("reductions are right on both sides of every threshold") {

@@ -21,10 +21,18 @@ Comm start(const tutti::Options& options) {
   return tutti::init<Backend>(share_gpus_if_few(options));
 }
 
-bool reduces_float8(const Comm& comm) {
-  int major = 0;
-  REQUIRE(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, comm.device()) == cudaSuccess);
-  return major >= 9 && NCCL_VERSION_CODE >= NCCL_VERSION(2, 24, 0);
+bool reduces_float8() {
+  const Shared<bool> has_old_gpu;
+  tutti::on_ranks(1, [&] {  // ranks cannot be forked from a process that has used CUDA
+    int devices = 0;
+    REQUIRE(cudaGetDeviceCount(&devices) == cudaSuccess);
+    for (int device = 0; device < devices; ++device) {
+      int major = 0;
+      REQUIRE(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) == cudaSuccess);
+      if (major < 9) *has_old_gpu = true;
+    }
+  });
+  return !*has_old_gpu && NCCL_VERSION_CODE >= NCCL_VERSION(2, 24, 0);
 }
 
 Stream::Stream() { REQUIRE(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking) == cudaSuccess); }
@@ -45,7 +53,7 @@ Comm start(const tutti::Options& options) {
   return tutti::init<Backend>(options);
 }
 
-bool reduces_float8(const Comm& /*comm*/) { return true; }
+bool reduces_float8() { return true; }
 
 Stream::Stream() = default;
 Stream::~Stream() = default;

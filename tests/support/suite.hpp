@@ -63,8 +63,8 @@ Comm start_with_long_init(const tutti::Options& options);
 void on_world(int ranks, const std::function<void(Comm&)>& body, const tutti::Options& options = {},
               const tutti::TestOptions& test = {}, tutti::Site site = tutti::Site::current());
 
-/// Whether this NCCL and this GPU can reduce 8-bit floats. Host always can.
-bool reduces_float8(const Comm& comm);
+/// Whether this NCCL and these GPUs can reduce 8-bit floats. Host and Mpi always can.
+bool reduces_float8();
 
 /// The sizes at which Host changes its algorithm. Its own tests see to it that these are the true ones.
 constexpr std::size_t one_pass_bytes(int ranks) {

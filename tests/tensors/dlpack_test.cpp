@@ -85,10 +85,6 @@ TEST_CASE("a DLPack tensor is reduced in the dtype that it states") {
     check_reduces<float>(comm, float32);
     check_reduces<double>(comm, {kDLFloat, 64, 1});
     check_reduces<tutti::bfloat16>(comm, {kDLBfloat, 16, 1});
-    if (reduces_float8(comm)) {
-      check_reduces<tutti::float8_e4m3>(comm, {10, 8, 1});
-      check_reduces<tutti::float8_e5m2>(comm, {12, 8, 1});
-    }
 
     Tensor lanes{comm, {2}, {kDLFloat, 32, 3}, counting(6, 0.0F)};
     Tensor scalar{comm, {}, float32, Floats{4}};
@@ -100,6 +96,14 @@ TEST_CASE("a DLPack tensor is reduced in the dtype that it states") {
     CHECK(scalar.values(comm) == Floats{8});
     CHECK(integers.values<std::int64_t>(comm)[0] == -6);
     CHECK(tutti::shape_of(scalar.dl).empty());
+  });
+}
+
+TEST_CASE("DLPack's 8-bit floats are reduced") {
+  SKIP_UNLESS(reduces_float8(), "this NCCL or this GPU cannot reduce 8-bit floats");
+  on_world(2, [](Comm& comm) {
+    check_reduces<tutti::float8_e4m3>(comm, {10, 8, 1});
+    check_reduces<tutti::float8_e5m2>(comm, {12, 8, 1});
   });
 }
 

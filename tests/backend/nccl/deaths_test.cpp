@@ -62,12 +62,11 @@ TEST_CASE("a rank dies in init, and the survivors keep no thread", "[faults]") {
   tutti::on_ranks(3, body, {.casualties = {victim}});
 }
 
-#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 0)
 TEST_CASE("a rank dies in allocate_symmetric", "[faults]") {
+  SKIP_UNLESS(NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 0), "windows need NCCL 2.27");
   survive("ncclCommWindowRegister",
           [](Comm& world) { static_cast<void>(tutti::allocate_symmetric<int>(world, 8)); });
 }
-#endif
 
 TEST_CASE("a rank dies at its first collective", "[faults]") {
   survive("ncclAllReduce", [](Comm& world) { static_cast<void>(tutti::all_reduce_value(world, 1)); });
