@@ -17,30 +17,30 @@
 #include <tutti/sharding/overlap.hpp>
 
 // A load reads only the bytes that its slices need. Where a wanted box overlaps a stored one, the overlap is
-// cut into patches: rows of equal width at a fixed pitch, whose `global` side is in the file and whose
+// cut into rectangles: rows of equal width at a fixed pitch, whose `global` side is in the file and whose
 // `local` side is in the buffer. Rows are read straight into a host buffer of the stored dtype. They go
 // through a staging buffer to be converted, to reach a device, or where short rows are read together with
 // their gaps.
 namespace tutti::detail {
 
-/// Patches that lie side by side in the same rows of a file, like a rank's columns of a fused Q, K and V.
+/// Rectangles that lie side by side in the same rows of a file, like a rank's columns of a fused Q, K and V.
 struct CoalescedRead {
-  std::vector<Patch> patches;
+  std::vector<CopyRect> rects;
 
-  [[nodiscard]] bool can_add(const Patch& next) const {
-    if (patches.empty()) return true;
-    const Patch& last = patches.back();
+  [[nodiscard]] bool can_add(const CopyRect& next) const {
+    if (rects.empty()) return true;
+    const CopyRect& last = rects.back();
     return next.rows == last.rows && next.global.pitch == last.global.pitch &&
            next.global.offset >= last.global.offset + last.width &&
-           next.global.offset + next.width <= patches[0].global.offset + next.global.pitch;
+           next.global.offset + next.width <= rects[0].global.offset + next.global.pitch;
   }
 
   /// Whether to read through the gaps. One of up to a page costs less than another system call.
   [[nodiscard]] bool is_dense(std::size_t element_bytes) const {
     constexpr std::size_t page = 4096;
-    std::size_t gaps = patches[0].global.pitch;
-    for (const Patch& patch : patches) gaps -= patch.width;
-    return patches[0].rows > 1 && gaps * element_bytes <= page * patches.size();
+    std::size_t gaps = rects[0].global.pitch;
+    for (const CopyRect& rect : rects) gaps -= rect.width;
+    return rects[0].rows > 1 && gaps * element_bytes <= page * rects.size();
   }
 };
 
@@ -77,17 +77,17 @@ class Loader {
     for (const StoredShard& shard : tensor.shards) {
       const ShardRead read{shard, *tensor.type, *request.type, request.data};
       CoalescedRead coalesced;
-      const auto add = [&](const Patch& patch) {
-        if (!coalesced.can_add(patch)) load_coalesced(read, std::exchange(coalesced, {}));
-        coalesced.patches.push_back(patch);
+      const auto add = [&](const CopyRect& rect) {
+        if (!coalesced.can_add(rect)) load_coalesced(read, std::exchange(coalesced, {}));
+        coalesced.rects.push_back(rect);
       };
       for (const SlicesPair& stored : shard.pairs) {
         for (const SlicesPair& wanted : info.slices_pairs) {
           if (const auto common = overlap_of(wanted, stored, tensor.shape))
-            for_each_patch({info.local_shape, shard.shape}, *common, add);
+            for_each_rect({info.local_shape, shard.shape}, *common, add);
         }
       }
-      if (!coalesced.patches.empty()) load_coalesced(read, coalesced);
+      if (!coalesced.rects.empty()) load_coalesced(read, coalesced);
     }
   }
 
@@ -116,24 +116,24 @@ class Loader {
   }
 
   void load_coalesced(const ShardRead& read, const CoalescedRead& coalesced) {
-    const Patch& first = coalesced.patches.front();
+    const CopyRect& first = coalesced.rects.front();
     const std::size_t pitch = first.global.pitch;
     // Few enough rows to stay in the cache.
     const std::size_t rows_per_read = read.staged_elements() / 8 / pitch;
     const std::size_t bytes = read.from.bytes();
     if (rows_per_read == 0 || !coalesced.is_dense(bytes)) {
-      for (const Patch& patch : coalesced.patches) load_rows(read, patch);
+      for (const CopyRect& rect : coalesced.rects) load_rows(read, rect);
       return;
     }
     const std::size_t width =
-        coalesced.patches.back().global.offset + coalesced.patches.back().width - first.global.offset;
+        coalesced.rects.back().global.offset + coalesced.rects.back().width - first.global.offset;
     std::byte* raw = staging(raw_);
     for (std::size_t row = 0; row < first.rows; row += rows_per_read) {
       const std::size_t rows = std::min(rows_per_read, first.rows - row);
       open(*read.shard.file)
           .read(read.file_offset(first.global.offset + row * pitch), raw,
                 ((rows - 1) * pitch + width) * bytes);
-      for (Patch piece : coalesced.patches) {
+      for (CopyRect piece : coalesced.rects) {
         piece.local.offset += row * piece.local.pitch;
         piece.rows = rows;
         store_piece(read, piece, raw + (piece.global.offset - first.global.offset) * bytes, pitch * bytes);
@@ -141,11 +141,11 @@ class Loader {
     }
   }
 
-  void load_rows(const ShardRead& read, const Patch& patch) {
+  void load_rows(const ShardRead& read, const CopyRect& rect) {
     const File& file = open(*read.shard.file);
     const bool direct = &read.from == &read.to && !backend_copy_;
     const std::size_t bytes = read.from.bytes();
-    for_each_piece(patch, read.staged_elements(), [&](const Patch& piece) {
+    for_each_piece(rect, read.staged_elements(), [&](const CopyRect& piece) {
       std::byte* into = direct ? read.data + piece.local.offset * bytes : staging(raw_);
       const std::size_t pitch = (direct ? piece.local.pitch : piece.width) * bytes;
       for (std::size_t row = 0; row < piece.rows; ++row)
@@ -156,7 +156,8 @@ class Loader {
   }
 
   /// Copies a piece that has been read to its place in the buffer, unless it is there already.
-  void store_piece(const ShardRead& read, const Patch& piece, const std::byte* from, std::size_t from_pitch) {
+  void store_piece(const ShardRead& read, const CopyRect& piece, const std::byte* from,
+                   std::size_t from_pitch) {
     const std::size_t bytes = read.to.bytes();
     const Copy copy{read.data + piece.local.offset * bytes,
                     from,

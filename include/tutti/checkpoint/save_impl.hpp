@@ -146,7 +146,7 @@ class Saver {
     const File file{path, O_WRONLY | O_CREAT | O_EXCL};
     file.write(0, prefix.data(), prefix.size());
     const std::size_t count = element_count(parameter.shape);
-    if (count != 0) write_patch(file, header.data_start, parameter, {{0, count}, {0, count}, count});
+    if (count != 0) write_rect(file, header.data_start, parameter, {{0, count}, {0, count}, count});
     file.flush();
   }
 
@@ -157,18 +157,18 @@ class Saver {
       for (const StoredShard& shard : tensor.shards) {
         if (shard.writer != input_.rank()) continue;
         for (const SlicesPair& pair : shard.pairs) {
-          for_each_patch({shard.shape, tensor.shape}, pair,
-                         [&](const Patch& patch) { write_patch(file, start, *own.parameter, patch); });
+          for_each_rect({shard.shape, tensor.shape}, pair,
+                        [&](const CopyRect& rect) { write_rect(file, start, *own.parameter, rect); });
         }
       }
     }
     file.flush();
   }
 
-  void write_patch(const File& file, std::uint64_t start, const ParameterInfo& parameter,
-                   const Patch& patch) {
+  void write_rect(const File& file, std::uint64_t start, const ParameterInfo& parameter,
+                  const CopyRect& rect) {
     const std::size_t bytes = parameter.values.element_bytes;
-    for_each_piece(patch, staging_bytes / bytes, [&](const Patch& piece) {
+    for_each_piece(rect, staging_bytes / bytes, [&](const CopyRect& piece) {
       const std::byte* from = parameter.bytes.data() + piece.local.offset * bytes;
       const std::size_t width = piece.width * bytes;
       std::size_t pitch = piece.local.pitch * bytes;

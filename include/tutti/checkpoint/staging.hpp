@@ -31,17 +31,17 @@ BackendCopy backend_copy_on(const To& to, Memory memory, const char* call, const
   };
 }
 
-/// Cuts a patch into pieces of at most `max_elements`.
-template <std::invocable<const Patch&> Visit>
-void for_each_piece(const Patch& patch, std::size_t max_elements, Visit&& visit) {
-  const std::size_t rows = std::max<std::size_t>(max_elements / patch.width, 1);
-  for (std::size_t row = 0; row < patch.rows; row += rows) {
-    for (std::size_t column = 0; column < patch.width; column += max_elements) {
-      Patch piece = patch;
-      piece.local.offset += row * patch.local.pitch + column;
-      piece.global.offset += row * patch.global.pitch + column;
-      piece.width = std::min(max_elements, patch.width - column);
-      piece.rows = std::min(rows, patch.rows - row);
+/// Cuts a rectangle into pieces of at most `max_elements`.
+template <std::invocable<const CopyRect&> Visit>
+void for_each_piece(const CopyRect& rect, std::size_t max_elements, Visit&& visit) {
+  const std::size_t rows = std::max<std::size_t>(max_elements / rect.width, 1);
+  for (std::size_t row = 0; row < rect.rows; row += rows) {
+    for (std::size_t column = 0; column < rect.width; column += max_elements) {
+      CopyRect piece = rect;
+      piece.local.offset += row * rect.local.pitch + column;
+      piece.global.offset += row * rect.global.pitch + column;
+      piece.width = std::min(max_elements, rect.width - column);
+      piece.rows = std::min(rows, rect.rows - row);
       visit(piece);
     }
   }

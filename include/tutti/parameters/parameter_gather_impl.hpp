@@ -131,8 +131,8 @@ class ShardGatherScatter {
     if (direction == CopyDirection::to_shard && has_padding(info))
       copy({.to = shard.data, .width = shard.bytes});
     for (const SlicesPair& pair : info.slices_pairs) {
-      for_each_patch(info, pair, [&](const Patch& patch) {
-        copy(copy_of(direction, patch, shard.data, whole_->buffer.region.data,
+      for_each_rect(info, pair, [&](const CopyRect& rect) {
+        copy(copy_of(direction, rect, shard.data, whole_->buffer.region.data,
                      parameter_.values.element_bytes));
       });
     }

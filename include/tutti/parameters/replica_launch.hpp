@@ -33,14 +33,14 @@ class PackedReplica {
     const std::size_t size = buffer_->element_bytes;
     std::byte* const scratch = replica_->box->scratch.get();
     Region packed{scratch, element_count(info.local_shape) * size};
-    for_each_patch(info, info.slices_pairs[0], [&](const Patch& patch) {
+    for_each_rect(info, info.slices_pairs[0], [&](const CopyRect& rect) {
       if (scratch == nullptr) {
-        packed.data = buffer_->region.data + patch.global.offset * size;
+        packed.data = buffer_->region.data + rect.global.offset * size;
         return;
       }
       state_at(*set_->world, call_->site)
           .engine()
-          .copy(copy_of(direction, patch, scratch, buffer_->region.data, size), set_->stream, call_->name(),
+          .copy(copy_of(direction, rect, scratch, buffer_->region.data, size), set_->stream, call_->name(),
                 call_->site);
     });
     return packed;

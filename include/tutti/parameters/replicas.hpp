@@ -208,7 +208,7 @@ class ReplicaPlanner {
   static Allocation scratch_for(const ParameterState<B>& parameter, const Slices& box) {
     const ShardedInfo info = box_as_shard(box, parameter.shape);
     std::size_t runs = 0;
-    for_each_patch(info, info.slices_pairs[0], [&](const Patch& patch) { runs += patch.rows; });
+    for_each_rect(info, info.slices_pairs[0], [&](const CopyRect& rect) { runs += rect.rows; });
     if (runs == 1) return nullptr;
     const std::size_t widest = std::max(parameter.values.element_bytes, parameter.gradient.element_bytes);
     return B::Engine::allocate(element_count(info.local_shape) * widest, parameter.shard_group->device());

@@ -122,8 +122,8 @@ class Resharding {
 
   void copy_box(std::byte* to, const Shape& to_shape, const Slices& to_box, std::byte* from,
                 const Shape& from_shape, const Slices& from_box) const {
-    for_each_patch({to_shape, from_shape}, {to_box, from_box}, [&](const Patch& patch) {
-      copy(copy_of(CopyDirection::to_shard, patch, to, from, element_bytes_));
+    for_each_rect({to_shape, from_shape}, {to_box, from_box}, [&](const CopyRect& rect) {
+      copy(copy_of(CopyDirection::to_shard, rect, to, from, element_bytes_));
     });
   }
 

@@ -12,7 +12,7 @@
 namespace tutti::detail {
 
 /// `rows` runs of `width` elements that a shard and the whole tensor share: one two-dimensional copy.
-struct Patch {
+struct CopyRect {
   struct Side {
     std::size_t offset = 0;
     std::size_t pitch = 0;
@@ -88,9 +88,9 @@ inline std::string slices_error(const ShardedInfo& info) {
   return {};
 }
 
-/// Visits the fewest patches that cover one pair of a valid `info`.
-template <std::invocable<const Patch&> Visitor>
-constexpr void for_each_patch(const ShardedInfo& info, const SlicesPair& pair, Visitor&& visit) {
+/// Visits the fewest rectangles that cover one pair of a valid `info`.
+template <std::invocable<const CopyRect&> Visitor>
+constexpr void for_each_rect(const ShardedInfo& info, const SlicesPair& pair, Visitor&& visit) {
   const Shape box = extents_of(pair.local_slices, info.local_shape);
   if (element_count(box) == 0) return;
 
@@ -100,8 +100,8 @@ constexpr void for_each_patch(const ShardedInfo& info, const SlicesPair& pair, V
   };
   Loop loops[max_dimensions]{};
   std::size_t depth = 0;
-  std::size_t patches = 1;
-  Patch first;
+  std::size_t rects = 1;
+  CopyRect first;
   std::size_t local_step = 1;
   std::size_t global_step = 1;
   for (std::size_t axis = box.size(); axis-- > 0;) {
@@ -119,20 +119,20 @@ constexpr void for_each_patch(const ShardedInfo& info, const SlicesPair& pair, V
       first.rows *= count;
     } else {
       loops[depth++] = {count, local_step, global_step};
-      patches *= count;
+      rects *= count;
     }
     local_step *= static_cast<std::size_t>(info.local_shape[axis]);
     global_step *= static_cast<std::size_t>(info.unsharded_shape[axis]);
   }
   if (first.rows == 1) first.local.pitch = first.global.pitch = first.width;
 
-  for (std::size_t number = 0; number < patches; ++number) {
-    Patch patch = first;
+  for (std::size_t number = 0; number < rects; ++number) {
+    CopyRect rect = first;
     for (std::size_t level = 0, rest = number; level < depth; rest /= loops[level++].count) {
-      patch.local.offset += rest % loops[level].count * loops[level].local_step;
-      patch.global.offset += rest % loops[level].count * loops[level].global_step;
+      rect.local.offset += rest % loops[level].count * loops[level].local_step;
+      rect.global.offset += rest % loops[level].count * loops[level].global_step;
     }
-    visit(patch);
+    visit(rect);
   }
 }
 

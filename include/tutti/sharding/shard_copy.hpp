@@ -27,16 +27,16 @@ void expect_shape(const char* call, const char* role, T& buffer, const Shape& ex
 
 enum class CopyDirection { to_shard, to_whole };
 
-/// The copy of one patch between a shard at `local` and its whole at `global`, in elements of `bytes`.
-inline Copy copy_of(CopyDirection direction, const Patch& patch, std::byte* local, std::byte* global,
+/// The copy of one rectangle between a shard at `local` and its whole at `global`, in elements of `bytes`.
+inline Copy copy_of(CopyDirection direction, const CopyRect& rect, std::byte* local, std::byte* global,
                     std::size_t bytes) {
-  std::byte* const in_shard = local + patch.local.offset * bytes;
-  std::byte* const in_whole = global + patch.global.offset * bytes;
-  const std::size_t shard_pitch = patch.local.pitch * bytes;
-  const std::size_t whole_pitch = patch.global.pitch * bytes;
+  std::byte* const in_shard = local + rect.local.offset * bytes;
+  std::byte* const in_whole = global + rect.global.offset * bytes;
+  const std::size_t shard_pitch = rect.local.pitch * bytes;
+  const std::size_t whole_pitch = rect.global.pitch * bytes;
   return direction == CopyDirection::to_shard
-             ? Copy{in_shard, in_whole, patch.width * bytes, patch.rows, shard_pitch, whole_pitch}
-             : Copy{in_whole, in_shard, patch.width * bytes, patch.rows, whole_pitch, shard_pitch};
+             ? Copy{in_shard, in_whole, rect.width * bytes, rect.rows, shard_pitch, whole_pitch}
+             : Copy{in_whole, in_shard, rect.width * bytes, rect.rows, whole_pitch, shard_pitch};
 }
 
 /// Checks the arguments, then hands `perform` the copies between a shard and its whole tensor.
@@ -54,8 +54,8 @@ void copy_shard(CopyDirection direction, const ShardedInfo& info, Whole& whole, 
   if (direction == CopyDirection::to_shard && has_padding(info))
     perform(Copy{.to = local.data, .width = local.bytes});
   for (const SlicesPair& pair : info.slices_pairs) {
-    for_each_patch(info, pair, [&](const Patch& patch) {
-      perform(copy_of(direction, patch, local.data, global.data, sizeof(ElementOf<Whole>)));
+    for_each_rect(info, pair, [&](const CopyRect& rect) {
+      perform(copy_of(direction, rect, local.data, global.data, sizeof(ElementOf<Whole>)));
     });
   }
 }
