@@ -27,7 +27,7 @@ inline void free_without_barrier(const std::shared_ptr<PeerMemory>& memory, int 
   plane->store().erase(key);
   nccl::DetachedCall{[=] {
     const auto may_use = [&](int rank) {
-      StoreClient client = plane->dial(rank);
+      StoreClient client = plane->connect_to(rank);
       return client.has(key) || client.status() == StoreClient::Status::timed_out;
     };
     for (Backoff backoff{Milliseconds{500}}; std::ranges::any_of(world_ranks, may_use);) backoff.pause();
