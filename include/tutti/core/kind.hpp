@@ -67,9 +67,38 @@ static_assert(
     "the rows of kind_table are in the order of Kind");
 
 constexpr const char* name_of(Kind kind) { return traits_of(kind).name; }
-constexpr bool reduces(Kind kind) { return traits_of(kind).reduces; }
-constexpr bool has_root(Kind kind) { return traits_of(kind).rank == RankArgument::root; }
+
+/// The kinds whose rows meet a condition. It holds them as bits, so that a test on every call reads no
+/// memory.
+class KindSet {
+ public:
+  constexpr explicit KindSet(bool (*condition)(const KindTraits&)) {
+    for (const KindTraits& row : kind_table)
+      bits_ |= condition(row) ? 1U << static_cast<unsigned>(row.kind) : 0;
+  }
+
+  [[nodiscard]] constexpr bool contains(Kind kind) const {
+    return (bits_ >> static_cast<unsigned>(kind) & 1) != 0;
+  }
+
+ private:
+  unsigned bits_ = 0;
+};
+
+constexpr bool reduces(Kind kind) {
+  constexpr KindSet kinds{[](const KindTraits& row) { return row.reduces; }};
+  return kinds.contains(kind);
+}
+
+constexpr bool has_root(Kind kind) {
+  constexpr KindSet kinds{[](const KindTraits& row) { return row.rank == RankArgument::root; }};
+  return kinds.contains(kind);
+}
+
 /// A send or a recv, as opposed to a collective.
-constexpr bool is_transfer(Kind kind) { return traits_of(kind).rank == RankArgument::peer; }
+constexpr bool is_transfer(Kind kind) {
+  constexpr KindSet kinds{[](const KindTraits& row) { return row.rank == RankArgument::peer; }};
+  return kinds.contains(kind);
+}
 
 }  // namespace tutti::detail

@@ -64,10 +64,11 @@ constexpr const char* name_of(const Op& op) {
 
 /// The size that all ranks must agree on: of one rank's part if the call has parts, else of the buffer.
 constexpr std::size_t part_bytes(const Op& op, int ranks) {
-  const KindTraits& kind = traits_of(op.kind);
-  if (kind.splits_in && kind.joins_out) return op.in.bytes / static_cast<std::size_t>(ranks);
-  const bool only_out_is_everywhere = kind.in != UsedBy::all && kind.out == UsedBy::all;
-  return kind.splits_in || only_out_is_everywhere ? op.out.bytes : op.in.bytes;
+  constexpr KindSet sized_by_output{[](const KindTraits& row) {
+    return row.splits_in || (row.in != UsedBy::all && row.out == UsedBy::all);
+  }};
+  if (op.kind == Kind::all_to_all) return op.in.bytes / static_cast<std::size_t>(ranks);
+  return sized_by_output.contains(op.kind) ? op.out.bytes : op.in.bytes;
 }
 
 }  // namespace tutti::detail

@@ -26,31 +26,34 @@ TUTTI_INLINE bool add_origin(Origin origin);
 /// The name of the origin that a peer has sent the id of.
 TUTTI_INLINE std::string origin_name(std::uint32_t id);
 
-/// A string literal as a template argument.
+/// A string literal as a template argument. nvcc cannot pass one on to the host compiler if it has a second
+/// member.
 template <std::size_t size>
 struct OriginLiteral {
   constexpr OriginLiteral(const char (&literal)[size]) {
+    for (std::size_t index = 0; index < size; ++index) name[index] = literal[index];
+  }
+
+  /// Never 0, which is the empty Origin's.
+  [[nodiscard]] constexpr std::uint32_t id() const {
     std::uint64_t hash = 0;
-    for (std::size_t index = 0; index < size; ++index) {
-      name[index] = literal[index];
-      hash = mix(hash, static_cast<unsigned char>(literal[index]));
-    }
-    id = 1 + static_cast<std::uint32_t>(hash % ((1U << Origin::id_bits) - 1));
+    for (const char letter : name) hash = mix(hash, static_cast<unsigned char>(letter));
+    return 1 + static_cast<std::uint32_t>(hash % ((1U << Origin::id_bits) - 1));
   }
 
   char name[size]{};
-  std::uint32_t id = 0;
 };
 
 template <OriginLiteral literal>
-inline const bool is_origin_added = add_origin({literal.name, literal.id});
+inline const bool is_origin_added = add_origin({literal.name, literal.id()});
 
 /// The Origin with this name. The table has it before `main`, so that a rank can name a function that only
 /// its peer has called.
 template <OriginLiteral literal>
 constexpr Origin origin_named() {
   static_cast<void>(&is_origin_added<literal>);
-  return {literal.name, literal.id};
+  constexpr std::uint32_t id = literal.id();
+  return {literal.name, id};
 }
 
 }  // namespace tutti::detail

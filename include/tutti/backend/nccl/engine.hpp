@@ -180,7 +180,8 @@ class Engine {
   [[gnu::always_inline]] void note_enqueued(const Op& op, cudaStream_t stream) {
     LaunchCounters& launches = comm_->launches;
     // NCCL drops a collective with no elements.
-    if (stream == cudaStreamLegacy && (op.in.bytes != 0 || op.out.bytes != 0 || op.kind >= Kind::barrier))
+    if (stream == cudaStreamLegacy &&
+        (op.in.bytes != 0 || op.out.bytes != 0 || op.kind == Kind::barrier || is_transfer(op.kind)))
       launches.last_on_default_stream.store(launches.made.load(std::memory_order_relaxed),
                                             std::memory_order_release);
   }
