@@ -38,8 +38,9 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
     registry().by_end[region_.last()] = this;
     registry().in_use.store(true, std::memory_order_release);
     if (!history_) return;
-    if (history_end_ == 0 || region_.first() < history_begin_) history_begin_ = region_.first();
-    if (region_.last() > history_end_) history_end_ = region_.last();
+    if (highest_with_history == 0 || region_.first() < lowest_with_history)
+      lowest_with_history = region_.first();
+    if (region_.last() > highest_with_history) highest_with_history = region_.last();
   }
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
@@ -57,8 +58,8 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
 
   /// False if `region` is surely in no block with a history. It takes no lock.
   static bool may_have_history(const Region& region) {
-    return region.first() < history_end_.load(std::memory_order_relaxed) &&
-           region.first() >= history_begin_.load(std::memory_order_relaxed);
+    return region.first() < highest_with_history.load(std::memory_order_relaxed) &&
+           region.first() >= lowest_with_history.load(std::memory_order_relaxed);
   }
 
   struct Release {
@@ -103,7 +104,7 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
   }
 
   // All blocks with a history lie between these addresses.
-  static constinit inline std::atomic<std::uintptr_t> history_begin_{0}, history_end_{0};
+  static constinit inline std::atomic<std::uintptr_t> lowest_with_history{0}, highest_with_history{0};
 
   Allocation memory_;
   Region region_;
