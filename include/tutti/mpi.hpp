@@ -11,7 +11,6 @@
 #include <concepts>
 
 #include <tutti/backend/mpi/engine.hpp>
-#include <tutti/backend/mpi/introduction.hpp>
 #include <tutti/library.hpp>
 
 namespace tutti {
@@ -22,7 +21,7 @@ struct [[gnu::visibility("default")]] Mpi {  // so that shared libraries agree o
   /// A placeholder, so that generic code compiles: the host's one stream is the calling thread.
   using Stream = detail::cpu::Stream;
   /// What runs the calls. Its members are not for users.
-  using Engine = detail::mpi::Engine<>;
+  using Engine = detail::cpu::Engine<detail::mpi::MpiTraits>;
   /// Where a call's buffers must be.
   static constexpr Memory memory = Memory::host;
   /// The stream of a call that names none.
@@ -40,7 +39,7 @@ template <std::same_as<MPI_Comm> Handle>
 [[nodiscard]] Communicator<Mpi> borrow(Handle comm, const Options& options = {},
                                        Site site = Site::current()) {
   detail::expect_valid(options, "borrow", site);
-  return Communicator<Mpi>{Mpi::Engine::over(comm, options, "borrowed", "borrow", site)};
+  return Communicator<Mpi>{detail::mpi::borrow_engine(comm, options, site)};
 }
 
 /// Collective. Starts `Nccl` on the ranks of an MPI communicator, which need no `MASTER_ADDR` and have no
@@ -49,9 +48,7 @@ template <Backend B, std::same_as<MPI_Comm> Handle>
   requires(B::memory == Memory::device)
 [[nodiscard]] Communicator<B> init(Handle comm, const Options& options = {}, Site site = Site::current()) {
   detail::expect_valid(options, "init", site);
-  const detail::JobConfig job =
-      detail::mpi::Introduction<>{*Mpi::Engine::over(comm, options, "MPI", "init", site), site}.job_for(
-          options);
+  const detail::JobConfig job = detail::mpi::job_config_over(comm, options, site);
   return Communicator<B>{B::Engine::connect(job, options, site)};
 }
 

@@ -6,7 +6,7 @@
 #error "tutti needs C++20: compile with -std=c++20 or later"
 #endif
 
-#include <tutti/backend/shm/lifetime.hpp>
+#include <tutti/backend/shm/engine.hpp>
 #include <tutti/library.hpp>
 
 namespace tutti {
@@ -17,7 +17,7 @@ struct [[gnu::visibility("default")]] Host {  // so that shared libraries agree 
   /// A placeholder, so that generic code compiles: the host's one stream is the calling thread.
   using Stream = detail::cpu::Stream;
   /// What runs the calls. Its members are not for users.
-  using Engine = detail::shm::Engine<>;
+  using Engine = detail::cpu::Engine<detail::shm::ShmTraits>;
   /// Where a call's buffers must be.
   static constexpr Memory memory = Memory::host;
   /// The one stream.

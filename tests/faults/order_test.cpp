@@ -6,6 +6,8 @@
 #include <map>
 #include <span>
 
+#include <tutti/bootstrap/job_config.hpp>
+
 #include "faults.hpp"
 #include "order_model.hpp"
 

@@ -4,6 +4,7 @@
 #include <map>
 
 #include <nlohmann/json.hpp>
+#include <tutti/os/descriptor.hpp>
 
 #include "faults.hpp"
 

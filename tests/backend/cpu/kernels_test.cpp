@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 
-#include <tutti/backend/cpu/kernels.hpp>
+#include <tutti/backend/cpu/reduce.hpp>
 #include <tutti/catch2.hpp>
 
 namespace cpu = tutti::detail::cpu;
@@ -30,7 +30,7 @@ T plain_loop(Reduction op, const std::vector<std::vector<T>>& inputs, std::size_
 }
 
 template <tutti::Reducible T>
-int count_wrong_elements(cpu::Width width, std::size_t ranks, std::size_t count) {
+int count_wrong_elements(cpu::VectorWidth width, std::size_t ranks, std::size_t count) {
   std::mt19937_64 random{1};
   std::vector<std::vector<T>> inputs(ranks, std::vector<T>(count));
   std::vector<const std::byte*> sources;
@@ -44,8 +44,8 @@ int count_wrong_elements(cpu::Width width, std::size_t ranks, std::size_t count)
   for (const Reduction op : {tutti::sum, tutti::prod, tutti::min, tutti::max, tutti::avg}) {
     std::vector<T> out(count);
     std::vector<T> copy(count);
-    cpu::Kernels<tutti::dtype_v<T>>::with(width, op, sources, reinterpret_cast<std::byte*>(out.data()),
-                                          reinterpret_cast<std::byte*>(copy.data()), count * sizeof(T));
+    cpu::ReduceKernel<tutti::dtype_v<T>>::run(width, op, sources, reinterpret_cast<std::byte*>(out.data()),
+                                              reinterpret_cast<std::byte*>(copy.data()), count * sizeof(T));
     for (std::size_t index = 0; index < count; ++index) {
       const T expected = plain_loop(op, inputs, index);
       const auto is_right = [&](T got) {
@@ -59,27 +59,24 @@ int count_wrong_elements(cpu::Width width, std::size_t ranks, std::size_t count)
 
 /// The sum of two ranks has loops of its own, one of them for a few elements.
 template <tutti::Reducible T>
-int count_wrong_elements(cpu::Width width) {
+int count_wrong_elements(cpu::VectorWidth width) {
   return count_wrong_elements<T>(width, 3, 4096 + 37) + count_wrong_elements<T>(width, 2, 4096 + 57) +
          count_wrong_elements<T>(width, 2, 3);
 }
 
 }  // namespace
 
-TEST_CASE("every vector width that this processor has equals a plain loop") {
-  for (const cpu::Width width : {cpu::Width::portable, cpu::Width::avx2, cpu::Width::avx512}) {
-    CAPTURE(width);
-    if (width > cpu::widest()) {
-      WARN("not run: this processor has no vectors of " << static_cast<int>(width) << " bytes");
-      continue;
-    }
-    CHECK(count_wrong_elements<std::int8_t>(width) == 0);
-    CHECK(count_wrong_elements<std::uint32_t>(width) == 0);
-    CHECK(count_wrong_elements<std::int64_t>(width) == 0);
-    CHECK(count_wrong_elements<float>(width) == 0);
-    CHECK(count_wrong_elements<double>(width) == 0);
-    CHECK(count_wrong_elements<tutti::bfloat16>(width) == 0);
-    CHECK(count_wrong_elements<tutti::float16>(width) == 0);
-    CHECK(count_wrong_elements<tutti::float8_e4m3>(width) == 0);
-  }
+TEST_CASE("every vector width equals a plain loop") {
+  const auto width = GENERATE(cpu::VectorWidth::portable, cpu::VectorWidth::avx2, cpu::VectorWidth::avx512);
+  CAPTURE(width);
+  if (width > cpu::widest_vectors())
+    SKIP("this processor has no vectors of " << static_cast<int>(width) << " bytes");
+  CHECK(count_wrong_elements<std::int8_t>(width) == 0);
+  CHECK(count_wrong_elements<std::uint32_t>(width) == 0);
+  CHECK(count_wrong_elements<std::int64_t>(width) == 0);
+  CHECK(count_wrong_elements<float>(width) == 0);
+  CHECK(count_wrong_elements<double>(width) == 0);
+  CHECK(count_wrong_elements<tutti::bfloat16>(width) == 0);
+  CHECK(count_wrong_elements<tutti::float16>(width) == 0);
+  CHECK(count_wrong_elements<tutti::float8_e4m3>(width) == 0);
 }

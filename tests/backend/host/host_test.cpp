@@ -2,16 +2,18 @@
 #include <algorithm>
 #include <fstream>
 
+#include <tutti/backend/shm/algorithms.hpp>
+
 #include "support/suite.hpp"
 
 using namespace support;
 namespace cpu = tutti::detail::cpu;
-namespace host = tutti::detail::shm;
+namespace shm = tutti::detail::shm;
 
-static_assert(one_pass_bytes(2) == host::Algorithms<>::one_pass_limit(2) &&
-              one_pass_bytes(8) == host::Algorithms<>::one_pass_limit(8));
-static_assert(envelope_bytes == sizeof host::Envelope::payload && slot_bytes == host::Board::largest_slot &&
-              uncached_bytes == cpu::uncached_from);
+static_assert(one_pass_bytes(2) == shm::Algorithms::max_one_shot_bytes(2) &&
+              one_pass_bytes(8) == shm::Algorithms::max_one_shot_bytes(8));
+static_assert(envelope_bytes == sizeof shm::MessageHeader::payload &&
+              slot_bytes == shm::ShmLayout::max_slot_bytes && uncached_bytes == cpu::min_non_temporal_bytes);
 
 TEST_CASE("16-bit floats are summed in 32 bits and rounded once") {
   on_world(8, [](Comm& world) {
@@ -29,7 +31,7 @@ TEST_CASE("16-bit floats are summed in 32 bits and rounded once") {
 
 TEST_CASE("two ranks sum 16-bit floats alike on both sides of their own threshold") {
   on_world(2, [](Comm& world) {
-    constexpr std::size_t limit = host::Algorithms<>::narrow_one_pass_limit / 2;
+    constexpr std::size_t limit = shm::Algorithms::max_narrow_one_shot_bytes / 2;
     for (const std::size_t count : {limit, limit + 1, 3 * limit + 5}) {
       std::vector<tutti::bfloat16> values(count), expected(count);
       for (std::size_t index = 0; index < count; ++index) {
@@ -66,42 +68,42 @@ TEST_CASE(
   on_world(3, body, {.check = false});
 }
 
-TEST_CASE("broadcasts of changing roots and sizes go round the belt between other calls") {
-  constexpr std::size_t belt = host::Board::belt_from / sizeof(int);
+TEST_CASE("broadcasts of changing roots and sizes go through the broadcast ring between other calls") {
+  constexpr std::size_t ring = shm::ShmLayout::min_ring_bytes / sizeof(int);
   for (const int ranks : {2, 3}) {
     on_world(ranks, [](Comm& world) {
-      int turn = 0;
+      int step = 0;
       for (const std::size_t count :
-           {belt - 1, belt, 300 * belt + 1, belt + 3, std::size_t{2}, 70 * belt - 1}) {
+           {ring - 1, ring, 300 * ring + 1, ring + 3, std::size_t{2}, 70 * ring - 1}) {
         for (const int root : {0, 0, world.size() - 1}) {
-          const std::vector<int> expected = counting(count, ++turn);
+          const std::vector<int> expected = counting(count, ++step);
           std::vector<int> values = world.rank() == root ? expected : std::vector(count, -1);
           tutti::broadcast(world, values, root);
           CHECK(std::ranges::equal(values, expected));
         }
-        CHECK(tutti::all_reduce_value(world, turn) == turn * world.size());
+        CHECK(tutti::all_reduce_value(world, step) == step * world.size());
       }
     });
   }
 }
 
-TEST_CASE("the courier follows the cheaper way when the cores move, and is not put off by one delay") {
-  host::Courier courier;
-  const auto count_streamed = [&](int deliveries, float cached_cost, float streamed_cost) {
-    int streamed = 0;
-    for (int delivery = 0; delivery < deliveries; ++delivery) {
-      const cpu::Way way = courier.choose();
-      courier.learn(way, way == cpu::Way::cached ? cached_cost : streamed_cost);
-      streamed += way == cpu::Way::streamed ? 1 : 0;
+TEST_CASE("the tuner follows the cheaper store policy when the cores move, and ignores one delay") {
+  shm::StorePolicyTuner tuner;
+  const auto count_non_temporal = [&](int writes, float cached_cost, float non_temporal_cost) {
+    int non_temporal = 0;
+    for (int write = 0; write < writes; ++write) {
+      const cpu::StorePolicy policy = tuner.choose();
+      tuner.record(policy, policy == cpu::StorePolicy::cached ? cached_cost : non_temporal_cost);
+      non_temporal += policy == cpu::StorePolicy::non_temporal ? 1 : 0;
     }
-    return streamed;
+    return non_temporal;
   };
-  CHECK(count_streamed(200, 3, 6) < 10);
-  count_streamed(1, 1000, 1000);
-  CHECK(count_streamed(10, 3, 6) == 0);
-  CHECK(count_streamed(200, 16, 6) > 185);
-  count_streamed(64, 3, 6);
-  CHECK(count_streamed(200, 3, 6) < 10);
+  CHECK(count_non_temporal(200, 3, 6) < 10);
+  count_non_temporal(1, 1000, 1000);
+  CHECK(count_non_temporal(10, 3, 6) == 0);
+  CHECK(count_non_temporal(200, 16, 6) > 185);
+  count_non_temporal(64, 3, 6);
+  CHECK(count_non_temporal(200, 3, 6) < 10);
 }
 
 TEST_CASE("without the check, a send in a group moves while the group's collectives wait") {
@@ -148,7 +150,8 @@ TEST_CASE("a buffer of more than 2^31 elements is reduced, in shared memory of a
 
 TEST_CASE("the shared memory of 8 ranks and a mesh of them fits 64 MB, and 64 ranks work") {
   // The largest mesh: the world, and two groups of 4 and four of 2 for each of two axes.
-  CHECK(host::Board::bytes_for(8) + 2 * (2 * host::Board::bytes_for(4) + 4 * host::Board::bytes_for(2)) <
+  CHECK(shm::ShmLayout::bytes_for(8) +
+            2 * (2 * shm::ShmLayout::bytes_for(4) + 4 * shm::ShmLayout::bytes_for(2)) <
         64'000'000);
   on_world(64, [](Comm& world) {
     std::vector<int> values(70'000, world.rank());

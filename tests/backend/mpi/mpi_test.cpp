@@ -6,6 +6,8 @@
 #include <random>
 #include <thread>
 
+#include <tutti/backend/mpi/algorithms.hpp>
+
 #include "faults/faults.hpp"
 #include "support/mpirun.hpp"
 
@@ -14,7 +16,7 @@ using namespace support;
 using tutti::ArgumentError;
 using tutti::BackendError;
 using tutti::PeerError;
-using tutti::detail::mpi::largest_piece;
+using tutti::detail::mpi::max_chunk_bytes;
 
 namespace {
 
@@ -49,7 +51,7 @@ void count_finalisation(std::atomic<int>& count) {
   MPI_Comm_set_attr(MPI_COMM_SELF, key, &count);
 }
 
-/// Its period is no power of two, so a piece in the wrong place shows.
+/// Its period is no power of two, so a chunk in the wrong place shows.
 std::uint8_t pattern(int rank, std::size_t index) {
   return static_cast<std::uint8_t>(index % 251 + 3 * static_cast<std::size_t>(rank));
 }
@@ -314,14 +316,14 @@ TEST_CASE("an error of MPI's is a BackendError, and reaches the peers", "[mpi]")
   on_world(2, body, with_long_timeout());
 }
 
-TEST_CASE("calls of any size reach MPI in pieces", "[mpi]") {
+TEST_CASE("calls of any size reach MPI in chunks", "[mpi]") {
   on_world(GENERATE(2, 3), [](Comm& world) {
-    const std::size_t one_pass = tutti::detail::mpi::Algorithms::one_pass_limit(world.size());
+    const std::size_t one_shot = tutti::detail::mpi::Algorithms::max_one_shot_bytes(world.size());
     for (const std::size_t edge :
-         {one_pass, largest_piece, largest_piece * ranks_of(world), 9 * largest_piece}) {
+         {one_shot, max_chunk_bytes, max_chunk_bytes * ranks_of(world), 9 * max_chunk_bytes}) {
       for (const std::size_t count : {edge - 1, edge, edge + 1}) check_calls_of(world, count);
     }
-    const std::size_t part = 2 * largest_piece / sizeof(int) + 1;
+    const std::size_t part = 2 * max_chunk_bytes / sizeof(int) + 1;
     const auto part_from = [&](std::size_t from, std::size_t to) {
       return counting(part, static_cast<int>(from * 1'000'000 + to * part));
     };
@@ -335,7 +337,8 @@ TEST_CASE("calls of any size reach MPI in pieces", "[mpi]") {
       for (std::size_t i = 0; i < part; ++i) sums[i] -= sent[i];
     }
     CHECK((sums == std::vector<int>(part)));
-    CHECK(static_cast<std::size_t>(largest_send) == largest_piece + sizeof(tutti::detail::mpi::Header));
+    CHECK(static_cast<std::size_t>(largest_send) ==
+          max_chunk_bytes + sizeof(tutti::detail::mpi::MessageHeader));
   });
 }
 

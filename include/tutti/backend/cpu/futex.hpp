@@ -13,14 +13,14 @@
 // Sleeping on a word, which may be in shared memory.
 namespace tutti::detail::cpu {
 
-/// Sleeps while `word` holds `value`, for less than a second.
-inline void sleep_on(std::atomic<std::uint32_t>& word, std::uint32_t value,
-                     std::chrono::nanoseconds longest) {
+/// Sleeps while `word` holds `value`, for at most `longest`, which must be under a second.
+inline void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t value,
+                       std::chrono::nanoseconds longest) {
   const timespec limit{0, longest.count()};
   ::syscall(SYS_futex, &word, FUTEX_WAIT, value, &limit, nullptr, 0);
 }
 
-inline void wake_all_on(std::atomic<std::uint32_t>& word) {
+inline void futex_wake_all(std::atomic<std::uint32_t>& word) {
   ::syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 

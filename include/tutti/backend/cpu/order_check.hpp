@@ -1,56 +1,27 @@
 #pragma once
 
-// With the check on, Host and Mpi run calls as NCCL does when its buffers are full, so that an order that can
-// block a GPU fails at any size:
+// The order check, which `Options::check` turns on. Host and Mpi then run calls as NCCL does when its buffers
+// are full, so that an order that can block a GPU fails at any size:
 //   - a collective finishes only once all ranks have begun it, and they compare its place in its launch;
 //   - a send finishes only once its receive has begun;
 //   - a launch takes its communicators one after another, and runs the collectives of each before its sends
 //     and receives;
 //   - first calls block the host, as first_calls.hpp says.
-// Ranks that then wait for each other on one communicator are found by the back end's deadlock search.
+// Ranks that then wait for each other on one communicator are found by the transport's deadlock search.
 
 #include <algorithm>
 #include <concepts>
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <string>
 
 #include <tutti/comm/backend.hpp>
-#include <tutti/core/signature.hpp>
 #include <tutti/os/environment.hpp>
 
 namespace tutti::detail::cpu {
 
 /// Whether this rank asks for the check in `init` or `borrow`.
-[[gnu::cold]] inline bool asks_for_check(const Options& options) {
-  return options.check.value_or(env_flag("TUTTI_CHECK"));
-}
-
-/// The first line of the MismatchError for a deadlock, which each rank's call follows.
-[[gnu::cold]] inline std::string deadlock_summary(const CommInfo& info, bool checks) {
-  return text({"ranks wait for each other on ", info.label(),
-               "; make calls in one order, and put sends and receives that depend on each other in one Group",
-               checks ? ". The check follows NCCL: a send waits for its recv, and both must come after the "
-                        "same collectives, those of their own Group included"
-                      : ""});
-}
-
-/// The last line of a TimeoutError. The deadlock search sees only one communicator.
-[[gnu::cold]] inline const char* timeout_advice(bool checks) {
-  return checks
-             ? "\n  If it is waiting on another communicator: with the check, as on a GPU, a call waits "
-               "for its peers at any size, so use communicators in one order. Asynchronous calls may cross, "
-               "except with a communicator's first collective"
-             : "";
-}
-
-/// The last line of the MismatchError for two collectives, if only their grouping differs.
-[[gnu::cold]] inline const char* grouping_advice(const Signature& own, const Signature& other) {
-  return own.is_followed() != other.is_followed() && own.followed(false) == other.followed(false)
-             ? "\n  NCCL needs all ranks to put the same collectives in one Group"
-             : "";
-}
+inline bool asks_for_check(const Options& options) { return options.check.value_or(env_flag("TUTTI_CHECK")); }
 
 /// Runs a launch in NCCL's order. `run_collective(call, followed)` learns whether the communicator has a
 /// later collective in the launch. `run_transfers(id)` runs the sends and receives of the communicator with

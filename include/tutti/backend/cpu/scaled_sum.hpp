@@ -3,21 +3,21 @@
 #include <cstddef>
 #include <span>
 
-#include <tutti/backend/cpu/kernels.hpp>
+#include <tutti/backend/cpu/reduce.hpp>
 
 namespace tutti::detail::cpu {
 
 /// The ScaledKernel of a floating-point dtype. Like a plain sum it goes in rank order, and computes floats
 /// narrower than 32 bits in 32, so neither the factor nor a product is rounded to them.
 template <DType dtype>
-class ScaledSum {
+class ScaledSumKernel {
  public:
   using Sources = std::span<const std::byte* const>;
 
   static void run(double factor, Sources sources, std::byte* out, std::byte* copy, std::size_t bytes) {
     auto* vectorised = portable;
 #if defined(__x86_64__)
-    if (widest() != Width::portable) vectorised = avx2;
+    if (widest_vectors() != VectorWidth::portable) vectorised = avx2;
 #endif
     steps<0>(factor, sources, out, copy, vectorised(factor, sources, out, copy, bytes), bytes);
   }

@@ -1,186 +1,163 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstddef>
 #include <span>
 #include <vector>
 
+#include <tutti/backend/cpu/algorithms.hpp>
 #include <tutti/backend/mpi/rounds.hpp>
 
 namespace tutti::detail::mpi {
 
-/// The collectives, as sequences of rounds. Each element is folded in rank order by Host's kernels, so the
-/// results have Host's bits.
+/// The collectives over MPI; cpu/algorithms.hpp defines the terms. A large broadcast is two-shot too: a
+/// scatter of its segments, then an all-gather.
 class Algorithms {
  public:
-  explicit Algorithms(Link& link)
-      : rounds{link},
-        link_{link},
-        rank_{link.info.rank},
-        size_{link.info.size},
-        piece_{piece_bytes(size_)},
+  explicit Algorithms(MpiContext& context)
+      : rounds{context},
+        context_{context},
+        rank_{context.info.rank},
+        size_{context.info.size},
         sources_(to_size(size_)) {}
 
-  Rounds rounds;
+  RoundProtocol rounds;
 
-  /// The most that one rank sends another in a round, which keeps the memory of a round near 4 MiB.
-  static constexpr std::size_t piece_bytes(int ranks) {
-    return std::clamp(std::bit_floor(16 * largest_piece / to_size(ranks)), std::size_t{4096}, largest_piece);
-  }
-
-  /// The largest buffer that a rank sends whole to all others. A larger one is first cut among them.
-  static constexpr std::size_t one_pass_limit(int ranks) {
+  static constexpr std::size_t max_one_shot_bytes(int ranks) {
     return std::max<std::size_t>(std::size_t{64 << 10} / to_size(ranks), 256);
   }
 
-  /// Ranks must agree whether `op` is `followed`; see Signature.
+  /// The ranks must also agree whether `op` is `followed` in its launch.
   void run(const Op& op, bool followed = false) {
-    const Header& header = begin(op, followed);
-    const std::size_t part = header.signature.bytes;
-    const bool is_small = size_ == 1 || part <= one_pass_limit(size_);
+    const std::size_t part = begin(op, followed).bytes;
+    const bool one_shot = size_ == 1 || part <= max_one_shot_bytes(size_);
     switch (op.kind) {
       case Kind::all_reduce:
-      case Kind::reduce: return is_small ? reduce_in_one_pass(op) : cut_and_join(op, part);
-      case Kind::reduce_scatter: return reduce_scatter(op, part);
-      case Kind::broadcast: return is_small || size_ == 2 ? move(op, part) : cut_and_join(op, part);
-      default: move(op, part);
+      case Kind::reduce: return one_shot ? reduce_one_shot(op) : two_shot(op, part);
+      case Kind::reduce_scatter: return cpu::reduce_scatter(rounds, op, sources_);
+      case Kind::scatter:
+      case Kind::all_to_all: return exchange_parts(op, part);
+      case Kind::broadcast: return one_shot || size_ == 2 ? send_whole(op, part) : two_shot(op, part);
+      default: send_whole(op, part);
     }
   }
 
-  /// A barrier that all ranks pass or none, before a call of MPI's that cannot be given up.
-  /// Each rank's `payload` is then in the others' inboxes.
-  void commit(const Op& op, std::span<const std::byte> payload) {
+  /// A barrier that all ranks pass or none, before a call of MPI's that cannot be cancelled.
+  /// Each rank's `payload` is then in the others' receive buffers.
+  void commit_barrier(const Op& op, std::span<const std::byte> payload) {
     begin(op, false);
-    copy_bytes(rounds.outbox_for_all(payload.size()), payload.data(), payload.size());
+    cpu::copy_bytes(rounds.shared_send_buffer(payload.size()), payload.data(), payload.size());
     rounds.post();
-    rounds.collect(true);
+    rounds.collect(RoundProtocol::OnFailure::throw_if_incomplete);
   }
 
  private:
-  Header begin(const Op& op, bool followed) {
-    Header header{op, size_};
+  Signature begin(const Op& op, bool followed) {
+    MessageHeader header{op, size_};
     header.signature = header.signature.followed(followed);
-    link_.recorder.record(header.signature, op.site);
-    rounds.begin(op, header, link_.recorder.collectives());
-    return header;
+    context_.recorder.record(header.signature, op.site);
+    rounds.begin(op, header, context_.recorder.collectives());
+    return header.signature;
   }
 
-  /// Where a rank puts what the root wants, or what all do.
-  std::byte* outbox_of(const Op& op, std::size_t bytes) {
+  /// The send buffer for the ranks that have an output: the root, or all. Null if no peer has one.
+  std::byte* result_buffer(const Op& op, std::size_t bytes) {
     const bool for_root = op.kind == Kind::reduce || op.kind == Kind::gather;
     if (size_ == 1 || (for_root && op.root == rank_)) return nullptr;
-    return for_root ? rounds.outbox(op.root, bytes) : rounds.outbox_for_all(bytes);
+    return for_root ? rounds.send_buffer(op.root, bytes) : rounds.shared_send_buffer(bytes);
   }
 
-  /// Reduces this rank's bytes with those that lie at `offset` in the inboxes.
-  void fold(const Op& op, const std::byte* own, std::size_t offset, std::size_t bytes, std::byte* out,
-            std::byte* copy = nullptr) {
+  /// Reduces this rank's bytes with those in the receive buffers.
+  void reduce_received(const Op& op, const std::byte* own, std::size_t bytes, std::byte* out,
+                       std::byte* copy = nullptr) {
     for (int rank = 0; rank < size_; ++rank)
-      sources_[to_size(rank)] = rank == rank_ ? own : rounds.inbox(rank) + offset;
+      sources_[to_size(rank)] = rank == rank_ ? own : rounds.recv_buffer(rank);
     op.kernel(op.reduction, sources_, out, copy, bytes);
   }
 
-  void reduce_in_one_pass(const Op& op) {
-    if (std::byte* outbox = outbox_of(op, op.in.bytes)) copy_bytes(outbox, op.in.data, op.in.bytes);
+  void reduce_one_shot(const Op& op) {
+    if (std::byte* buffer = result_buffer(op, op.in.bytes)) cpu::copy_bytes(buffer, op.in.data, op.in.bytes);
     rounds.post();
     if (op.kind == Kind::reduce && op.root != rank_) return;
     rounds.collect();
-    fold(op, op.in.data, 0, op.in.bytes, op.out.data);
+    reduce_received(op, op.in.data, op.in.bytes, op.out.data);
   }
 
-  /// Chunk by chunk, each rank gets one piece, reduces it unless this is a broadcast, and passes it on.
-  void cut_and_join(const Op& op, std::size_t total) {
-    constexpr std::size_t line = 64;
-    const bool spreads = op.kind == Kind::broadcast;
-    const bool gives = op.in.bytes != 0;
-    const bool takes = op.out.bytes != 0;
-    for (std::size_t done = 0; done < total;) {
-      const std::size_t chunk = std::min(total - done, piece_ * to_size(size_));
-      const std::size_t piece = ((chunk - 1) / to_size(size_) / line + 1) * line;
-      const auto start = [&](int rank) { return done + std::min(chunk, to_size(rank) * piece); };
-      const auto length = [&](int rank) { return start(rank + 1) - start(rank); };
-
-      for (int peer = rounds.next(rank_); gives && peer != rank_; peer = rounds.next(peer))
-        copy_bytes(rounds.outbox(peer, length(peer)), op.in.data + start(peer), length(peer));
-      rounds.post();
-      rounds.collect();
-
-      std::byte* outbox = outbox_of(op, length(rank_));
-      std::byte* own = takes ? op.out.data + start(rank_) : nullptr;
-      if (spreads) {
-        copy_bytes(outbox, gives ? op.in.data + start(rank_) : rounds.inbox(op.root), length(rank_));
-        if (!gives) copy_bytes(own, outbox, length(rank_));
-        if (!gives) rounds.outbox(op.root, 0);  // the root has it all
-      } else {
-        fold(op, op.in.data + start(rank_), 0, length(rank_), takes ? own : outbox, takes ? outbox : nullptr);
+  /// A reduction or a broadcast of `total` bytes.
+  void two_shot(const Op& op, std::size_t total) {
+    const bool is_broadcast = op.kind == Kind::broadcast;
+    const bool has_input = op.in.bytes != 0;
+    const bool has_output = op.out.bytes != 0;
+    for (const cpu::Chunk chunk : cpu::Chunks{total, rounds.max_bytes_per_peer() * to_size(size_)}) {
+      const cpu::Segments segments{chunk, size_};
+      if (has_input) {
+        for (const int peer : rounds.peers()) {
+          cpu::copy_bytes(rounds.send_buffer(peer, segments.bytes(peer)), op.in.data + segments.offset(peer),
+                          segments.bytes(peer));
+        }
       }
       rounds.post();
       rounds.collect();
 
-      if (spreads && gives) {
-        copy_bytes(op.out.data + done, op.in.data + done, chunk);
+      const std::size_t bytes = segments.bytes(rank_);
+      const std::byte* in = has_input ? op.in.data + segments.offset(rank_) : rounds.recv_buffer(op.root);
+      std::byte* out = has_output ? op.out.data + segments.offset(rank_) : nullptr;
+      std::byte* result = result_buffer(op, bytes);
+      if (is_broadcast) {
+        cpu::copy_bytes(result, in, bytes);
+        if (!has_input) {
+          cpu::copy_bytes(out, result, bytes);
+          rounds.send_buffer(op.root, 0);  // the root has all segments
+        }
       } else {
-        for (int peer = rounds.next(rank_); takes && peer != rank_; peer = rounds.next(peer))
-          copy_bytes(op.out.data + start(peer), rounds.inbox(peer), length(peer));
+        reduce_received(op, in, bytes, has_output ? out : result, has_output ? result : nullptr);
       }
-      done += chunk;
+      rounds.post();
+      rounds.collect();
+
+      if (is_broadcast && has_input) {
+        cpu::copy_bytes(op.out.data + chunk.offset, op.in.data + chunk.offset, chunk.bytes);
+      } else if (has_output) {
+        for (const int peer : rounds.peers())
+          cpu::copy_bytes(op.out.data + segments.offset(peer), rounds.recv_buffer(peer),
+                          segments.bytes(peer));
+      }
     }
   }
 
-  void deal(const cpu::Parts& in, std::size_t done, std::size_t bytes) {
-    for (int peer = rounds.next(rank_); peer != rank_; peer = rounds.next(peer))
-      in.read(peer, done, bytes, rounds.outbox(peer, bytes));
+  void exchange_parts(const Op& op, std::size_t part) {
+    cpu::exchange_parts(rounds, op, part, [&](const cpu::PartitionedRegion& in, int peer, cpu::Chunk chunk) {
+      in.read(peer, chunk.offset, chunk.bytes, rounds.send_buffer(peer, chunk.bytes));
+    });
   }
 
-  void reduce_scatter(const Op& op, std::size_t part) {
-    const cpu::Parts in{op.in, part};
-    std::size_t done = 0;
-    do {
-      const std::size_t bytes = std::min(part - done, piece_);
-      deal(in, done, bytes);
-      rounds.post();
-      rounds.collect();
-      in.for_each_run(rank_, done, bytes, [&](const std::byte* run, std::size_t offset, std::size_t length) {
-        fold(op, run, offset, length, op.out.data + done + offset);
-      });
-      done += bytes;
-    } while (done < part);
-  }
-
-  /// Every collective that reduces nothing. With no bytes, that is a barrier.
-  void move(const Op& op, std::size_t part) {
+  /// A rank with an input sends all of it to each rank with an output: gather, all_gather, a small broadcast,
+  /// and with no bytes, barrier.
+  void send_whole(const Op& op, std::size_t part) {
     const bool is_root = op.root == rank_;
-    const bool joins = op.kind != Kind::broadcast && op.kind != Kind::scatter;
-    const bool deals = op.kind == Kind::scatter || op.kind == Kind::all_to_all;
-    const bool gives = joins || is_root;
-    const bool takes = joins ? op.kind != Kind::gather || is_root : !is_root;
-    const cpu::Parts in{op.in, part};
-    const cpu::Parts out{op.out, part};
-    std::size_t done = 0;
-    do {
-      const std::size_t bytes = std::min(part - done, piece_);
-      rounds.settle();
-      if (gives && deals) deal(in, done, bytes);
-      if (std::byte* outbox = gives && !deals ? outbox_of(op, bytes) : nullptr)
-        in.read(0, done, bytes, outbox);
+    const bool all_send = op.kind != Kind::broadcast;
+    const bool sends = all_send || is_root;
+    const bool receives = all_send ? op.kind != Kind::gather || is_root : !is_root;
+    const cpu::PartitionedRegion out{op.out, part};
+    for (const cpu::Chunk chunk : cpu::Chunks{part, rounds.max_bytes_per_peer()}) {
+      rounds.complete_round();
+      if (std::byte* buffer = sends ? result_buffer(op, chunk.bytes) : nullptr)
+        cpu::copy_bytes(buffer, op.in.data + chunk.offset, chunk.bytes);
       rounds.post();
-      in.for_each_run(deals ? rank_ : 0, done, gives && op.out.bytes != 0 ? bytes : 0,
-                      [&](const std::byte* run, std::size_t offset, std::size_t length) {
-                        out.write(joins ? rank_ : 0, done + offset, length, run);
-                      });
-      if (takes) rounds.collect();
-      for (int peer = rounds.next(rank_); takes && peer != rank_; peer = rounds.next(peer)) {
-        if (joins || peer == op.root) out.write(joins ? peer : 0, done, bytes, rounds.inbox(peer));
+      if (sends && op.out.bytes != 0)
+        out.write(all_send ? rank_ : 0, chunk.offset, chunk.bytes, op.in.data + chunk.offset);
+      if (!receives) continue;
+      rounds.collect();
+      for (const int peer : rounds.peers()) {
+        if (all_send || peer == op.root)
+          out.write(all_send ? peer : 0, chunk.offset, chunk.bytes, rounds.recv_buffer(peer));
       }
-      done += bytes;
-    } while (done < part);
+    }
   }
 
-  Link& link_;
+  MpiContext& context_;
   int rank_;
   int size_;
-  std::size_t piece_;
   std::vector<const std::byte*> sources_;
 };
 

@@ -6,74 +6,74 @@
 #include <numeric>
 #include <string>
 
-#include <tutti/backend/mpi/session.hpp>
+#include <tutti/backend/mpi/runtime.hpp>
 #include <tutti/bootstrap/job_config.hpp>
 
-// How the MPI communicators beneath one of tutti's come to be.
+// Makes and inspects the MPI communicators beneath one of tutti's.
 namespace tutti::detail::mpi {
 
 /// Has MPI return its errors on a communicator for a while. Its default is to end the job.
-class ReturnedErrors {
+class ErrorsReturnScope {
  public:
-  ReturnedErrors(Threading& threading, MPI_Comm comm) : threading_{threading}, comm_{comm} {
-    const auto turn = threading_.turn();
-    expect(MPI_Comm_get_errhandler(comm_, &handler_), "MPI_Comm_get_errhandler");
+  ErrorsReturnScope(ThreadSupport& threads, MPI_Comm comm) : threads_{threads}, comm_{comm} {
+    const auto serialized = threads_.serialize();
+    expect_success(MPI_Comm_get_errhandler(comm_, &handler_), "MPI_Comm_get_errhandler");
     MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
   }
-  ReturnedErrors(const ReturnedErrors&) = delete;
-  ReturnedErrors& operator=(const ReturnedErrors&) = delete;
-  ~ReturnedErrors() {
-    const auto turn = threading_.turn();
+  ErrorsReturnScope(const ErrorsReturnScope&) = delete;
+  ErrorsReturnScope& operator=(const ErrorsReturnScope&) = delete;
+  ~ErrorsReturnScope() {
+    const auto serialized = threads_.serialize();
     MPI_Comm_set_errhandler(comm_, handler_);
     MPI_Errhandler_free(&handler_);
   }
 
  private:
-  Threading& threading_;
+  ThreadSupport& threads_;
   MPI_Comm comm_;
   MPI_Errhandler handler_ = MPI_ERRHANDLER_NULL;
 };
 
 /// Collective. A communicator of the same ranks, whose messages no other sees and whose errors are returned.
-[[gnu::cold]] inline MPI_Comm duplicate(Session& session, MPI_Comm comm, const CommInfo& info,
-                                        const char* call, const Site& site) {
-  session.sweep();  // MPI has only so many communicators
-  Threading& threading = session.threading;
-  const ReturnedErrors returned{threading, comm};
-  auto* copy = new MPI_Comm{MPI_COMM_NULL};  // stays MPI's if this wait is given up
+inline MPI_Comm duplicate_comm(MpiRuntime& runtime, MPI_Comm comm, const CommInfo& info, const char* call,
+                               const Site& site) {
+  runtime.close_unused_contexts();  // MPI has only so many communicators
+  ThreadSupport& threads = runtime.threads;
+  const ErrorsReturnScope errors_return{threads, comm};
+  auto* copy = new MPI_Comm{MPI_COMM_NULL};  // stays MPI's if this wait times out
   MPI_Request request = MPI_REQUEST_NULL;
   int done = 0;
-  for (Pauses pauses; pauses.waited() < info.timeout; pauses.take()) {
-    const auto turn = threading.turn();
+  for (PollBackoff backoff; backoff.waited() < info.timeout; backoff.pause()) {
+    const auto serialized = threads.serialize();
     int code = request == MPI_REQUEST_NULL ? MPI_Comm_idup(comm, copy, &request) : MPI_SUCCESS;
     if (code == MPI_SUCCESS) code = MPI_Test(&request, &done, MPI_STATUS_IGNORE);
     if (code == MPI_SUCCESS && done == 0) continue;
     const std::unique_ptr<MPI_Comm> finished{copy};
-    if (code != MPI_SUCCESS) info.raise(ErrorKind::backend, call, site, {explain(code, "MPI_Comm_idup")});
+    if (code != MPI_SUCCESS) info.raise(ErrorKind::backend, call, site, {error_text(code, "MPI_Comm_idup")});
     MPI_Comm_set_errhandler(*finished, MPI_ERRORS_RETURN);
     return *finished;
   }
-  session.never_finalise();
+  runtime.never_finalise();
   info.raise(ErrorKind::timeout, call, site,
              {"not all ranks of ", info.label(), " came within ", to_text(info.timeout),
               "; MPI does not tell which are missing"});
 }
 
 /// Collective, and it blocks. The part has the error handler that the user gave `model`.
-[[gnu::cold]] inline MPI_Comm cut(Threading& threading, MPI_Comm whole, MPI_Comm model, int color, int key) {
-  const auto turn = threading.turn();
+inline MPI_Comm split_comm(ThreadSupport& threads, MPI_Comm whole, MPI_Comm model, int color, int key) {
+  const auto serialized = threads.serialize();
   MPI_Comm part = MPI_COMM_NULL;
-  expect(MPI_Comm_split(whole, color, key, &part), "MPI_Comm_split");
+  expect_success(MPI_Comm_split(whole, color, key, &part), "MPI_Comm_split");
   if (part == MPI_COMM_NULL) return part;
   MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
-  expect(MPI_Comm_get_errhandler(model, &handler), "MPI_Comm_get_errhandler");
+  expect_success(MPI_Comm_get_errhandler(model, &handler), "MPI_Comm_get_errhandler");
   MPI_Comm_set_errhandler(part, handler);
   MPI_Errhandler_free(&handler);
   return part;
 }
 
 /// A process that another launcher than its MPI's has started takes itself for a whole world.
-[[gnu::cold]] inline void expect_own_launcher(const char* call, const Site& site) {
+inline void expect_own_launcher(const char* call, const Site& site) {
   const LauncherVariables* launcher = detect_launcher();
   const int launched = launcher == nullptr ? 1 : env_int(launcher->size, 1).value_or(1);
   if (launched == 1) return;
@@ -88,18 +88,18 @@ class ReturnedErrors {
           "); start it with that MPI's mpirun, or set Options::size to 1 to run alone"});
 }
 
-/// The communicator of a user's communicator, as yet without an id.
-[[gnu::cold]] inline CommInfo team_of(Threading& threading, MPI_Comm comm, const Options& options,
-                                      const char* name, const char* call, const Site& site) {
+/// The CommInfo of a user's MPI communicator, as yet without an id.
+inline CommInfo comm_info_of(ThreadSupport& threads, MPI_Comm comm, const Options& options, const char* name,
+                             const char* call, const Site& site) {
   if (comm == MPI_COMM_NULL || comm == MPI_Comm{}) refuse(call, site, {"the MPI_Comm is null"});
-  const auto turn = threading.turn();
+  const auto serialized = threads.serialize();
   CommInfo info{.name = options.name.empty() ? name : options.name, .timeout = timeout_of(options)};
-  int joins_two = 0;
-  expect(MPI_Comm_test_inter(comm, &joins_two), "MPI_Comm_test_inter");
-  if (joins_two != 0)
+  int is_inter = 0;
+  expect_success(MPI_Comm_test_inter(comm, &is_inter), "MPI_Comm_test_inter");
+  if (is_inter != 0)
     refuse(call, site, {"the MPI_Comm is an intercommunicator; MPI_Intercomm_merge makes one group of it"});
-  expect(MPI_Comm_rank(comm, &info.rank), "MPI_Comm_rank");
-  expect(MPI_Comm_size(comm, &info.size), "MPI_Comm_size");
+  expect_success(MPI_Comm_rank(comm, &info.rank), "MPI_Comm_rank");
+  expect_success(MPI_Comm_size(comm, &info.size), "MPI_Comm_size");
   if (comm == MPI_COMM_WORLD && info.size == 1 && !options.size) expect_own_launcher(call, site);
   if (options.size.value_or(info.size) != info.size)
     refuse(call, site, {"Options::size is ", *options.size, ", but MPI has ", info.size, " ranks"});

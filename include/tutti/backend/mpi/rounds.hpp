@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
@@ -7,171 +9,188 @@
 #include <utility>
 #include <vector>
 
+#include <tutti/backend/cpu/failures.hpp>
+#include <tutti/backend/cpu/peers.hpp>
 #include <tutti/backend/mpi/transfers.hpp>
 
 namespace tutti::detail::mpi {
 
-/// The protocol under every collective. In a round, each rank sends every other one message, if only a
-/// header, and collects one from each. MPI's own collectives would not do: they cannot be given up, do not
+/// The rounds of cpu/algorithms.hpp over MPI. A rank posts by sending every peer one message, if only a
+/// header, and collects one from each. MPI's own collectives would not do: they cannot be cancelled, do not
 /// tell who is missing, take a mismatch for data, and reduce in an order of their own.
-class Rounds {
+class RoundProtocol {
  public:
-  explicit Rounds(Link& link)
-      : link_{link},
-        rank_{link.info.rank},
-        size_{link.info.size},
-        outboxes_(to_size(size_)),
-        inboxes_(to_size(size_)) {}
+  /// When a wait for a round throws a failure of the communicator.
+  enum class OnFailure {
+    throw_at_once,
+    /// Only if it kept a rank from posting. So either all ranks throw or none does, unless this wait times
+    /// out.
+    throw_if_incomplete,
+  };
 
-  /// Sends and receives to keep moving during waits.
-  Transfers* meanwhile = nullptr;
+  explicit RoundProtocol(MpiContext& context)
+      : context_{context},
+        rank_{context.info.rank},
+        size_{context.info.size},
+        outgoing_(to_size(size_)),
+        incoming_(to_size(size_)) {}
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] cpu::Peers peers() const { return {rank_, size_}; }
+
+  /// It keeps the memory of a round near 4 MiB.
+  [[nodiscard]] std::size_t max_bytes_per_peer() const { return max_bytes_per_peer_; }
+
+  void advance_while_waiting(TransferSet* transfers) { transfers_ = transfers; }
 
   /// Starts the rounds of `op`, which is collective number `call`.
-  void begin(const Op& op, const Header& header, std::uint64_t call) {
-    settle_in(op);
+  void begin(const Op& op, const MessageHeader& header, std::uint64_t call) {
+    complete_round_in(op);
     header_ = header;
     call_ = call;
   }
 
-  std::byte* outbox(int peer, std::size_t bytes) { return (outboxes_[to_size(peer)] = take(bytes))->data(); }
+  std::byte* send_buffer(int peer, std::size_t bytes) {
+    return (outgoing_[to_size(peer)] = acquire(bytes))->data();
+  }
 
-  /// For all that get no outbox of their own.
-  std::byte* outbox_for_all(std::size_t bytes) { return (common_ = take(bytes))->data(); }
+  /// For all peers that get no send buffer of their own.
+  std::byte* shared_send_buffer(std::size_t bytes) { return (shared_outgoing_ = acquire(bytes))->data(); }
 
-  /// Until the next `post`.
-  [[nodiscard]] const std::byte* inbox(int peer) const { return inboxes_[to_size(peer)]->data(); }
+  /// Valid until the next `post`. Its place does not depend on its size.
+  [[nodiscard]] const std::byte* recv_buffer(int peer, std::size_t /*bytes*/ = 0) const {
+    return incoming_[to_size(peer)]->data();
+  }
 
   void post() {
-    const std::lock_guard lock{link_.mutex};
-    link_.check(*op_);
-    Mail& mail = link_.mail;
-    if (common_ == nullptr) common_ = mail.parcels.take(sizeof(Header));
-    common_->stamp(header_);
-    // Each rank starts with its neighbour, so that they do not all send to the same one at once.
-    for (int peer = next(rank_); peer != rank_; peer = next(peer)) {
-      Parcel* own = std::exchange(outboxes_[to_size(peer)], nullptr);
-      if (own != nullptr) own->stamp(header_);
-      mail.send(peer, Tag::round, own != nullptr ? own : common_);
-      if (own != nullptr) mail.parcels.drop(own);
-      if (Parcel* read = std::exchange(inboxes_[to_size(peer)], nullptr)) mail.parcels.drop(read);
+    const std::lock_guard lock{context_.mutex};
+    context_.check(*op_);
+    MessageQueue& messages = context_.messages;
+    if (shared_outgoing_ == nullptr) shared_outgoing_ = messages.pool.acquire(sizeof(MessageHeader));
+    shared_outgoing_->set_header(header_);
+    for (const int peer : peers()) {
+      Message* own = std::exchange(outgoing_[to_size(peer)], nullptr);
+      if (own != nullptr) own->set_header(header_);
+      messages.send(peer, Tag::round, own != nullptr ? own : shared_outgoing_);
+      if (own != nullptr) messages.pool.release(own);
+      if (Message* read = std::exchange(incoming_[to_size(peer)], nullptr)) messages.pool.release(read);
     }
-    mail.parcels.drop(std::exchange(common_, nullptr));
-    settled_ = false;
+    messages.pool.release(std::exchange(shared_outgoing_, nullptr));
+    is_collected_ = false;
   }
 
-  /// Waits for all ranks to post. If `binding`, a failure counts only where it kept a rank from posting, so
-  /// either all ranks throw or none does, unless this wait itself times out.
-  void collect(bool binding = false) {
-    for (Patience patience; !try_to_collect(patience, binding);) {
-      if (meanwhile != nullptr && meanwhile->advance()) {
-        patience = {};
+  /// Waits for all ranks to post.
+  void collect(OnFailure on_failure = OnFailure::throw_at_once) {
+    for (PeerWait wait; !try_to_collect(wait, on_failure);) {
+      if (transfers_ != nullptr && transfers_->advance()) {
+        wait = {};
       } else {
-        patience.take();
+        wait.pause();
       }
     }
   }
 
-  /// A rank that only sends need not collect its last round at once, but it must before the next.
-  void settle() {
-    if (!settled_) collect();
+  /// Collects the last round, if this rank only sent in it and has not yet.
+  void complete_round() {
+    if (!is_collected_) collect();
   }
 
-  /// Settles for the sake of another call.
-  void settle_in(const Op& op) {
+  /// The same, with errors that name `op`.
+  void complete_round_in(const Op& op) {
     op_ = &op;
-    settle();
+    complete_round();
   }
 
-  /// Settles if that takes no wait.
-  void try_to_settle_in(const Op& op) {
+  /// The same, if that takes no wait.
+  void try_to_complete_round_in(const Op& op) {
     op_ = &op;
-    if (Patience none; !settled_) try_to_collect(none, false);
+    if (PeerWait unused; !is_collected_) try_to_collect(unused, OnFailure::throw_at_once);
   }
 
-  /// Waits until MPI has taken all that this rank has sent, as it moves messages only while it is called.
+  /// Waits until all of this rank's sends have completed, as MPI moves messages only while it is called.
   void flush(const Op& op) {
-    for (Patience patience;; patience.take()) {
-      const std::lock_guard lock{link_.mutex};
-      if (!link_.mail.is_idle() || !link_.mail.error.empty()) link_.poll();
-      link_.check(op);
-      if (link_.has_sent_all()) return;
-      if (!patience.is_due()) continue;
-      absent_.clear();
+    for (PeerWait wait;; wait.pause()) {
+      const std::lock_guard lock{context_.mutex};
+      if (context_.messages.has_pending() || !context_.messages.error.empty()) context_.poll();
+      context_.check(op);
+      if (context_.has_sent_all()) return;
+      if (!wait.is_check_due()) continue;
+      awaited_.clear();
       for (int rank = 0; rank < size_; ++rank) {
-        if (link_.is_sending_to(rank)) absent_.push_back(rank);
+        if (context_.is_sending_to(rank)) awaited_.push_back(rank);
       }
-      patience.look({link_, op, Header{op, size_}, is_transfer(op.kind) ? 0 : call_, absent_});
+      wait.check_health(context_, op, MessageHeader{op, size_}, is_transfer(op.kind) ? 0 : call_, awaited_);
     }
   }
-
-  [[nodiscard]] int next(int rank) const { return rank + 1 == size_ ? 0 : rank + 1; }
 
  private:
-  Parcel* take(std::size_t bytes) {
-    const std::lock_guard lock{link_.mutex};
-    return link_.mail.parcels.take(sizeof(Header) + bytes);
+  Message* acquire(std::size_t bytes) {
+    const std::lock_guard lock{context_.mutex};
+    return context_.messages.pool.acquire(sizeof(MessageHeader) + bytes);
   }
 
-  bool try_to_collect(Patience& patience, bool binding) {
-    const std::lock_guard lock{link_.mutex};
-    link_.poll();
-    if (!binding || !link_.may_call_mpi()) link_.check(*op_);
-    absent_.clear();
+  bool try_to_collect(PeerWait& wait, OnFailure on_failure) {
+    const std::lock_guard lock{context_.mutex};
+    context_.poll();
+    if (on_failure == OnFailure::throw_at_once || !context_.may_call_mpi()) context_.check(*op_);
+    awaited_.clear();
     bool agreed = true;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
-      Parcel*& inbox = inboxes_[to_size(peer)];
-      if (Tray& tray = link_.mail.tray(peer, Tag::round); inbox == nullptr && tray.front() != nullptr) {
-        inbox = tray.pop();
-        link_.peer(peer).last = inbox->header();
+      Message*& message = incoming_[to_size(peer)];
+      if (RecvQueue& queue = context_.messages.from(peer, Tag::round);
+          message == nullptr && queue.is_ready()) {
+        message = queue.pop();
+        context_.peer(peer).last_header = message->header();
       }
-      if (inbox == nullptr) absent_.push_back(peer);
-      agreed = agreed && (inbox == nullptr || inbox->header().signature == header_.signature);
+      if (message == nullptr) awaited_.push_back(peer);
+      agreed = agreed && (message == nullptr || message->header().signature == header_.signature);
     }
-    // A moment for the others to arrive makes the message whole.
-    if (!agreed && (absent_.empty() || patience.waited() >= Milliseconds{250})) fail_for_mismatch();
-    if (absent_.empty()) return settled_ = true;
-    if (agreed && patience.is_due()) look_at_absentees(patience);
+    if (!agreed && (awaited_.empty() || wait.waited() >= failures::mismatch_grace)) fail_for_mismatch();
+    if (awaited_.empty()) return is_collected_ = true;
+    if (agreed && wait.is_check_due()) check_health(wait);
     return false;
   }
 
-  [[gnu::cold]] void look_at_absentees(Patience& patience) {
-    for (const int rank : absent_) {
-      if (!link_.mail.tray(rank, Tag::round).empty()) continue;
-      if (link_.peer(rank).has_failed) link_.check(*op_);
-      if (link_.peer(rank).has_left) link_.fail_for_leaver(*op_, rank, header_, call_);
+  void check_health(PeerWait& wait) {
+    for (const int rank : awaited_) {
+      if (!context_.messages.from(rank, Tag::round).empty()) continue;
+      if (context_.peer(rank).has_failed) context_.check(*op_);
+      if (context_.peer(rank).has_left) context_.fail_for_leaver(*op_, rank, header_, call_);
     }
-    patience.look({link_, *op_, header_, call_, absent_});
+    wait.check_health(context_, *op_, header_, call_, awaited_);
   }
 
-  [[noreturn, gnu::cold]] void fail_for_mismatch() const {
-    constexpr int always_shown = 16;
+  [[noreturn]] void fail_for_mismatch() const {
     std::string calls;
     const char* advice = "";
-    for (int rank = 0, dissenters = 0; rank < size_; ++rank) {
-      const Parcel* inbox = inboxes_[to_size(rank)];
-      const Header theirs = inbox != nullptr ? inbox->header() : header_;
-      const bool dissents = theirs.signature != header_.signature && dissenters++ < always_shown;
-      if (dissents && *advice == '\0') advice = cpu::grouping_advice(header_.signature, theirs.signature);
-      if (rank < always_shown || rank == rank_ || dissents) {
-        append(calls, {"\n  rank ", rank, ": ",
-                       inbox != nullptr || rank == rank_ ? theirs.call() : "has not made this call yet"});
-      }
+    for (int rank = 0, differing = 0; rank < size_; ++rank) {
+      const Message* message = incoming_[to_size(rank)];
+      const MessageHeader theirs = message != nullptr ? message->header() : header_;
+      const bool differs = theirs.signature != header_.signature && differing++ < failures::listed_ranks;
+      if (differs && *advice == '\0') advice = cpu::grouping_advice(header_.signature, theirs.signature);
+      if (rank < failures::listed_ranks || rank == rank_ || differs)
+        calls += failures::call_line(
+            rank, message != nullptr || rank == rank_ ? theirs.call() : failures::call_not_made);
     }
-    link_.fail_in(*op_, ErrorKind::mismatch, {link_.info.disagreement(call_), calls, advice});
+    context_.fail_in(*op_, failures::collective_mismatch(context_.info, call_, calls + advice));
   }
 
-  Link& link_;
+  MpiContext& context_;
   int rank_;
   int size_;
+  std::size_t max_bytes_per_peer_ =
+      std::clamp(std::bit_floor(16 * max_chunk_bytes / to_size(size_)), std::size_t{4096}, max_chunk_bytes);
+  TransferSet* transfers_ = nullptr;
   const Op* op_ = nullptr;
-  Header header_;
+  MessageHeader header_;
   std::uint64_t call_ = 0;
-  bool settled_ = true;
-  Parcel* common_ = nullptr;
-  std::vector<Parcel*> outboxes_;
-  std::vector<Parcel*> inboxes_;
-  std::vector<int> absent_;
+  bool is_collected_ = true;
+  Message* shared_outgoing_ = nullptr;
+  std::vector<Message*> outgoing_;
+  std::vector<Message*> incoming_;
+  std::vector<int> awaited_;
 };
 
 }  // namespace tutti::detail::mpi

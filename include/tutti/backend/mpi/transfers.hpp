@@ -6,129 +6,135 @@
 #include <mutex>
 #include <span>
 #include <string>
+#include <utility>
 
-#include <tutti/backend/cpu/bytes.hpp>
-#include <tutti/backend/mpi/patience.hpp>
+#include <tutti/backend/cpu/copy.hpp>
+#include <tutti/backend/cpu/failures.hpp>
+#include <tutti/backend/mpi/peer_wait.hpp>
 
+// A transfer is a send or a receive. It goes in chunks, one message each. The receiver acknowledges the bytes
+// that it has consumed, and a sender gets only so far ahead of that. The transfers in one direction between
+// two ranks go one after another.
 namespace tutti::detail::mpi {
 
-using cpu::copy_bytes;
-
-/// One send or receive under way. It goes in pieces, and a sender gets only so far ahead of its receiver.
+/// One send or receive under way.
 class Transfer {
  public:
-  /// The bytes that may be on their way to one rank, or wait there.
-  static constexpr std::size_t window = 4 * largest_piece;
+  static constexpr std::size_t max_unacknowledged_bytes = 4 * max_chunk_bytes;
 
-  /// A `synchronous` send finishes only once its receiver has taken all of it. That needs the link's check.
-  Transfer(Link& link, const Op& op, bool synchronous = false)
-      : link_{&link},
+  /// A `synchronous` send finishes only once its receiver has consumed all of it. That needs the order check,
+  /// with which receivers acknowledge every chunk.
+  Transfer(MpiContext& context, const Op& op, bool synchronous)
+      : context_{&context},
         op_{&op},
-        header_{op, link.info.size},
-        way_{op.kind == Kind::send ? 0 : 1},
-        place_{link.peer(op.root).begun[way_]++},
+        header_{op, context.info.size},
+        direction_{op.kind == Kind::send ? 0 : 1},
+        index_{context.peer(op.root).transfers_begun[direction_]++},
         synchronous_{synchronous && op.kind == Kind::send} {
-    link.recorder.record(header_.signature, op.site);
+    context.recorder.record(header_.signature, op.site);
   }
 
-  [[nodiscard]] bool finished() const { return link_->peer(op_->root).finished[way_] > place_; }
-  [[nodiscard]] Link& link() const { return *link_; }
+  [[nodiscard]] bool finished() const {
+    return context_->peer(op_->root).transfers_finished[direction_] > index_;
+  }
+  [[nodiscard]] MpiContext& context() const { return *context_; }
 
-  /// Moves one piece if it can. This and `look` need the link's mutex.
+  /// Moves one chunk if it can. This and `check_health` need the context's mutex.
   bool advance() {
-    Link::Peer& peer = link_->peer(op_->root);
-    if (peer.finished[way_] != place_) return false;
-    link_->check(*op_);
+    MpiContext::PeerState& peer = context_->peer(op_->root);
+    if (peer.transfers_finished[direction_] != index_) return false;
+    context_->check(*op_);
     if (is_posted_) [[unlikely]]
-      return finish_if_taken(peer);
-    const std::size_t bytes = std::min(largest_piece, header_.signature.bytes - done_);
+      return finish_if_acknowledged(peer);
+    const std::size_t bytes = std::min(max_chunk_bytes, header_.signature.bytes - done_);
     if (!(op_->kind == Kind::send ? send(peer, bytes) : receive(peer, bytes))) {
-      if (peer.has_left && (op_->kind == Kind::send || link_->mail.tray(op_->root, Tag::piece).empty()))
-        link_->fail_for_leaver(*op_, op_->root, header_, 0);
+      if (peer.has_left &&
+          (op_->kind == Kind::send || context_->messages.from(op_->root, Tag::transfer).empty()))
+        context_->fail_for_leaver(*op_, op_->root, header_, 0);
       return false;
     }
     done_ += bytes;
     if (done_ != header_.signature.bytes) return true;
     is_posted_ = synchronous_;
-    if (!synchronous_) ++peer.finished[way_];
+    if (!synchronous_) ++peer.transfers_finished[direction_];
     return true;
   }
 
-  void look(Patience& patience) const {
-    link_->check(*op_);
-    patience.look({*link_, *op_, header_, 0, {&op_->root, 1}});
+  void check_health(PeerWait& wait) const {
+    context_->check(*op_);
+    wait.check_health(*context_, *op_, header_, 0, {&op_->root, 1});
   }
 
  private:
-  bool finish_if_taken(Link::Peer& peer) {
-    if (peer.unanswered != 0) {
-      if (peer.has_left) link_->fail_for_leaver(*op_, op_->root, header_, 0);
+  bool finish_if_acknowledged(MpiContext::PeerState& peer) {
+    if (peer.unacknowledged != 0) {
+      if (peer.has_left) context_->fail_for_leaver(*op_, op_->root, header_, 0);
       return false;
     }
-    ++peer.finished[way_];
+    ++peer.transfers_finished[direction_];
     return true;
   }
 
-  bool send(Link::Peer& peer, std::size_t bytes) {
-    if (peer.unanswered >= window) return false;
-    Mail& mail = link_->mail;
-    Parcel* parcel = mail.parcels.take(sizeof(Header) + bytes);
-    parcel->stamp(header_);
-    copy_bytes(parcel->data(), op_->in.data + done_, bytes);
-    peer.unanswered += parcel->bytes;
-    mail.send(op_->root, Tag::piece, parcel);
-    mail.parcels.drop(parcel);
+  bool send(MpiContext::PeerState& peer, std::size_t bytes) {
+    if (peer.unacknowledged >= max_unacknowledged_bytes) return false;
+    MessageQueue& messages = context_->messages;
+    Message* message = messages.pool.acquire(sizeof(MessageHeader) + bytes);
+    message->set_header(header_);
+    cpu::copy_bytes(message->data(), op_->in.data + done_, bytes);
+    peer.unacknowledged += message->bytes;
+    messages.send(op_->root, Tag::transfer, message);
+    messages.pool.release(message);
     return true;
   }
 
-  bool receive(Link::Peer& peer, std::size_t bytes) {
-    Mail& mail = link_->mail;
-    Tray& tray = mail.tray(op_->root, Tag::piece);
-    if (tray.front() == nullptr) return false;
-    Parcel* parcel = tray.pop();
-    peer.last = parcel->header();
-    if (peer.last.signature.payload() != header_.signature.payload()) fail_for_mismatch(peer.last);
-    copy_bytes(op_->out.data + done_, parcel->data(), bytes);
-    peer.unreported += parcel->bytes;
-    mail.parcels.drop(parcel);
-    if (peer.unreported >= largest_piece || link_->checks) {
-      std::string notice{Link::Notice::used};
-      put(notice, std::exchange(peer.unreported, 0));
-      mail.send(op_->root, Tag::notice, notice);
+  bool receive(MpiContext::PeerState& peer, std::size_t bytes) {
+    MessageQueue& messages = context_->messages;
+    RecvQueue& queue = messages.from(op_->root, Tag::transfer);
+    if (!queue.is_ready()) return false;
+    Message* message = queue.pop();
+    peer.last_header = message->header();
+    if (peer.last_header.signature.payload() != header_.signature.payload())
+      fail_for_mismatch(peer.last_header);
+    cpu::copy_bytes(op_->out.data + done_, message->data(), bytes);
+    peer.to_acknowledge += message->bytes;
+    messages.pool.release(message);
+    if (peer.to_acknowledge >= max_chunk_bytes || context_->checks_order) {
+      std::string acknowledgement;
+      put(acknowledgement, MpiContext::Control::acknowledgement);
+      put(acknowledgement, std::exchange(peer.to_acknowledge, 0));
+      messages.send(op_->root, Tag::control, acknowledgement);
     }
     return true;
   }
 
-  [[noreturn, gnu::cold]] void fail_for_mismatch(const Header& sent) const {
-    link_->fail_in(*op_, ErrorKind::mismatch,
-                   {link_->info.disagreement(0), "\n  rank ", op_->root, ": ", sent.call(), "\n  rank ",
-                    link_->info.rank, ": ", header_.call()});
+  [[noreturn]] void fail_for_mismatch(const MessageHeader& sent) const {
+    context_->fail_in(*op_, cpu::transfer_failure(context_->info, op_->root, sent.call(), header_.call()));
   }
 
-  Link* link_;
+  MpiContext* context_;
   const Op* op_;
-  Header header_;
-  int way_;
-  std::uint64_t place_;  // among the messages that go this way between the two ranks
+  MessageHeader header_;
+  int direction_;
+  std::uint64_t index_;  // among the transfers in this direction between the two ranks
   std::size_t done_ = 0;
   bool synchronous_;
-  bool is_posted_ = false;  // whether MPI has a synchronous send's last piece
+  bool is_posted_ = false;  // whether MPI has a synchronous send's last chunk
 };
 
-/// The sends and receives of one launch, which progress together.
-class Transfers {
+/// The sends and receives of one launch, which advance together.
+class TransferSet {
  public:
-  explicit Transfers(std::span<Transfer> transfers) : open_{transfers} {}
+  explicit TransferSet(std::span<Transfer> transfers) : open_{transfers} {}
 
   /// True if any of them moved.
   bool advance() {
     bool moved = false;
-    const Link* polled = nullptr;
+    const MpiContext* polled = nullptr;
     for (Transfer& transfer : open_) {
       if (transfer.finished()) continue;
-      Link& link = transfer.link();
-      const std::lock_guard lock{link.mutex};
-      if (std::exchange(polled, &link) != &link) link.poll();
+      MpiContext& context = transfer.context();
+      const std::lock_guard lock{context.mutex};
+      if (std::exchange(polled, &context) != &context) context.poll();
       moved = transfer.advance() || moved;
     }
     while (!open_.empty() && open_.front().finished()) open_ = open_.subspan(1);
@@ -136,14 +142,14 @@ class Transfers {
   }
 
   void finish() {
-    for (Patience patience; !open_.empty();) {
+    for (PeerWait wait; !open_.empty();) {
       if (advance()) {
-        patience = {};
-      } else if (patience.is_due()) {
-        const std::lock_guard lock{open_.front().link().mutex};
-        open_.front().look(patience);
+        wait = {};
+      } else if (wait.is_check_due()) {
+        const std::lock_guard lock{open_.front().context().mutex};
+        open_.front().check_health(wait);
       } else {
-        patience.take();
+        wait.pause();
       }
     }
   }

@@ -6,310 +6,267 @@
 #include <span>
 #include <vector>
 
+#include <tutti/backend/cpu/algorithms.hpp>
 #include <tutti/backend/shm/rounds.hpp>
 #include <tutti/backend/shm/windows.hpp>
-#include <tutti/core/lazy.hpp>
 
 namespace tutti::detail::shm {
 
-/// The collectives, as sequences of rounds. Whichever way a reduction goes, each element is folded in rank
-/// order, so all ranks get the same bits on every run.
-template <Lazy Later = void>
+/// The collectives in shared memory; cpu/algorithms.hpp defines the terms. Two all-reduces are proposals: the
+/// fused one runs neighbouring small calls in one round, and the zero-copy one works in symmetric buffers.
+/// A function that returns false has had a void first round, and has written nothing.
 class Algorithms {
  public:
-  explicit Algorithms(Link& link)
-      : rounds{link}, link_{link}, rank_{link.info.rank}, size_{link.info.size}, sources_(to_size(size_)) {}
+  explicit Algorithms(ShmContext& context)
+      : rounds{context},
+        context_{context},
+        rank_{context.info.rank},
+        size_{context.info.size},
+        sources_(to_size(size_)) {}
 
-  Rounds rounds;
-  Windows<Later> windows;
+  RoundProtocol rounds;
+  WindowTable windows;
 
-  /// The largest reduction that takes one round, in which every rank reads all the data.
-  static constexpr std::size_t one_pass_limit(int ranks) {
+  static constexpr std::size_t max_one_shot_bytes(int ranks) {
     return std::max<std::size_t>(std::size_t{32 << 10} / to_size(ranks), 256);
   }
   /// The same for floats that must be widened, on two ranks: a second round costs less than the arithmetic
   /// that it saves.
-  static constexpr std::size_t narrow_one_pass_limit = std::size_t{4} << 10;
-  /// The smallest all-reduce that reads symmetric buffers in place, which takes two rounds.
-  static constexpr std::size_t zero_copy_from = std::size_t{4} << 10;
+  static constexpr std::size_t max_narrow_one_shot_bytes = std::size_t{4} << 10;
+  /// The zero-copy all-reduce takes two rounds.
+  static constexpr std::size_t min_zero_copy_bytes = std::size_t{4} << 10;
 
-  /// The call whose latency matters most is inlined, and skips the choice of an algorithm.
+  /// An all-reduce that fits in a header, whose latency matters most, is inlined and skips the dispatch.
   [[gnu::always_inline]] void run(const Op& op) {
     const Signature signature{op, size_};
     rounds.record(op, signature);
-    if (op.kind != Kind::all_reduce || op.in.bytes > sizeof Envelope::payload)
-      return run_recorded(op, signature);
+    if (op.kind != Kind::all_reduce || op.in.bytes > sizeof MessageHeader::payload)
+      return dispatch(op, signature);
     rounds.begin(op, signature);
-    if (!reduce_in_one_pass(op)) run_recorded(op, signature);
+    if (!reduce_one_shot(op)) dispatch(op, signature);
   }
 
-  [[gnu::noinline]] void run_alone(const Op& op) { run(op); }
-
-  /// Returns only once all ranks have begun `op`, and agree whether it is `followed` in its launch.
+  /// The ranks must also agree whether `op` is `followed` in its launch.
   void run_checked(const Op& op, bool followed) {
     const Signature signature = Signature{op, size_}.followed(followed);
     rounds.record(op, signature);
-    run_recorded(op, signature);
-    rounds.settle();
+    dispatch(op, signature);
   }
 
-  /// Runs collectives in order. Neighbouring small all-reduces share a round.
+  /// Runs collectives in order.
   void run(std::span<const Op* const> ops) {
     while (!ops.empty()) {
       std::size_t count = 0;
       for (std::size_t bytes = 0; count < ops.size() && is_fusible(*ops[count]); ++count) {
-        bytes += padded(ops[count]->in.bytes);
-        if (bytes > Board::largest_slot) break;
+        bytes += cpu::round_up_to_cache_line(ops[count]->in.bytes);
+        if (bytes > ShmLayout::max_slot_bytes) break;
       }
       if (count > 1) {
-        run_fused(ops.first(count));
+        all_reduce_fused(ops.first(count));
       } else {
-        run_alone(*ops[0]);
+        run_unfused(*ops[0]);
       }
       ops = ops.subspan(std::max<std::size_t>(count, 1));
     }
   }
 
- private:
-  static constexpr std::size_t padded(std::size_t bytes) {
-    return (bytes + cpu::line - 1) / cpu::line * cpu::line;
-  }
+  /// `run`, out of line.
+  [[gnu::noinline]] void run_unfused(const Op& op) { run(op); }
 
-  [[nodiscard]] bool takes_one_pass(const Op& op) const {
+ private:
+  [[nodiscard]] bool is_one_shot(const Op& op) const {
     const bool narrow =
         size_ == 2 && (op.dtype == DType::float16 || op.dtype == DType::bfloat16 || is_float8(op.dtype));
-    return op.in.bytes <= (narrow ? narrow_one_pass_limit : one_pass_limit_);
+    return op.in.bytes <= (narrow ? max_narrow_one_shot_bytes : max_one_shot_bytes_);
   }
 
   [[nodiscard]] bool is_fusible(const Op& op) const {
-    return op.kind == Kind::all_reduce && op.in.bytes <= one_pass_limit_;
+    return op.kind == Kind::all_reduce && op.in.bytes <= max_one_shot_bytes_;
   }
 
-  [[gnu::noinline]] void run_recorded(const Op& op, Signature signature) {
-    if (op.kind == Kind::all_reduce && op.in.bytes >= zero_copy_from && !windows.empty() &&
-        reduce_in_windows(op, signature))
+  /// Chooses the algorithm of a call that has been recorded.
+  [[gnu::noinline]] void dispatch(const Op& op, Signature signature) {
+    if (op.kind == Kind::all_reduce && op.in.bytes >= min_zero_copy_bytes && !windows.empty() &&
+        all_reduce_zero_copy(op, signature))
       return;
     rounds.begin(op, signature);
     switch (op.kind) {
       case Kind::all_reduce:
       case Kind::reduce:
-        // A first round is repeated if another rank proposed a shortcut that this one did not.
-        while (!(takes_one_pass(op) ? reduce_in_one_pass(op) : reduce_in_two_passes(op))) {
+        // The first round is void if a peer made a proposal.
+        while (!(is_one_shot(op) ? reduce_one_shot(op) : reduce_two_shot(op))) {
         }
         break;
-      case Kind::reduce_scatter: reduce_scatter(op); break;
+      case Kind::reduce_scatter: cpu::reduce_scatter(rounds, op, sources_); break;
       case Kind::scatter:
-      case Kind::all_to_all: deal(op, signature.bytes); break;
+      case Kind::all_to_all: exchange_parts(op, signature.bytes); break;
       case Kind::broadcast: broadcast(op); break;
       default: gather(op);
     }
   }
 
-  [[gnu::always_inline]] bool reduce_in_one_pass(const Op& op) {
+  [[gnu::always_inline]] bool reduce_one_shot(const Op& op) {
     const std::size_t bytes = op.in.bytes;
-    cpu::copy_bytes(rounds.outbox_for_all(bytes), op.in.data, bytes);
+    cpu::copy_bytes(rounds.shared_send_buffer(bytes), op.in.data, bytes);
     rounds.post();
     if (op.kind == Kind::reduce && op.root != rank_) return true;
     if (!rounds.collect()) return false;
     for (int rank = 0; rank < size_; ++rank)
-      source(rank) = rank == rank_ ? op.in.data : rounds.inbox_for_all(rank, bytes);
+      source(rank) = rank == rank_ ? op.in.data : rounds.shared_recv_buffer(rank, bytes);
     op.kernel(op.reduction, sources_, op.out.data, nullptr, bytes);
     return true;
   }
 
-  /// Chunk by chunk, each rank reduces one piece and then all gather the pieces. Between two ranks the
-  /// piece is reduced in the slot that it came in, and goes back in it.
-  [[gnu::noinline]] bool reduce_in_two_passes(const Op& op) {
-    const cpu::Parts out{op.out, op.out.bytes};
-    const bool wanted = op.out.bytes != 0;
-    const bool in_place = op.in.data == op.out.data;
-    for (std::size_t done = 0; done < op.in.bytes;) {
-      const std::size_t chunk = std::min(op.in.bytes - done, link_.board.slot_bytes() * to_size(size_));
-      const std::size_t piece = padded((chunk + to_size(size_) - 1) / to_size(size_));
-      const auto start = [&](int rank) { return done + std::min(chunk, to_size(rank) * piece); };
-      const auto length = [&](int rank) { return start(rank + 1) - start(rank); };
-
-      for (int peer = next(rank_); peer != rank_; peer = next(peer)) {
-        cpu::copy_bytes(rounds.outbox(peer, piece), op.in.data + start(peer), length(peer));
-      }
+  /// Between two ranks, a segment is reduced in the slot that it came in, and goes back in it.
+  bool reduce_two_shot(const Op& op) {
+    const cpu::PartitionedRegion out{op.out, op.out.bytes};
+    const bool receives = op.out.bytes != 0;
+    const bool cached = receives && (op.in.data == op.out.data || op.out.bytes < cpu::min_non_temporal_bytes);
+    for (const cpu::Chunk chunk : cpu::Chunks{op.in.bytes, rounds.max_bytes_per_peer() * to_size(size_)}) {
+      const cpu::Segments segments{chunk, size_};
+      const std::size_t stride = segments.stride();
+      for (const int peer : peers())
+        cpu::copy_bytes(rounds.send_buffer(peer, stride), op.in.data + segments.offset(peer),
+                        segments.bytes(peer));
       rounds.post();
       if (!rounds.collect()) return false;
 
+      const std::size_t own = segments.offset(rank_);
       for (int rank = 0; rank < size_; ++rank)
-        source(rank) = rank == rank_ ? op.in.data + start(rank_) : rounds.inbox(rank, piece);
-      std::byte* reduced = rounds.outbox_for_all(piece);
-      const bool cached = wanted && (in_place || op.out.bytes < cpu::uncached_from);
-      op.kernel(op.reduction, sources_, reduced, cached ? op.out.data + start(rank_) : nullptr,
-                length(rank_));
-      if (wanted && !cached) out.write(0, start(rank_), length(rank_), reduced);
+        source(rank) = rank == rank_ ? op.in.data + own : rounds.recv_buffer(rank, stride);
+      std::byte* reduced = rounds.shared_send_buffer(stride);
+      op.kernel(op.reduction, sources_, reduced, cached ? op.out.data + own : nullptr, segments.bytes(rank_));
+      if (receives && !cached) out.write(0, own, segments.bytes(rank_), reduced);
       rounds.post();
       rounds.collect();
 
-      for (int peer = next(rank_); wanted && peer != rank_; peer = next(peer)) {
-        const std::byte* theirs = rounds.inbox_for_all(peer, piece);
-        cached ? cpu::copy_bytes(op.out.data + start(peer), theirs, length(peer))
-               : out.write(0, start(peer), length(peer), theirs);
+      if (!receives) continue;
+      for (const int peer : peers()) {
+        const std::byte* theirs = rounds.shared_recv_buffer(peer, stride);
+        cached ? cpu::copy_bytes(op.out.data + segments.offset(peer), theirs, segments.bytes(peer))
+               : out.write(0, segments.offset(peer), segments.bytes(peer), theirs);
       }
-      done += chunk;
     }
     return true;
   }
 
-  /// Each rank reduces its piece straight from all inputs into all outputs.
-  [[gnu::noinline]] bool reduce_in_windows(const Op& op, Signature signature) {
+  /// Between two barriers, each rank reduces its segment straight from all inputs into all outputs. False
+  /// also if this rank's buffers lie in no window.
+  bool all_reduce_zero_copy(const Op& op, Signature signature) {
     const auto in = windows.find(op.in);
     const auto out = windows.find(op.out);
     if (in.stride == 0 || out.stride == 0) return false;
-    signature.rows = Rounds::proposal | mix(in.digest, out.digest * 3);
+    signature.rows = RoundProtocol::proposal | mix(in.digest, out.digest * 3);
     rounds.begin(op, signature);
     rounds.post();
     if (!rounds.collect()) return false;
 
-    const std::size_t piece = padded((op.in.bytes + to_size(size_) - 1) / to_size(size_));
-    const std::size_t end = std::min(op.in.bytes, to_size(rank_ + 1) * piece);
-    const auto on = [this](int rank, std::byte* own, std::size_t stride) {
+    const cpu::Segments segments{{0, op.in.bytes}, size_};
+    const int successor = *peers();
+    const auto address_on = [this](int rank, std::byte* own, std::size_t stride) {
       return own + (rank - rank_) * static_cast<std::ptrdiff_t>(stride);
     };
-    for (std::size_t at = to_size(rank_) * piece; at < end; at += Board::largest_slot) {
-      const std::size_t bytes = std::min(end - at, Board::largest_slot);
-      std::byte* own = op.out.data + at;
-      for (int rank = 0; rank < size_; ++rank) source(rank) = on(rank, op.in.data + at, in.stride);
-      op.kernel(op.reduction, sources_, own, on(next(rank_), own, out.stride), bytes);
-      for (int peer = next(next(rank_)); peer != rank_; peer = next(peer))
-        cpu::copy_bytes(on(peer, own, out.stride), own, bytes);
+    for (const cpu::Chunk chunk : cpu::Chunks{segments.bytes(rank_), ShmLayout::max_slot_bytes}) {
+      const std::size_t offset = segments.offset(rank_) + chunk.offset;
+      std::byte* own = op.out.data + offset;
+      for (int rank = 0; rank < size_; ++rank)
+        source(rank) = address_on(rank, op.in.data + offset, in.stride);
+      op.kernel(op.reduction, sources_, own, address_on(successor, own, out.stride), chunk.bytes);
+      for (const int peer : peers()) {
+        if (peer != successor) cpu::copy_bytes(address_on(peer, own, out.stride), own, chunk.bytes);
+      }
     }
     rounds.post();
     return rounds.collect();
   }
 
-  /// One pass over several all-reduces, of any dtypes, if all ranks have grouped them alike.
-  void run_fused(std::span<const Op* const> ops) {
+  /// One shot for several all-reduces, of any dtypes. If the ranks have not grouped them alike, they run
+  /// singly.
+  void all_reduce_fused(std::span<const Op* const> ops) {
     const Signature first{*ops[0], size_};
     rounds.record(*ops[0], first);
     std::uint64_t digest = 0;
     for (const Op* op : ops) digest = mix(mix(digest, Signature{*op, size_}.call), op->in.bytes);
-    rounds.begin(*ops[0], {first.call, digest, Rounds::proposal | ops.size()});
+    rounds.begin(*ops[0], {first.call, digest, RoundProtocol::proposal | ops.size()});
 
-    std::byte* outbox = rounds.outbox_for_all(Board::largest_slot);
+    std::byte* packed = rounds.shared_send_buffer(ShmLayout::max_slot_bytes);
     for (const Op* op : ops) {
-      cpu::copy_bytes(outbox, op->in.data, op->in.bytes);
-      outbox += padded(op->in.bytes);
+      cpu::copy_bytes(packed, op->in.data, op->in.bytes);
+      packed += cpu::round_up_to_cache_line(op->in.bytes);
     }
     rounds.post();
     if (!rounds.collect()) {
-      run_recorded(*ops[0], first);
-      for (const Op* op : ops.subspan(1)) run_alone(*op);
+      dispatch(*ops[0], first);
+      for (const Op* op : ops.subspan(1)) run_unfused(*op);
       return;
     }
 
-    for (int rank = 0; rank < size_; ++rank) source(rank) = rounds.inbox_for_all(rank, Board::largest_slot);
+    for (int rank = 0; rank < size_; ++rank)
+      source(rank) = rounds.shared_recv_buffer(rank, ShmLayout::max_slot_bytes);
     for (const Op* op : ops) {
       if (op != ops[0]) rounds.record(*op, {*op, size_});
       source(rank_) = op->in.data;
       op->kernel(op->reduction, sources_, op->out.data, nullptr, op->in.bytes);
-      for (const std::byte*& from : sources_) from += padded(op->in.bytes);
+      for (const std::byte*& from : sources_) from += cpu::round_up_to_cache_line(op->in.bytes);
     }
   }
 
-  [[gnu::noinline]] void reduce_scatter(const Op& op) {
-    const std::size_t part = op.out.bytes;
-    const cpu::Parts in{op.in, part};
-    std::size_t done = 0;
-    do {
-      const std::size_t bytes = std::min(part - done, link_.board.slot_bytes());
-      for (int peer = next(rank_); peer != rank_; peer = next(peer))
-        in.read(peer, done, bytes, rounds.outbox(peer, bytes));
-      rounds.post();
-      rounds.collect();
-      in.for_each_run(rank_, done, bytes, [&](const std::byte* run, std::size_t offset, std::size_t length) {
-        for (int rank = 0; rank < size_; ++rank)
-          source(rank) = rank == rank_ ? run : rounds.inbox(rank, bytes) + offset;
-        op.kernel(op.reduction, sources_, op.out.data + done + offset, nullptr, length);
-      });
-      done += bytes;
-    } while (done < part);
-  }
-
-  [[gnu::noinline]] void broadcast(const Op& op) {
-    const cpu::Parts out{op.out, op.out.bytes};
-    std::size_t done = 0;
-    do {
-      const std::size_t bytes = std::min(op.out.bytes - done, Board::largest_slot);
+  void broadcast(const Op& op) {
+    const cpu::PartitionedRegion out{op.out, op.out.bytes};
+    for (const cpu::Chunk chunk : cpu::Chunks{op.out.bytes, ShmLayout::max_slot_bytes}) {
       if (op.root == rank_) {
-        rounds.settle();
-        link_.courier.deliver(bytes, [&](cpu::Way way) {
-          cpu::copy_bytes(rounds.root_outbox(bytes), op.in.data + done, bytes, way);
+        const std::byte* own = op.in.data + chunk.offset;
+        rounds.complete_round();
+        context_.store_tuner.write(chunk.bytes, [&](StorePolicy policy) {
+          cpu::copy_bytes(rounds.root_send_buffer(chunk.bytes), own, chunk.bytes, policy);
         });
         rounds.post();
-        if (op.in.data != op.out.data) out.write(0, done, bytes, op.in.data + done);
+        if (op.in.data != op.out.data) out.write(0, chunk.offset, chunk.bytes, own);
       } else {
         rounds.post();
         rounds.collect();
-        out.write(0, done, bytes, rounds.root_inbox(op.root, bytes));
+        out.write(0, chunk.offset, chunk.bytes, rounds.root_recv_buffer(op.root, chunk.bytes));
       }
-      done += bytes;
-    } while (done < op.out.bytes);
+    }
   }
 
   /// gather, all_gather, and with no bytes, barrier.
-  [[gnu::noinline]] void gather(const Op& op) {
-    const bool takes = op.kind != Kind::gather || op.root == rank_;
-    const bool gives = op.kind != Kind::gather || op.root != rank_;
-    const cpu::Parts out{op.out, op.in.bytes};
-    std::size_t done = 0;
-    do {
-      const std::size_t bytes = std::min(op.in.bytes - done, Board::largest_slot);
-      const std::byte* own = op.in.data + done;
-      const auto fill = [&](cpu::Way way) { cpu::copy_bytes(rounds.outbox_for_all(bytes), own, bytes, way); };
-      rounds.settle();
-      if (gives) takes ? fill(cpu::Way::cached) : link_.courier.deliver(bytes, fill);
+  void gather(const Op& op) {
+    const bool receives = op.kind != Kind::gather || op.root == rank_;
+    const bool sends = op.kind != Kind::gather || op.root != rank_;
+    const cpu::PartitionedRegion out{op.out, op.in.bytes};
+    for (const cpu::Chunk chunk : cpu::Chunks{op.in.bytes, ShmLayout::max_slot_bytes}) {
+      const std::byte* own = op.in.data + chunk.offset;
+      const auto fill = [&](StorePolicy policy) {
+        cpu::copy_bytes(rounds.shared_send_buffer(chunk.bytes), own, chunk.bytes, policy);
+      };
+      rounds.complete_round();
+      if (sends) receives ? fill(StorePolicy::cached) : context_.store_tuner.write(chunk.bytes, fill);
       rounds.post();
-      if (takes) {
-        rounds.collect();
-        for (int rank = 0; rank < size_; ++rank)
-          source(rank) = rank == rank_ ? own : rounds.inbox_for_all(rank, bytes);
-        out.write_each(done, bytes, sources_);
-      }
-      done += bytes;
-    } while (done < op.in.bytes);
+      if (!receives) continue;
+      rounds.collect();
+      for (int rank = 0; rank < size_; ++rank)
+        source(rank) = rank == rank_ ? own : rounds.shared_recv_buffer(rank, chunk.bytes);
+      out.write_parts(chunk.offset, chunk.bytes, sources_);
+    }
   }
 
-  /// Ranks hand each other rank its own part: scatter and all_to_all.
-  [[gnu::noinline]] void deal(const Op& op, std::size_t part) {
-    const bool joins = op.kind == Kind::all_to_all;
-    const bool gives = joins || op.root == rank_;
-    const bool takes = joins || op.root != rank_;
-    const cpu::Parts in{op.in, part};
-    const cpu::Parts out{op.out, part};
-    std::size_t done = 0;
-    do {
-      const std::size_t bytes = std::min(part - done, link_.board.slot_bytes());
-      rounds.settle();
-      for (int peer = next(rank_); gives && peer != rank_; peer = next(peer)) {
-        const auto fill = [&](cpu::Way way) { in.read(peer, done, bytes, rounds.outbox(peer, bytes), way); };
-        takes ? fill(cpu::Way::cached) : link_.courier.deliver(bytes, fill);
-      }
-      rounds.post();
-      in.for_each_run(rank_, done, gives ? bytes : 0,
-                      [&](const std::byte* run, std::size_t offset, std::size_t length) {
-                        out.write(joins ? rank_ : 0, done + offset, length, run);
-                      });
-      if (takes) rounds.collect();
-      for (int peer = next(rank_); takes && peer != rank_; peer = next(peer)) {
-        if (joins || peer == op.root) out.write(joins ? peer : 0, done, bytes, rounds.inbox(peer, bytes));
-      }
-      done += bytes;
-    } while (done < part);
+  void exchange_parts(const Op& op, std::size_t part) {
+    cpu::exchange_parts(rounds, op, part, [&](const cpu::PartitionedRegion& in, int peer, cpu::Chunk chunk) {
+      const auto fill = [&](StorePolicy policy) {
+        in.read(peer, chunk.offset, chunk.bytes, rounds.send_buffer(peer, chunk.bytes), policy);
+      };
+      op.kind == Kind::scatter ? context_.store_tuner.write(chunk.bytes, fill) : fill(StorePolicy::cached);
+    });
   }
 
-  /// Each rank starts with its neighbour, so that they do not all read the same one at once.
-  [[nodiscard]] int next(int rank) const { return rank + 1 == size_ ? 0 : rank + 1; }
+  [[nodiscard]] cpu::Peers peers() const { return {rank_, size_}; }
   const std::byte*& source(int rank) { return sources_[to_size(rank)]; }
 
-  Link& link_;
+  ShmContext& context_;
   int rank_;
   int size_;
-  std::size_t one_pass_limit_ = one_pass_limit(size_);
+  std::size_t max_one_shot_bytes_ = max_one_shot_bytes(size_);
   std::vector<const std::byte*> sources_;
 };
 

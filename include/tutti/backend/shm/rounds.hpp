@@ -5,62 +5,74 @@
 #include <cstdint>
 #include <string>
 
+#include <tutti/backend/cpu/failures.hpp>
 #include <tutti/backend/shm/transfers.hpp>
 #include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::shm {
 
-/// The protocol under every collective. In a round, each rank fills its outboxes, posts one envelope,
-/// collects everyone else's and reads its inboxes. Buffers alternate between rounds and need no
-/// acknowledgement: who has posted a round has read the one before. Each envelope carries its call's
-/// signature, so ranks that disagree find out before they read a byte.
-class Rounds {
+/// The rounds of cpu/algorithms.hpp in shared memory. A rank posts by writing its MessageHeader, and collects
+/// by reading all others'. Buffers alternate between rounds and need no acknowledgement: a rank that has
+/// posted a round has read the one before. Each header carries its call's signature, so ranks that disagree
+/// find out before they read a byte.
+///
+/// A rank may propose a faster algorithm that needs the peers' consent. If not all make the same proposal,
+/// the round is void on all ranks, and they repeat it without one.
+class RoundProtocol {
  public:
-  /// In `Signature::rows`: the rank proposes a faster way, which is taken only if all ranks propose it.
+  /// Marks a proposal in `Signature::rows`.
   static constexpr std::uint64_t proposal = std::uint64_t{1} << 63;
 
-  explicit Rounds(Link& link) : link_{link}, rank_{link.info.rank}, size_{link.info.size} {}
+  explicit RoundProtocol(ShmContext& context)
+      : context_{context}, rank_{context.info.rank}, size_{context.info.size} {}
 
-  /// Sends and receives to keep moving during waits.
-  Transfers* meanwhile = nullptr;
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] std::size_t max_bytes_per_peer() const { return context_.layout.pair_slot_bytes(); }
+
+  void advance_while_waiting(TransferSet* transfers) { transfers_ = transfers; }
 
   void record(const Op& op, const Signature& signature) { recorder_.record(signature, op.site); }
 
   /// Starts the rounds of `op`, which has just been recorded.
   void begin(const Op& op, const Signature& signature) {
-    op_ = &op;
-    settle();
+    complete_round_in(op);
     signature_ = signature;
     call_ = recorder_.collectives();
   }
 
-  [[nodiscard]] std::byte* outbox(int peer, std::size_t bytes) const {
-    return size_ == 2 ? outbox_for_all(bytes) : link_.board.slot(rank_, peer, round_ + 1);
+  /// For one peer. Send buffers belong to the next round, and receive buffers to the last one posted.
+  [[nodiscard]] std::byte* send_buffer(int peer, std::size_t bytes) const {
+    return size_ == 2 ? shared_send_buffer(bytes) : context_.layout.pair_slot(rank_, peer, round_ + 1);
   }
-  [[nodiscard]] std::byte* outbox_for_all(std::size_t bytes) const {
-    return bulletin(rank_, round_ + 1, bytes);
-  }
-  [[nodiscard]] std::byte* inbox(int peer, std::size_t bytes) const {
-    return size_ == 2 ? inbox_for_all(peer, bytes) : link_.board.slot(peer, rank_, round_);
-  }
-  [[nodiscard]] std::byte* inbox_for_all(int peer, std::size_t bytes) const {
-    return bulletin(peer, round_, bytes);
+  [[nodiscard]] std::byte* recv_buffer(int peer, std::size_t bytes) const {
+    return size_ == 2 ? shared_recv_buffer(peer, bytes) : context_.layout.pair_slot(peer, rank_, round_);
   }
 
-  /// Where a broadcast's root writes the next round, and where the others read this one.
-  [[nodiscard]] std::byte* root_outbox(std::size_t bytes) const {
-    return bytes < Board::belt_from ? outbox_for_all(bytes) : link_.board.belt(round_ + 1);
+  /// For data that all peers read.
+  [[nodiscard]] std::byte* shared_send_buffer(std::size_t bytes) const {
+    return shared_buffer(rank_, round_ + 1, bytes);
   }
-  [[nodiscard]] std::byte* root_inbox(int root, std::size_t bytes) const {
-    return bytes < Board::belt_from ? inbox_for_all(root, bytes) : link_.board.belt(round_);
+  [[nodiscard]] std::byte* shared_recv_buffer(int peer, std::size_t bytes) const {
+    return shared_buffer(peer, round_, bytes);
+  }
+
+  /// For a broadcast's data.
+  [[nodiscard]] std::byte* root_send_buffer(std::size_t bytes) const {
+    return bytes < ShmLayout::min_ring_bytes ? shared_send_buffer(bytes)
+                                             : context_.layout.ring_slot(round_ + 1);
+  }
+  [[nodiscard]] std::byte* root_recv_buffer(int root, std::size_t bytes) const {
+    return bytes < ShmLayout::min_ring_bytes ? shared_recv_buffer(root, bytes)
+                                             : context_.layout.ring_slot(round_);
   }
 
   void post() {
-    Envelope& own = envelope(rank_, ++round_);
+    MessageHeader& own = header(rank_, ++round_);
     own.signature = signature_;
-    own.number.store(round_, std::memory_order_release);
-    link_.announce();
-    settled_ = false;
+    own.sequence.store(round_, std::memory_order_release);
+    context_.notify_peers();
+    is_collected_ = false;
   }
 
   /// Waits for all ranks to post. False, on all of them, if they did not all make the same proposal.
@@ -68,90 +80,93 @@ class Rounds {
     bool unanimous = true;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
-      const Envelope& theirs = envelope(peer, round_);
-      if (theirs.number.load(std::memory_order_acquire) != round_) await(peer);
-      if (size_ == 2) cpu::claim(&theirs);  // this rank's next envelope
-      if (theirs.signature != signature_) [[unlikely]]
-        unanimous = dissent(theirs.signature);
+      const MessageHeader& theirs = header(peer, round_);
+      if (theirs.sequence.load(std::memory_order_acquire) != round_) wait_for(peer);
+      if (size_ == 2) cpu::prefetch_for_write(&theirs);  // this rank's next header
+      if (theirs.signature != signature_) [[unlikely]] {
+        if (!is_rejected_proposal(theirs.signature)) fail_for_mismatch(theirs.signature);
+        unanimous = false;
+      }
     }
-    settled_ = true;
+    is_collected_ = true;
     return unanimous;
   }
 
-  /// A rank that only sends need not collect its last round at once, but it must before it writes again.
-  void settle() {
-    if (!settled_) collect_late();
+  /// Collects the last round, if this rank only sent in it and has not yet.
+  void complete_round() {
+    if (!is_collected_) collect_deferred();
   }
 
-  /// Settles for the sake of another call than a collective.
-  void settle_in(const Op& op) {
+  /// The same, with errors that name `op`.
+  void complete_round_in(const Op& op) {
     op_ = &op;
-    settle();
+    complete_round();
   }
 
-  /// Whether `settle` would return at once.
-  [[nodiscard]] bool can_settle() const {
-    for (int peer = 0; !settled_ && peer < size_; ++peer) {
-      if (peer != rank_ && envelope(peer, round_).number.load(std::memory_order_relaxed) != round_)
+  /// Whether `complete_round` would return at once.
+  [[nodiscard]] bool have_all_posted() const {
+    for (int peer = 0; !is_collected_ && peer < size_; ++peer) {
+      if (peer != rank_ && header(peer, round_).sequence.load(std::memory_order_relaxed) != round_)
         return false;
     }
     return true;
   }
 
  private:
-  [[nodiscard]] Envelope& envelope(int rank, std::uint64_t round) const {
-    return link_.board.envelope(rank, round);
+  [[nodiscard]] MessageHeader& header(int rank, std::uint64_t round) const {
+    return context_.layout.header(rank, round);
   }
 
-  [[nodiscard]] std::byte* bulletin(int rank, std::uint64_t round, std::size_t bytes) const {
-    return bytes <= sizeof Envelope::payload ? envelope(rank, round).payload
-                                             : link_.board.bulletin(rank, round);
+  [[nodiscard]] std::byte* shared_buffer(int rank, std::uint64_t round, std::size_t bytes) const {
+    return bytes <= sizeof MessageHeader::payload ? header(rank, round).payload
+                                                  : context_.layout.shared_slot(rank, round);
   }
 
-  [[gnu::noinline]] void collect_late() { collect(); }
+  [[gnu::noinline]] void collect_deferred() { collect(); }
 
-  [[gnu::noinline]] void await(int peer) const {
-    const std::atomic<std::uint64_t>& number = envelope(peer, round_).number;
+  [[gnu::noinline]] void wait_for(int peer) const {
+    const std::atomic<std::uint64_t>& sequence = header(peer, round_).sequence;
     for (bool moved = true; moved;) {
-      const bool busy = meanwhile != nullptr && !meanwhile->finished();
-      Patience patience{link_, *op_, peer, round_, busy ? meanwhile->woken() : Patience::Woken::by_peer};
+      const bool has_transfers = transfers_ != nullptr && !transfers_->finished();
+      PeerWait wait{context_, *op_, peer, round_,
+                    has_transfers ? transfers_->wake_on(context_) : WakeOn::peer};
       moved = false;
-      while (number.load(std::memory_order_acquire) != round_ && !(moved = busy && meanwhile->advance()))
-        patience.pause();
+      while (sequence.load(std::memory_order_acquire) != round_ &&
+             !(moved = has_transfers && transfers_->advance()))
+        wait.pause();
     }
   }
 
-  /// Returns false if the difference is one of proposals; otherwise it is a mismatch.
-  [[gnu::cold]] [[nodiscard]] bool dissent(const Signature& theirs) const {
-    const bool proposed = ((theirs.rows | signature_.rows) & proposal) != 0;
-    if (proposed && theirs.kind() == signature_.kind()) return false;
+  [[nodiscard]] bool is_rejected_proposal(const Signature& theirs) const {
+    return ((theirs.rows | signature_.rows) & proposal) != 0 && theirs.kind() == signature_.kind();
+  }
 
-    // A moment for the others to arrive makes the message whole.
-    const Deadline deadline{Milliseconds{250}};
-    for (Backoff backoff; !can_settle() && !deadline.passed() && !link_.has_failed();) backoff.pause();
+  [[noreturn]] void fail_for_mismatch(const Signature& theirs) const {
+    const Deadline deadline{failures::mismatch_grace};
+    for (Backoff backoff; !have_all_posted() && !deadline.passed() && !context_.has_failed();)
+      backoff.pause();
     std::string calls;
     for (int rank = 0; rank < size_; ++rank) {
-      constexpr int always_shown = 16;
-      const Envelope& posted = envelope(rank, round_);
+      const MessageHeader& posted = header(rank, round_);
       const bool differs =
-          posted.number.load(std::memory_order_acquire) == round_ && posted.signature != signature_;
-      if (rank < always_shown || rank == rank_ || differs) {
-        append(calls, {"\n  rank ", rank, ": ", link_.board.seat(rank).recorder.collective(call_)});
-      }
+          posted.sequence.load(std::memory_order_acquire) == round_ && posted.signature != signature_;
+      if (rank < failures::listed_ranks || rank == rank_ || differs)
+        calls += failures::call_line(rank, context_.layout.rank_slot(rank).recorder.collective(call_));
     }
-    link_.fail_in(*op_, ErrorKind::mismatch,
-                  {link_.info.disagreement(call_), calls, cpu::grouping_advice(signature_, theirs)});
+    calls += cpu::grouping_advice(signature_, theirs);
+    context_.fail_in(*op_, failures::collective_mismatch(context_.info, call_, calls));
   }
 
-  Link& link_;
-  Recorder& recorder_ = link_.own_seat().recorder;
+  TransferSet* transfers_ = nullptr;
+  ShmContext& context_;
+  Recorder& recorder_ = context_.own_slot().recorder;
   int rank_;
   int size_;
   const Op* op_ = nullptr;
   Signature signature_;
   std::uint64_t call_ = 0;
   std::uint64_t round_ = 0;
-  bool settled_ = true;
+  bool is_collected_ = true;
 };
 
 }  // namespace tutti::detail::shm

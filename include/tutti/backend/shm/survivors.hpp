@@ -4,38 +4,32 @@
 #include <cstddef>
 #include <vector>
 
-#include <tutti/backend/shm/link.hpp>
+#include <tutti/backend/shm/context.hpp>
 #include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::shm {
 
-/// Sets a verdict that is still open, and returns the one that stands.
-inline Verdict decide(std::atomic<Verdict>& verdict, Verdict proposed) {
-  auto found = Verdict::open;
-  return verdict.compare_exchange_strong(found, proposed) ? proposed : found;
-}
-
-/// The ranks that go on after a failure. Each rank's verdict is set once, by itself or by whoever gives up
-/// on it first, so all who survive get the same list, and no rank has to lead.
-[[gnu::cold]] inline std::vector<int> agree_on_survivors(const Link& link, std::size_t attempt) {
+/// The ranks that go on after a failure; empty if this one is dropped. Each rank's survival is decided once,
+/// by itself or by whoever gives up on it first, so all survivors get the same list, and no rank has to lead.
+inline std::vector<int> agree_on_survivors(const ShmContext& context, std::size_t attempt) {
   const auto is_out = [&](int rank) {
-    const Seat& seat = link.board.seat(rank);
-    return seat.resigned.load() || link.has_left(rank) ||
-           (attempt != 0 && seat.verdicts[attempt - 1].load() == Verdict::dropped) ||
-           link.state_of(rank) == Vitals::State::dead;
+    const RankSlot& slot = context.layout.rank_slot(rank);
+    return slot.declines_shrink.load() || context.has_left(rank) ||
+           (attempt != 0 && slot.survival[attempt - 1].load() == Decision::drop) ||
+           context.state_of(rank) == ProcessState::dead;
   };
 
-  const Verdict own = is_out(link.info.rank) ? Verdict::dropped : Verdict::survives;
-  if (decide(link.own_seat().verdicts[attempt], own) == Verdict::dropped) return {};
+  const Decision own = is_out(context.info.rank) ? Decision::drop : Decision::keep;
+  if (decide(context.own_slot().survival[attempt], own) == Decision::drop) return {};
 
   std::vector<int> survivors;
-  const Deadline deadline{link.info.timeout};
-  for (int rank = 0; rank < link.info.size; ++rank) {
-    std::atomic<Verdict>& verdict = link.board.seat(rank).verdicts[attempt];
-    for (Backoff backoff; verdict.load() == Verdict::open; backoff.pause()) {
-      if (is_out(rank) || deadline.passed()) decide(verdict, Verdict::dropped);
+  const Deadline deadline{context.info.timeout};
+  for (int rank = 0; rank < context.info.size; ++rank) {
+    std::atomic<Decision>& survival = context.layout.rank_slot(rank).survival[attempt];
+    for (Backoff backoff; survival.load() == Decision::undecided; backoff.pause()) {
+      if (is_out(rank) || deadline.passed()) decide(survival, Decision::drop);
     }
-    if (verdict.load() == Verdict::survives) survivors.push_back(rank);
+    if (survival.load() == Decision::keep) survivors.push_back(rank);
   }
   return survivors;
 }

@@ -5,126 +5,137 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <vector>
+#include <utility>
 
-#include <tutti/backend/cpu/bytes.hpp>
-#include <tutti/backend/shm/patience.hpp>
+#include <tutti/backend/cpu/failures.hpp>
+#include <tutti/backend/cpu/partitioned_region.hpp>
+#include <tutti/backend/shm/peer_wait.hpp>
 
+// A transfer is a send or a receive. It goes in chunks through the Channel from the sender to the receiver:
+// the sender fills a slot and then its header, and the receiver counts the chunks that it has consumed. The
+// transfers of one channel go one after another.
 namespace tutti::detail::shm {
 
-/// This rank's count of what has gone through one channel.
-struct Tally {
-  std::uint64_t pieces = 0;
-  std::uint64_t known_taken = 0;  ///< the sender's copy of Channel::taken, to spare reading it
-  std::uint64_t begun = 0;        ///< messages
-  std::uint64_t finished = 0;
+/// This rank's private count of what has gone through one channel.
+struct ChannelCounters {
+  std::uint64_t chunks = 0;
+  std::uint64_t known_consumed = 0;  ///< the sender's copy of Channel::consumed, to spare reading it
+  std::uint64_t transfers_begun = 0;
+  std::uint64_t transfers_finished = 0;
 };
 
-/// One send or receive under way. A message goes in pieces through the channel's ring of slots.
+/// One send or receive under way.
 class Transfer {
  public:
-  /// A `synchronous` send finishes only once its receiver has taken all of it.
-  Transfer(Link& link, Tally& tally, const Op& op, bool synchronous)
-      : link_{&link},
-        tally_{&tally},
+  /// A `synchronous` send finishes only once its receiver has consumed all of it.
+  Transfer(ShmContext& context, ChannelCounters& counters, const Op& op, bool synchronous)
+      : context_{&context},
+        counters_{&counters},
         op_{&op},
-        signature_{op, link.info.size},
-        place_{tally.begun++},
+        signature_{op, context.info.size},
+        index_{counters.transfers_begun++},
         synchronous_{synchronous && op.kind == Kind::send} {
-    link.own_seat().recorder.record(signature_, op.site);
+    context.own_slot().recorder.record(signature_, op.site);
   }
 
-  [[nodiscard]] bool finished() const { return tally_->finished > place_; }
-  [[nodiscard]] Link& link() const { return *link_; }
+  [[nodiscard]] bool finished() const { return counters_->transfers_finished > index_; }
+  [[nodiscard]] const ShmContext& context() const { return *context_; }
   [[nodiscard]] const Op& op() const { return *op_; }
 
-  /// Moves one piece if it can.
+  /// Moves one chunk if it can.
   bool advance() {
-    if (tally_->finished != place_) return false;
+    if (counters_->transfers_finished != index_) return false;
     if (synchronous_) [[unlikely]]
       return advance_synchronously();
-    if (!move_piece()) return false;
-    if (done_ == signature_.bytes) ++tally_->finished;
+    if (!move_chunk()) return false;
+    if (done_ == signature_.bytes) ++counters_->transfers_finished;
     return true;
   }
 
  private:
   [[gnu::noinline]] bool advance_synchronously() {
     if (!is_posted_) {
-      const bool moved = move_piece();
+      const bool moved = move_chunk();
       is_posted_ = moved && done_ == signature_.bytes;
       return moved;
     }
-    const Channel& channel = link_->board.channel(link_->info.rank, op_->root);
-    if (channel.taken.load(std::memory_order_acquire) != tally_->pieces) return false;
-    ++tally_->finished;
+    const Channel& channel = context_->layout.channel(context_->info.rank, op_->root);
+    if (channel.consumed.load(std::memory_order_acquire) != counters_->chunks) return false;
+    ++counters_->transfers_finished;
     return true;
   }
 
-  [[gnu::always_inline]] bool move_piece() {
-    const std::size_t bytes = std::min(link_->board.parcel_bytes(), signature_.bytes - done_);
+  [[gnu::always_inline]] bool move_chunk() {
+    const std::size_t bytes = std::min(context_->layout.p2p_slot_bytes(), signature_.bytes - done_);
     if (!(op_->kind == Kind::send ? send(bytes) : receive(bytes))) return false;
-    link_->announce();
+    context_->notify_peers();
     done_ += bytes;
     return true;
   }
 
   bool send(std::size_t bytes) {
-    const int rank = link_->info.rank;
-    Channel& channel = link_->board.channel(rank, op_->root);
-    const std::uint64_t piece = tally_->pieces;
-    if (piece - tally_->known_taken == Channel::depth)
-      tally_->known_taken = channel.taken.load(std::memory_order_acquire);
-    if (piece - tally_->known_taken == Channel::depth) return false;
-    Envelope& envelope = channel.envelopes[piece % Channel::depth];
+    const int rank = context_->info.rank;
+    Channel& channel = context_->layout.channel(rank, op_->root);
+    const std::uint64_t chunk = counters_->chunks;
+    if (chunk - counters_->known_consumed == Channel::depth)
+      counters_->known_consumed = channel.consumed.load(std::memory_order_acquire);
+    if (chunk - counters_->known_consumed == Channel::depth) return false;
+    MessageHeader& header = channel.headers[chunk % Channel::depth];
     std::byte* slot =
-        bytes <= sizeof envelope.payload ? envelope.payload : link_->board.parcel(rank, op_->root, piece);
-    link_->courier.deliver(bytes,
-                           [&](cpu::Way way) { cpu::copy_bytes(slot, op_->in.data + done_, bytes, way); });
-    envelope.signature = signature_;
-    envelope.number.store(++tally_->pieces, std::memory_order_release);
+        bytes <= sizeof header.payload ? header.payload : context_->layout.p2p_slot(rank, op_->root, chunk);
+    context_->store_tuner.write(
+        bytes, [&](StorePolicy policy) { cpu::copy_bytes(slot, op_->in.data + done_, bytes, policy); });
+    header.signature = signature_;
+    header.sequence.store(++counters_->chunks, std::memory_order_release);
     return true;
   }
 
   bool receive(std::size_t bytes) {
-    const int rank = link_->info.rank;
-    Channel& channel = link_->board.channel(op_->root, rank);
-    const std::uint64_t piece = tally_->pieces;
-    const Envelope& envelope = channel.envelopes[piece % Channel::depth];
-    if (envelope.number.load(std::memory_order_acquire) != piece + 1) return false;
-    if (envelope.signature.payload() != signature_.payload()) fail_for_mismatch(envelope.signature);
-    cpu::Parts{op_->out, op_->out.bytes}.write(
-        0, done_, bytes,
-        bytes <= sizeof envelope.payload ? envelope.payload : link_->board.parcel(op_->root, rank, piece));
-    channel.taken.store(++tally_->pieces, std::memory_order_release);
+    const int rank = context_->info.rank;
+    Channel& channel = context_->layout.channel(op_->root, rank);
+    const std::uint64_t chunk = counters_->chunks;
+    const MessageHeader& header = channel.headers[chunk % Channel::depth];
+    if (header.sequence.load(std::memory_order_acquire) != chunk + 1) return false;
+    if (header.signature.payload() != signature_.payload()) fail_for_mismatch(header.signature);
+    const std::byte* slot =
+        bytes <= sizeof header.payload ? header.payload : context_->layout.p2p_slot(op_->root, rank, chunk);
+    cpu::PartitionedRegion{op_->out, op_->out.bytes}.write(0, done_, bytes, slot);
+    channel.consumed.store(++counters_->chunks, std::memory_order_release);
     return true;
   }
 
-  [[noreturn, gnu::cold]] void fail_for_mismatch(const Signature& sent) const {
-    link_->fail_in(*op_, ErrorKind::mismatch,
-                   {link_->info.disagreement(0), "\n  rank ", op_->root, ": ",
-                    link_->board.seat(op_->root).recorder.find(sent), "\n  rank ", link_->info.rank, ": ",
-                    link_->own_seat().recorder.find(signature_)});
+  [[noreturn]] void fail_for_mismatch(const Signature& sent) const {
+    context_->fail_in(*op_, cpu::transfer_failure(context_->info, op_->root,
+                                                  context_->layout.rank_slot(op_->root).recorder.find(sent),
+                                                  context_->own_slot().recorder.find(signature_)));
   }
 
-  Link* link_;
-  Tally* tally_;
+  ShmContext* context_;
+  ChannelCounters* counters_;
   const Op* op_;
   Signature signature_;
-  std::uint64_t place_;  // among the channel's messages
+  std::uint64_t index_;  // among the channel's transfers
   std::size_t done_ = 0;
   bool synchronous_;
-  bool is_posted_ = false;  // whether a synchronous send's last piece is in the channel
+  bool is_posted_ = false;  // whether a synchronous send's last chunk is in the channel
 };
 
-/// The sends and receives of one launch, which progress together.
-class Transfers {
+/// The sends and receives of one launch, which advance together.
+class TransferSet {
  public:
-  Transfers(std::span<Transfer> transfers, bool one_communicator)
-      : open_{transfers}, woken_{one_communicator ? Patience::Woken::by_anyone : Patience::Woken::by_clock} {}
+  explicit TransferSet(std::span<Transfer> transfers)
+      : open_{transfers}, only_context_{transfers.empty() ? nullptr : &transfers.front().context()} {
+    for (const Transfer& transfer : transfers) {
+      if (&transfer.context() != only_context_) only_context_ = nullptr;
+    }
+  }
 
   [[nodiscard]] bool finished() const { return open_.empty(); }
-  [[nodiscard]] Patience::Woken woken() const { return woken_; }
+
+  /// What must wake a rank that sleeps on this communicator, for these transfers to advance.
+  [[nodiscard]] WakeOn wake_on(const ShmContext& context) const {
+    return &context == only_context_ ? WakeOn::any_rank : WakeOn::timer;
+  }
 
   /// True if any of them moved.
   [[gnu::noinline]] bool advance() {
@@ -137,30 +148,31 @@ class Transfers {
   void finish() {
     while (!finished()) {
       const Transfer& oldest = open_.front();
-      for (Patience patience{oldest.link(), oldest.op(), oldest.op().root, 0, woken_}; !advance();) {
-        if (patience.pause() && look_at_every_peer()) break;
+      const ShmContext& context = oldest.context();
+      for (PeerWait wait{context, oldest.op(), oldest.op().root, 0, wake_on(context)}; !advance();) {
+        if (wait.pause() && check_all_peers()) break;
       }
     }
   }
 
  private:
-  /// Patience watches only the oldest transfer's peer. True if a transfer has moved after all.
-  [[gnu::cold]] bool look_at_every_peer() {
-    const Link* seen = &open_.front().link();
+  /// The PeerWait watches only the oldest transfer's peer. True if a transfer has moved after all.
+  bool check_all_peers() {
+    const ShmContext* checked = &open_.front().context();
     for (const Transfer& transfer : open_) {
-      const Link& link = transfer.link();
+      const ShmContext& context = transfer.context();
       const Op& op = transfer.op();
-      if (std::exchange(seen, &link) != &link) link.look_for_deaths();
-      link.check(name_of(op), op.site);
-      if (transfer.finished() || !link.has_left(op.root)) continue;
+      if (std::exchange(checked, &context) != &context) context.look_for_deaths();
+      context.check(name_of(op), op.site);
+      if (transfer.finished() || !context.has_left(op.root)) continue;
       if (advance()) return true;
-      link.fail_for_leaver(op, op.root, 0);
+      context.fail_for_leaver(op, op.root, 0);
     }
     return false;
   }
 
   std::span<Transfer> open_;
-  Patience::Woken woken_;
+  const ShmContext* only_context_;  // null if they are on several communicators
 };
 
 }  // namespace tutti::detail::shm

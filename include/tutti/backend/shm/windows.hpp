@@ -3,35 +3,32 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <utility>
 #include <vector>
 
 #include <tutti/core/comm_info.hpp>
-#include <tutti/core/lazy.hpp>
 #include <tutti/core/region.hpp>
 #include <tutti/os/shared_memory.hpp>
 
 namespace tutti::detail::shm {
 
-/// The symmetric allocations of a communicator. In each, the ranks' buffers lie `stride` bytes apart in
-/// memory that all of them map.
-template <Lazy = void>
-class Windows {
+/// A communicator's windows. A window is a symmetric allocation: the ranks' buffers lie `stride` bytes apart
+/// in memory that all of them map.
+class WindowTable {
  public:
   /// Where a region lies in a window.
-  struct Place {
+  struct Location {
     std::uint64_t digest = 0;  ///< equal on ranks that mean the same bytes of the same window
     std::size_t stride = 0;    ///< 0 if it lies in none
   };
 
   void add(const std::shared_ptr<SharedMemory>& memory, std::byte* own, std::size_t stride) {
     std::erase_if(windows_, [](const Window& window) { return window.memory.expired(); });
-    windows_.push_back({memory, {own, stride}, ++made_});
+    windows_.push_back({memory, {own, stride}, ++added_});
   }
 
   [[nodiscard]] bool empty() const { return windows_.empty(); }
 
-  [[nodiscard]] Place find(const Region& region) const {
+  [[nodiscard]] Location find(const Region& region) const {
     for (const Window& window : windows_) {
       if (window.own.first() <= region.first() && region.last() <= window.own.last() &&
           !window.memory.expired()) {
@@ -49,7 +46,7 @@ class Windows {
   };
 
   std::vector<Window> windows_;
-  std::uint64_t made_ = 0;
+  std::uint64_t added_ = 0;
 };
 
 }  // namespace tutti::detail::shm

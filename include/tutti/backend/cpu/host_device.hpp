@@ -8,8 +8,8 @@
 
 #include <sys/mman.h>
 
+#include <tutti/backend/cpu/cache.hpp>
 #include <tutti/backend/cpu/kernels.hpp>
-#include <tutti/backend/cpu/scaled_sum.hpp>
 #include <tutti/comm/backend.hpp>
 #include <tutti/core/stream_id.hpp>
 
@@ -18,8 +18,8 @@ namespace tutti::detail::cpu {
 /// The host has one stream, the calling thread.
 struct Stream {};
 
-/// The part of the Engine concept that follows from being in host memory, however ranks talk.
-struct EngineBase {
+/// The host in the role of an engine's device: its memory, stream, copies and kernels.
+struct HostDevice {
   static int device() { return 0; }
   static int current_device() { return 0; }
 
@@ -30,18 +30,17 @@ struct EngineBase {
 
   template <DType dtype>
   static constexpr ScaledKernel scaled_kernel() {
-    return ScaledSum<dtype>::run;
+    return scaled_sum<dtype>;
   }
 
   static StreamId stream_id(Stream /*stream*/) {
     return {.thread = std::hash<std::thread::id>{}(std::this_thread::get_id())};
   }
 
-  static void inspect(const Op& /*op*/) {}
-
   static void copy(const Copy& copy, Stream /*stream*/, std::string_view /*what*/, const Site& /*site*/) {
     copy_on_host(copy);
   }
+  /// The calling thread's copies have finished when they return.
   static void finish(Stream /*stream*/, std::string_view /*what*/, const Site& /*site*/) {}
 
   /// Starts on a cache line, or on a huge page if it fills one.
@@ -49,7 +48,7 @@ struct EngineBase {
     if (bytes == 0) return nullptr;
     constexpr std::size_t huge_page = std::size_t{2} << 20;
     void* data = nullptr;
-    errno = ::posix_memalign(&data, bytes < huge_page ? 64 : huge_page, bytes);
+    errno = ::posix_memalign(&data, bytes < huge_page ? cache_line : huge_page, bytes);
     if (data == nullptr) raise_errno({"allocate ", bytes, " bytes"});
     if (bytes >= huge_page) ::madvise(data, bytes, MADV_HUGEPAGE);
     return {static_cast<std::byte*>(data), [](std::byte* owned) { std::free(owned); }};

@@ -1,0 +1,192 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include <tutti/backend/cpu/engine.hpp>
+#include <tutti/backend/cpu/first_calls.hpp>
+#include <tutti/backend/cpu/launch_queue.hpp>
+#include <tutti/backend/cpu/order_check.hpp>
+#include <tutti/backend/cpu/transport.hpp>
+#include <tutti/backend/cpu/worker.hpp>
+#include <tutti/comm/trace.hpp>
+#include <tutti/core/failure_texts.hpp>
+
+namespace tutti::detail::cpu {
+
+/// Decides when, on which thread and in which order a communicator's calls reach its transport. A launch is
+/// one call, or the calls of a Group, which may be on several communicators; the scheduler of its first call
+/// runs it. Each communicator's collectives run in order, the communicators in the order of their ids, which
+/// all ranks share, and the sends and receives advance during all waits.
+template <TransportTraits Traits>
+class Engine<Traits>::Scheduler {
+  static_assert(Transport<TransportType>);
+
+ public:
+  /// Which kinds of first call a launch has; see FirstCalls.
+  struct Firsts {
+    bool collective = false;
+    bool transfer = false;
+  };
+
+  explicit Scheduler(TransportType& transport) : transport_{transport} {}
+
+  static Scheduler& of(const Call<Engine, Stream>& call) { return *call.engine->scheduler_; }
+
+  /// For the thread that makes a launch, before it starts.
+  static Firsts prepare(Calls calls) {
+    of(calls.front()).expect_allowed_thread(calls.front().op);
+    Firsts firsts;
+    for (const auto& call : calls) {
+      if (of(call).first_calls_.add(call.op))
+        (is_transfer(call.op.kind) ? firsts.transfer : firsts.collective) = true;
+    }
+    if (firsts.collective) FirstCalls::unfinished_transfers()->drain();
+    return firsts;
+  }
+
+  [[nodiscard]] bool checks_order() const { return checks_order_; }
+  LaunchQueue& queue() { return queue_; }
+
+  /// Null if the transport allows none, so that asynchronous launches must run at once.
+  Worker<Task>* worker() {
+    if constexpr (ThreadBoundTransport<TransportType>) {
+      if (!transport_.allows_worker()) return nullptr;
+    }
+    if (!worker_) worker_ = std::make_unique<Worker<Task>>();
+    return worker_.get();
+  }
+
+  /// A blocking launch of one call, without the order check.
+  [[gnu::always_inline]] void run_one(const Op& op) {
+    expect_allowed_thread(op);
+    queue_.drain();
+    try {
+      const Trace::Span span{trace_.get(), op, info().size};
+      if (is_transfer(op.kind)) {
+        Transfer transfer = transport_.begin_transfer(op, false);
+        TransferSet{{&transfer, 1}}.finish();
+      } else {
+        transport_.run(op);
+      }
+      flush(op);
+    } catch (const std::exception& error) {
+      fail_for_own_error(error.what());
+      throw;
+    }
+  }
+
+  /// Runs a launch that is next on all of its communicators. Unless it `may_block`, the order check adds no
+  /// waits: an asynchronous launch without a worker would hold up the caller's next calls.
+  void run(Calls calls, bool may_block) {
+    try {
+      for (const auto& call : calls) call.engine->check(name_of(call.op), call.op.site);
+      const Trace::Span span{trace_.get(), calls.front().op, info().size, calls.size()};
+      if (std::ranges::any_of(calls, [](const auto& call) { return of(call).checks_order_; })) [[unlikely]] {
+        run_checked(calls, may_block);
+      } else {
+        run_overlapped(calls);
+      }
+    } catch (const std::exception& error) {
+      for (const auto& call : calls) {  // each is left in the middle of a call
+        of(call).transport_.advance_while_waiting(nullptr);
+        of(call).fail_for_own_error(error.what());
+      }
+      throw;
+    }
+  }
+
+  /// The peers must not wait for a rank that has dropped out of a call. An earlier failure stands.
+  void fail_for_own_error(std::string_view reason) {
+    transport_.fail(failures::cannot_go_on(info(), reason));
+  }
+
+  void flush_trace() {
+    if (trace_ && transport_.is_own_process()) trace_->flush();
+  }
+
+ private:
+  using Transfer = typename TransportType::Transfer;
+  using TransferSet = typename TransportType::TransferSet;
+
+  [[nodiscard]] const CommInfo& info() const { return transport_.info(); }
+
+  void expect_allowed_thread([[maybe_unused]] const Op& op) const {
+    if constexpr (ThreadBoundTransport<TransportType>) transport_.expect_allowed_thread(op);
+  }
+
+  void flush([[maybe_unused]] const Op& op) {
+    if constexpr (BufferingTransport<TransportType>) transport_.flush(op);
+  }
+
+  void run_overlapped(Calls calls) {
+    participants_.clear();
+    transfers_.clear();
+    for (const auto& call : calls) add_to_launch(of(call), call.op);
+    TransferSet transfers{transfers_};
+    for (Scheduler* participant : participants_) {
+      participant->transport_.advance_while_waiting(&transfers);
+      participant->transport_.run(participant->collectives_);
+      participant->transport_.advance_while_waiting(nullptr);
+    }
+    transfers.finish();
+    for (Scheduler* participant : participants_) participant->flush(*participant->last_op_);
+  }
+
+  void add_to_launch(Scheduler& owner, const Op& op) {
+    const auto place = std::ranges::find_if(participants_, [&](const Scheduler* participant) {
+      return participant == &owner || participant->info().id > owner.info().id;
+    });
+    if (place == participants_.end() || *place != &owner) {
+      owner.collectives_.clear();
+      participants_.insert(place, &owner);
+    }
+    owner.last_op_ = &op;
+    if (is_transfer(op.kind)) {
+      transfers_.push_back(owner.transport_.begin_transfer(op, false));
+    } else {
+      owner.collectives_.push_back(&op);
+    }
+  }
+
+  void run_checked(Calls calls, bool may_block) {
+    const auto run_collective = [&](const Call<Engine, Stream>& call, bool followed) {
+      Scheduler& owner = of(call);
+      owner.transport_.run_checked(call.op, owner.checks_order_ && followed);
+      if (owner.checks_order_ && may_block) owner.transport_.complete_round();
+    };
+    const auto run_transfers = [&](std::uint64_t id) {
+      transfers_.clear();
+      for (const auto& call : calls) {
+        Scheduler& owner = of(call);
+        if (owner.info().id == id && is_transfer(call.op.kind))
+          transfers_.push_back(owner.transport_.begin_transfer(call.op, owner.checks_order_ && may_block));
+      }
+      TransferSet{transfers_}.finish();
+      for (const auto& call : calls) {
+        if (of(call).info().id == id) of(call).flush(call.op);
+      }
+    };
+    run_in_nccl_order(calls, run_collective, run_transfers);
+  }
+
+  TransportType& transport_;
+  bool checks_order_ = transport_.checks_order();
+  LaunchQueue queue_;
+  std::unique_ptr<Trace> trace_ = Trace::open(transport_.info());
+  FirstCalls first_calls_{transport_.info(), checks_order_};
+
+  // The launch under way. They are members so that their storage serves the next.
+  std::vector<Scheduler*> participants_;  // sorted by communicator id
+  std::vector<Transfer> transfers_;       // of all participants
+  std::vector<const Op*> collectives_;    // of this communicator, as is the next
+  const Op* last_op_ = nullptr;
+
+  std::unique_ptr<Worker<Task>> worker_;
+};
+
+}  // namespace tutti::detail::cpu

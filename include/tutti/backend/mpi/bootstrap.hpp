@@ -1,0 +1,152 @@
+#pragma once
+
+#include <cstdint>
+#include <fstream>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <sys/stat.h>
+
+#include <tutti/backend/mpi/transport.hpp>
+#include <tutti/bootstrap/store_client.hpp>
+#include <tutti/bootstrap/store_server.hpp>
+#include <tutti/core/failure_texts.hpp>
+#include <tutti/os/random.hpp>
+
+namespace tutti::detail::mpi {
+
+/// Agrees over MPI on the rendezvous address for another back end, so that its ranks need no MASTER_ADDR.
+/// Rank 0 listens on a free port with a temporary store, and broadcasts its addresses. The first one that all
+/// ranks can reach is chosen.
+class MpiBootstrap {
+ public:
+  MpiBootstrap(MpiTransport& transport, const Site& site) : transport_{transport}, site_{site} {}
+
+  /// Collective. The configuration of a job of these ranks.
+  JobConfig job_config(Options options) {
+    options.rank = transport_.info().rank;
+    options.size = transport_.info().size;
+    try {
+      if (options.size != 1 && options.address.empty()) choose_address(options);
+    } catch (const Error& error) {
+      transport_.fail(failures::cannot_go_on(transport_.info(), reason_of(error)));
+      throw;
+    }
+    JobConfig job{options, site_};
+    // The ranks may be only some of a machine's, and those of two communicators must not take the same
+    // devices.
+    if (const LauncherVariables* launcher = detect_launcher())
+      job.local_rank = env_int(launcher->local_rank, 0);
+    return job;
+  }
+
+ private:
+  static constexpr int max_addresses = 16;
+
+  /// What rank 0 broadcasts.
+  struct RootAddresses {
+    std::uint64_t network = 0;
+    std::uint64_t password = 0;  ///< for the trial connections, which may reach another program
+    std::uint64_t token[2]{};
+    int port = 0;
+    int count = 0;
+    char addresses[max_addresses][INET6_ADDRSTRLEN]{};
+  };
+
+  /// Equal in processes that share a loopback interface.
+  static std::uint64_t network_id() {
+    std::string boot;
+    std::getline(std::ifstream{"/proc/sys/kernel/random/boot_id"}, boot);
+    struct stat space{};
+    if (boot.empty() || ::stat("/proc/self/ns/net", &space) != 0) return random_u64();
+    return mix(std::hash<std::string>{}(boot), space.st_ino);
+  }
+
+  /// IPv4's first. The machine's name would not do: it often resolves to loopback.
+  static void list_addresses(RootAddresses& root) {
+    ifaddrs* first = nullptr;
+    if (::getifaddrs(&first) != 0) raise_errno({"list this machine's addresses"});
+    const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list{first, ::freeifaddrs};
+    for (const int family : {AF_INET, AF_INET6}) {
+      for (const ifaddrs* entry = first; entry != nullptr && root.count < max_addresses;
+           entry = entry->ifa_next) {
+        if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family ||
+            (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP)
+          continue;
+        SocketAddress address{.length = family == AF_INET ? socklen_t{sizeof(sockaddr_in)}
+                                                          : socklen_t{sizeof(sockaddr_in6)}};
+        std::memcpy(&address.storage, entry->ifa_addr, address.length);
+        const std::string host = address.numeric().host;
+        if (host.find('%') == std::string::npos)
+          host.copy(root.addresses[root.count++], INET6_ADDRSTRLEN - 1);
+      }
+    }
+  }
+
+  void run(const Op& op) {
+    transport_.run(op);
+    transport_.flush(op);
+  }
+
+  void broadcast(RootAddresses& root) {
+    const Region region{reinterpret_cast<std::byte*>(&root), sizeof root};
+    run({.kind = Kind::broadcast,
+         .in = transport_.info().rank == 0 ? region : Region{},
+         .out = region,
+         .site = site_});
+  }
+
+  bool all_true(bool own) {
+    std::vector<std::byte> answers(to_size(transport_.info().size));
+    std::byte answer{own};
+    run({.kind = Kind::all_gather, .in = {&answer, 1}, .out = region_of(answers), .site = site_});
+    return std::ranges::count(answers, std::byte{0}) == 0;
+  }
+
+  void choose_address(Options& options) {
+    const std::uint64_t network = network_id();
+    RootAddresses root{network, random_u64(), {random_u64(), random_u64()}};
+    broadcast(root);
+    const bool one_machine = all_true(root.network == network);
+
+    std::optional<StoreServer> temporary_store;
+    if (transport_.info().rank == 0) {
+      Descriptor listener = listen_at({one_machine ? "127.0.0.1" : "::", options.port.value_or(0)});
+      if (!listener) raise_errno({"listen for the other ranks"});
+      root.port = SocketAddress::local_of(listener).numeric().port;
+      if (!one_machine) list_addresses(root);
+      temporary_store.emplace(std::move(listener), text({root.password}));
+    }
+    broadcast(root);
+    options.address = one_machine ? "127.0.0.1" : reachable_address(root);
+    options.port = root.port;
+    if (options.token.empty()) options.token = text({root.token[0], root.token[1]});
+    temporary_store.reset();
+    all_true(true);  // no rank may take the temporary store for the job's
+  }
+
+  std::string reachable_address(const RootAddresses& root) {
+    std::string tried;
+    for (const char* address : std::span{root.addresses, to_size(root.count)}) {
+      StoreClient client{{address, root.port},
+                         Deadline{std::min(Milliseconds{3000}, transport_.info().timeout / 2)}};
+      client.begin_auth(text({root.password}));
+      client.finish_auth();
+      if (all_true(client.is_open())) return address;
+      append(tried, {tried.empty() ? "" : ", ", address});
+    }
+    transport_.info().raise(
+        ErrorKind::backend, "init", site_,
+        {"no address of rank 0's (", tried, ") is in reach of all ranks on port ", root.port,
+         "; open a port and give it as Options::port, or give Options::address too"});
+  }
+
+  MpiTransport& transport_;
+  Site site_;
+};
+
+}  // namespace tutti::detail::mpi

@@ -1,0 +1,235 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <tutti/backend/mpi/message_queue.hpp>
+#include <tutti/backend/mpi/thread_support.hpp>
+#include <tutti/core/failure_texts.hpp>
+#include <tutti/core/recorder.hpp>
+#include <tutti/core/serialization.hpp>
+
+namespace tutti::detail::mpi {
+
+/// The MPI communicators beneath one of tutti's.
+struct CommHandles {
+  MPI_Comm native = MPI_COMM_NULL;    ///< for the user's own calls
+  MPI_Comm internal = MPI_COMM_NULL;  ///< a duplicate, for tutti's
+  bool owns_native = false;
+};
+
+/// What a rank's collectives and transfers on one communicator share: the messages, the peers and whether
+/// they have left, and the failure that all ranks see. Unless a function says otherwise, its caller holds
+/// `mutex`.
+class MpiContext {
+ public:
+  /// What this rank knows of another.
+  struct PeerState {
+    MessageHeader last_header{};  ///< of the latest message that was consumed
+    bool has_failed = false;
+    bool has_left = false;
+    std::string last_calls{};  ///< from its leave message
+
+    // Sends and receives.
+    std::size_t unacknowledged = 0;      ///< bytes sent to it
+    std::size_t to_acknowledge = 0;      ///< bytes received from it
+    std::uint64_t transfers_begun[2]{};  ///< sends, then receives
+    std::uint64_t transfers_finished[2]{};
+  };
+
+  /// The first byte of a control message. There follow a number of bytes that the sender has consumed, an
+  /// ErrorKind and a message, or the sender's last calls.
+  enum class Control : char { acknowledgement = 'a', failure = 'f', leave = 'l' };
+
+  MpiContext(ThreadSupport& support, CommInfo members, const CommHandles& handles)
+      : threads{support},
+        mutex{support.mutex_or(own_mutex_)},
+        info{std::move(members)},
+        messages{handles.internal, info.size},
+        handles_{handles},
+        peers_(to_size(info.size)) {}
+
+  PeerState& peer(int rank) { return peers_[to_size(rank)]; }
+  [[nodiscard]] MPI_Comm native() const { return is_closed_ ? MPI_COMM_NULL : handles_.native; }
+
+  /// These four need no mutex.
+  [[nodiscard]] const std::atomic<std::uint32_t>& failure_word() const { return failed_; }
+  [[nodiscard]] bool has_failed() const { return failed_.load(std::memory_order_acquire) != 0; }
+  void check(std::string_view what, const Site& site) const {
+    if (has_failed()) [[unlikely]]
+      info.raise(failure_.kind, what, site, {failure_.message});
+  }
+  void check(const Op& op) const { check(name_of(op), op.site); }
+
+  [[nodiscard]] bool has_timed_out() const { return has_failed() && failure_.kind == ErrorKind::timeout; }
+  [[nodiscard]] bool may_call_mpi() const { return !is_closed_ && threads.allows_this_thread(); }
+
+  /// Receives messages, and sends the control messages that a thread without access to MPI has left.
+  void poll() {
+    if (!may_call_mpi()) return;
+    messages.poll();
+    if (messages.unread_control != 0) read_control_messages();
+    if (!messages.error.empty() || has_failed()) [[unlikely]]
+      send_control_messages();
+  }
+
+  /// Receives all that has come. One call of MPI's may only fetch what the next one finds.
+  void poll_until_idle() {
+    constexpr int max_polls = 64;
+    for (int polls = 0, idle_polls = 0; polls < max_polls && idle_polls < 3; ++polls) {
+      const std::uint64_t before = messages.progress();
+      poll();
+      idle_polls = messages.progress() == before ? idle_polls + 1 : 0;
+    }
+  }
+
+  /// Fails the communicator on all ranks, unless it has failed already.
+  void fail(const Failure& failure) {
+    set_failure(failure, failure);
+    if (may_call_mpi()) send_control_messages();
+  }
+
+  /// Throws the failure that stands, which is this one unless another came first.
+  [[noreturn]] void fail_in(const Op& op, const Failure& failure) {
+    poll_until_idle();
+    fail(failure);
+    info.raise(failure_.kind, name_of(op), op.site, {failure_.message});
+  }
+
+  /// `number` is the collective's; 0 in a send or a receive.
+  [[noreturn]] void fail_for_leaver(const Op& op, int rank, const MessageHeader& own, std::uint64_t number) {
+    fail_in(op, failures::left(info, rank, failures::awaited_call(info, number, describe(own.signature)),
+                               last_calls_of(rank)));
+  }
+
+  /// A rank's last calls, as far as this one knows them, as lines of a message.
+  std::string last_calls_of(int rank) {
+    const PeerState& other = peer(rank);
+    if (!other.last_calls.empty()) return text({"\n  rank ", rank, " last called:", other.last_calls});
+    if (other.last_header.line == 0)
+      return text({"\n  rank ", rank, " has made no call on it with this rank"});
+    return text({"\n  rank ", rank, " last called, with this rank:\n    ", other.last_header.call()});
+  }
+
+  /// This rank will call nothing more; a later call throws `reason`. Its leave message follows all its
+  /// others.
+  void leave(std::string_view reason) {
+    if (!std::exchange(is_leaving_, true)) own_last_calls_ = recorder.history();
+    set_failure({ErrorKind::backend, std::string{reason}}, {});
+    if (may_call_mpi()) send_control_messages();
+  }
+
+  /// Whether all sends to ranks that have not left have completed.
+  [[nodiscard]] bool has_sent_all() const {
+    for (int rank = 0; messages.has_pending() && rank < info.size; ++rank) {
+      if (is_sending_to(rank)) return false;
+    }
+    return true;
+  }
+  [[nodiscard]] bool is_sending_to(int rank) const {
+    return messages.traffic(rank).pending_sends != 0 && !peers_[to_size(rank)].has_left;
+  }
+
+  /// Frees the handles if all ranks have left. Any sooner, and a message that is still on its way could be
+  /// taken for one of the next communicator to get the same context id from MPI.
+  bool try_to_close() {
+    if (!is_leaving_) return false;
+    poll();
+    if (leave_messages_ != info.size || messages.has_pending() || !may_call_mpi()) return false;
+    MPI_Comm_free(&handles_.internal);
+    if (handles_.owns_native) MPI_Comm_free(&handles_.native);
+    is_closed_ = true;
+    return true;
+  }
+
+  /// MPI is about to end, so the handles must not be used again.
+  void abandon_handles() { is_closed_ = true; }
+
+  ThreadSupport& threads;
+  std::mutex& mutex;
+  CommInfo info;
+  MessageQueue messages;
+  Recorder recorder;
+  /// See cpu/order_check.hpp. It is set before the first call.
+  bool checks_order = false;
+  /// The probes that have come since the last deadlock search, with their senders.
+  std::vector<std::pair<int, std::string>> probes;
+
+ private:
+  void set_failure(Failure own, const Failure& for_peers) {
+    if (has_failed()) return;
+    failure_ = std::move(own);
+    if (!for_peers.message.empty()) {
+      put(unsent_failure_, Control::failure);
+      put(unsent_failure_, for_peers.kind);
+      unsent_failure_ += for_peers.message;
+    }
+    failed_.store(1, std::memory_order_release);
+  }
+
+  /// Every rank forwards a failure, so no rank gets a leave message before the failure that caused it.
+  void send_control_messages() {
+    if (!messages.error.empty())
+      set_failure({ErrorKind::backend, messages.error}, failures::cannot_go_on(info, messages.error));
+    if (!unsent_failure_.empty()) send_to_all(std::exchange(unsent_failure_, {}));
+    if (is_leaving_ && !std::exchange(has_sent_leave_, true))
+      send_to_all(static_cast<char>(Control::leave) + own_last_calls_);
+  }
+
+  void send_to_all(std::string_view contents) {
+    Message* message = messages.make_message(contents);
+    for (int rank = 0; rank < info.size; ++rank) messages.send(rank, Tag::control, message);
+    messages.pool.release(message);
+  }
+
+  void read_control_messages() {
+    for (int rank = 0; rank < info.size && messages.unread_control != 0; ++rank) {
+      for (const Tag tag : {Tag::control, Tag::probe}) {
+        for (RecvQueue& queue = messages.from(rank, tag); queue.is_ready(); --messages.unread_control) {
+          Message* message = queue.pop();
+          if (tag == Tag::control) read_control(peer(rank), ByteReader{message->contents()});
+          if (tag == Tag::probe && probes.size() < 2 * peers_.size())
+            probes.emplace_back(rank, message->contents());
+          messages.pool.release(message);
+        }
+      }
+    }
+  }
+
+  void read_control(PeerState& sender, ByteReader reader) {
+    switch (reader.take<Control>()) {
+      case Control::acknowledgement: sender.unacknowledged -= reader.take<std::size_t>(); break;
+      case Control::failure: {
+        const auto kind = reader.take<ErrorKind>();
+        const Failure failure{kind, std::string{reader.rest()}};
+        sender.has_failed = true;
+        set_failure(failure, failure);
+        break;
+      }
+      case Control::leave:
+        sender.has_left = true;
+        sender.last_calls = reader.rest();
+        ++leave_messages_;
+    }
+  }
+
+  std::mutex own_mutex_;
+  CommHandles handles_;
+  std::vector<PeerState> peers_;
+  std::atomic<std::uint32_t> failed_{0};
+  Failure failure_;
+  std::string unsent_failure_;
+  std::string own_last_calls_;
+  bool is_leaving_ = false;
+  bool has_sent_leave_ = false;
+  bool is_closed_ = false;
+  int leave_messages_ = 0;
+};
+
+}  // namespace tutti::detail::mpi

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <utility>
+
+#include <sched.h>
+
+#include <tutti/backend/shm/context.hpp>
+
+namespace tutti::detail::shm {
+
+/// What ends a sleep.
+enum class WakeOn {
+  peer,      ///< the awaited peer's post
+  any_rank,  ///< any post, since transfers with other ranks are under way too
+  timer,     ///< also a short timer, since ranks of other communicators cannot wake this one's futex
+};
+
+/// The pauses between the polls of one wait: spins, or yields if ranks share cores, and later sleeps.
+class FutexBackoff {
+ public:
+  /// How long a wait lasts before it should sleep.
+  static constexpr std::chrono::microseconds busy_period{300};
+
+  explicit FutexBackoff(const ShmContext& context)
+      : context_{context}, spins_left_{context.is_oversubscribed ? 0 : spins} {}
+  FutexBackoff(const FutexBackoff&) = delete;
+  FutexBackoff& operator=(const FutexBackoff&) = delete;
+
+  ~FutexBackoff() {
+    if (!is_sleeper_) return;
+    context_.own_slot().wake_on.store(0, std::memory_order_relaxed);
+    context_.layout.control().sleepers.fetch_sub(1);
+  }
+
+  /// False once the spins are used up.
+  bool spin() {
+    if (spins_left_ == 0) return false;
+    --spins_left_;
+#if defined(__x86_64__)
+    asm volatile("pause");
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+    return true;
+  }
+
+  /// With a core of its own the rank spins on, since a yield to another thread would lose a whole time slice.
+  void yield_or_renew_spins() {
+    if (context_.is_oversubscribed) {
+      ::sched_yield();
+    } else {
+      spins_left_ = spins;
+    }
+  }
+
+  void sleep(WakeOn wake_on, int peer) {
+    if (!std::exchange(is_sleeper_, true)) context_.layout.control().sleepers.fetch_add(1);
+    std::atomic<std::uint32_t>& futex = context_.own_slot().wake_on;
+    const std::uint32_t poster =
+        wake_on == WakeOn::peer ? static_cast<std::uint32_t>(peer) + 1 : ShmContext::any_rank;
+    if (futex.exchange(poster) != poster) {
+      next_sleep_ = first_sleep;  // the caller polls once more before it sleeps
+    } else {
+      cpu::futex_wait(futex, poster, next_sleep_);
+      next_sleep_ = wake_on == WakeOn::timer ? Milliseconds{1} : Milliseconds{25};
+    }
+  }
+
+ private:
+  static constexpr int spins = 200;
+  static constexpr std::chrono::microseconds first_sleep{200};
+
+  const ShmContext& context_;
+  int spins_left_;
+  bool is_sleeper_ = false;
+  std::chrono::nanoseconds next_sleep_ = first_sleep;
+};
+
+}  // namespace tutti::detail::shm

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <tutti/backend/cpu/failures.hpp>
+#include <tutti/backend/shm/deadlock_search.hpp>
+#include <tutti/backend/shm/futex_backoff.hpp>
+
+namespace tutti::detail::shm {
+
+/// One wait for one peer. The caller polls what it waits for, and calls `pause` in between. Every so often a
+/// pause runs a health check, and throws if a rank has died or left, ranks wait for each other, or the
+/// timeout has passed.
+class PeerWait {
+ public:
+  /// `round` is the round that all ranks must post; 0 in a send or a receive.
+  PeerWait(const ShmContext& context, const Op& op, int peer, std::uint64_t round, WakeOn wake_on)
+      : context_{context}, op_{op}, peer_{peer}, round_{round}, wake_on_{wake_on}, backoff_{context} {}
+
+  /// True if it has just run a health check.
+  bool pause() { return !backoff_.spin() && pause_after_spins(); }
+
+ private:
+  static constexpr Milliseconds health_check_period{100};
+
+  [[gnu::noinline]] bool pause_after_spins() {
+    context_.check(name_of(op_), op_.site);
+    const Clock::time_point now = Clock::now();
+    if (began_at_ == Clock::time_point{}) began_at_ = checked_at_ = paused_at_ = now;
+    if (now - began_at_ >= FutexBackoff::busy_period) return sleep_or_check_health(now);
+    backoff_.yield_or_renew_spins();
+    return false;
+  }
+
+  bool sleep_or_check_health(Clock::time_point now) {
+    if (!deadlock_search_)
+      deadlock_search_.emplace(context_, peer_,
+                               round_ == 0 ? Signature{op_, context_.info.size} : Signature{}, now);
+    deadlock_search_->note_failed_poll(std::exchange(paused_at_, now));
+    if (peer_has_left_) context_.fail_for_leaver(op_, peer_, round_);
+    if (is_overdue_) fail_for_timeout();
+    if (now - checked_at_ < std::min(health_check_period, context_.info.timeout)) {
+      backoff_.sleep(wake_on_, peer_);
+      return false;
+    }
+    checked_at_ = now;
+    check_peers(now);
+    if (const std::optional<Failure> deadlock = deadlock_search_->find()) context_.fail_in(op_, *deadlock);
+    return true;
+  }
+
+  /// What concerns the awaited peer is only noted, for after the next poll: it may have posted meanwhile.
+  void check_peers(Clock::time_point now) {
+    context_.look_for_deaths();
+    for (int rank = 0; round_ != 0 && rank < context_.info.size; ++rank) {
+      if (context_.has_left(rank) && !has_posted(rank)) context_.fail_for_leaver(op_, rank, round_);
+    }
+    peer_has_left_ = context_.has_left(peer_);
+    is_overdue_ = std::chrono::duration_cast<Milliseconds>(now - began_at_) >= context_.info.timeout;
+  }
+
+  [[nodiscard]] bool has_posted(int rank) const {
+    return context_.layout.header(rank, round_).sequence.load(std::memory_order_acquire) >= round_;
+  }
+
+  [[noreturn]] void fail_for_timeout() const {
+    std::vector<int> late_ranks;
+    std::string last_calls;
+    for (int rank = 0; rank < context_.info.size; ++rank) {
+      if (rank != peer_ && (round_ == 0 || has_posted(rank))) continue;
+      late_ranks.push_back(rank);
+      if (late_ranks.size() <= failures::listed_late_ranks) last_calls += context_.last_calls_of(rank);
+    }
+    context_.fail_in(op_, cpu::timeout_failure(context_.info, context_.checks_order, late_ranks,
+                                               context_.awaited_call(op_, round_), last_calls));
+  }
+
+  const ShmContext& context_;
+  const Op& op_;
+  int peer_;
+  std::uint64_t round_;
+  WakeOn wake_on_;
+  FutexBackoff backoff_;
+  std::optional<DeadlockSearch> deadlock_search_;
+  Clock::time_point began_at_{}, checked_at_{}, paused_at_{};
+  bool peer_has_left_ = false;
+  bool is_overdue_ = false;
+};
+
+}  // namespace tutti::detail::shm
