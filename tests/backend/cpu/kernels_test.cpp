@@ -6,7 +6,8 @@
 #include <vector>
 
 #include <tutti/backend/cpu/reduce.hpp>
-#include <tutti/catch2.hpp>
+
+#include "support/suite.hpp"
 
 namespace cpu = tutti::detail::cpu;
 using tutti::Reduction;
@@ -69,8 +70,7 @@ int count_wrong_elements(cpu::VectorWidth width) {
 TEST_CASE("every vector width equals a plain loop") {
   const auto width = GENERATE(cpu::VectorWidth::portable, cpu::VectorWidth::avx2, cpu::VectorWidth::avx512);
   CAPTURE(width);
-  if (width > cpu::widest_vectors())
-    SKIP("this processor has no vectors of " << static_cast<int>(width) << " bytes");
+  SKIP_UNLESS(width <= cpu::widest_vectors(), "this processor lacks vectors of that width");
   CHECK(count_wrong_elements<std::int8_t>(width) == 0);
   CHECK(count_wrong_elements<std::uint32_t>(width) == 0);
   CHECK(count_wrong_elements<std::int64_t>(width) == 0);
