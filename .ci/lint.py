@@ -98,6 +98,9 @@ def precompile_standard_headers():
 
 def compile_alone(header, precompiled):
     language = AS_CUDA if header.endswith(".cuh") else ["-include-pch", precompiled, "-xc++"]
+    # Only a header at the top must bring the definitions of all that it declares.
+    if pathlib.Path(header).parent.name != "tutti":
+        language = [*language, "-Wno-undefined-inline"]
     return complaints("clang++-19", STANDARD, *FLAGS, "-fsyntax-only", "-include", header, *language, os.devnull)
 
 
