@@ -11,7 +11,6 @@ endif
 tutti_run = executable(
   'tutti-run',
   'tutti-run/main.cpp',
-  include_directories: '.',
   dependencies: [tutti_dep, dependency('dl')],
   override_options: 'cpp_std=c++20',  # whatever a parent project's is
   install: true,

@@ -23,7 +23,10 @@ RECURSIVE = YES
 FILE_PATTERNS = *.hpp *.cuh
 EXTENSION_MAPPING = cuh=C++
 EXCLUDE_SYMBOLS = tutti::detail tutti::detail::*
-PREDEFINED = DLPACK_MAJOR_VERSION
+EXCLUDE_PATTERNS = *_impl.hpp
+MACRO_EXPANSION = YES
+EXPAND_ONLY_PREDEF = YES
+PREDEFINED = DLPACK_MAJOR_VERSION TUTTI_INLINE= TUTTI_INSTANTIATE(x)=
 EXTRACT_ALL = YES
 GENERATE_HTML = NO
 GENERATE_LATEX = NO
@@ -66,7 +69,7 @@ def comment_at(lines, first, number):
 
 def declaration_at(path, number, kind):
     """The comment, and the declaration as the header spells it, without a function's body or a class's members."""
-    source = (TOP / path).read_text().splitlines()
+    source = re.sub(r"TUTTI_INLINE ([^;{]*)", lambda match: match[1].replace("\n" + " " * 13, "\n"), (TOP / path).read_text()).splitlines()
     lines = [re.sub(r"\s*(?<!/)//(?!/<).*" if kind == "enum" else r"\s*//.*", "", line) for line in source]
     first = number - 1
     while not re.search(r"^\s*(public:|#.*)?$|[;{}]$", lines[first - 1]) or lines[first - 1].lstrip().startswith("requires"):

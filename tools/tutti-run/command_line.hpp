@@ -8,7 +8,7 @@
 
 #include <tutti/bootstrap/job_config.hpp>
 #include <tutti/bootstrap/launch_config.hpp>
-#include "tutti-run/namespace.hpp"
+#include "namespace.hpp"
 
 namespace tutti_run {
 

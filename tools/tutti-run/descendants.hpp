@@ -15,7 +15,7 @@
 
 #include <tutti/os/backoff.hpp>
 #include <tutti/os/parse.hpp>
-#include "tutti-run/namespace.hpp"
+#include "namespace.hpp"
 
 namespace tutti_run {
 

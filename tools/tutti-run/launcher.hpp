@@ -6,7 +6,7 @@
 #include <csignal>
 #include <cstdio>
 
-#include "tutti-run/supervisor.hpp"
+#include "supervisor.hpp"
 
 namespace tutti_run {
 

@@ -5,10 +5,10 @@
 
 #include <fcntl.h>
 
-#include "tutti-run/check/machine_check.hpp"
-#include "tutti-run/command_line.hpp"
-#include "tutti-run/launcher.hpp"
-#include "tutti-run/rank_count.hpp"
+#include "check/machine_check.hpp"
+#include "command_line.hpp"
+#include "launcher.hpp"
+#include "rank_count.hpp"
 
 namespace tutti_run {
 namespace {

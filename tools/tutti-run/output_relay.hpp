@@ -10,7 +10,7 @@
 
 #include <fcntl.h>
 
-#include "tutti-run/pipe.hpp"
+#include "pipe.hpp"
 
 namespace tutti_run {
 

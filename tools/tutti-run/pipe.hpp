@@ -8,7 +8,7 @@
 #include <termios.h>
 
 #include <tutti/os/descriptor.hpp>
-#include "tutti-run/namespace.hpp"
+#include "namespace.hpp"
 
 namespace tutti_run {
 

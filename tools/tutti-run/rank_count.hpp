@@ -5,9 +5,9 @@
 
 #include <sched.h>
 
-#include "tutti-run/check/nvidia.hpp"
-#include "tutti-run/check/probe.hpp"
-#include "tutti-run/command_line.hpp"
+#include "check/nvidia.hpp"
+#include "check/probe.hpp"
+#include "command_line.hpp"
 
 namespace tutti_run {
 

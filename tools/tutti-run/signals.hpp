@@ -6,7 +6,7 @@
 #include <sys/signalfd.h>
 
 #include <tutti/os/descriptor.hpp>
-#include "tutti-run/namespace.hpp"
+#include "namespace.hpp"
 
 namespace tutti_run {
 

@@ -8,10 +8,10 @@
 #include <sys/resource.h>
 
 #include <tutti/bootstrap/rank_processes.hpp>
-#include "tutti-run/command_line.hpp"
-#include "tutti-run/descendants.hpp"
-#include "tutti-run/output_relay.hpp"
-#include "tutti-run/signals.hpp"
+#include "command_line.hpp"
+#include "descendants.hpp"
+#include "output_relay.hpp"
+#include "signals.hpp"
 
 namespace tutti_run {
 

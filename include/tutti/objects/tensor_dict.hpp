@@ -24,7 +24,7 @@ class DictBroadcast;
 template <Backend B>
 class TensorDict {
  public:
-  /// NonOwning a buffer, under the shape that it has. A bad one is refused when it is used, so that a
+  /// Borrows a buffer, under the shape that it has. A bad one is refused when it is used, so that a
   /// broadcast reports it on all ranks.
   template <ReadableOn<Async<B>> T>
   void set_tensor(std::string_view name, T&& buffer) {

@@ -6,7 +6,7 @@
 
 #include <tutti/bootstrap/rendezvous.hpp>
 #include <tutti/tutti.hpp>
-#include "tutti-run/check/nvidia.hpp"
+#include "nvidia.hpp"
 
 namespace tutti_run {
 

@@ -7,7 +7,7 @@
 #include <dlfcn.h>
 #include <link.h>
 
-#include "tutti-run/check/probe.hpp"
+#include "probe.hpp"
 
 namespace tutti_run {
 

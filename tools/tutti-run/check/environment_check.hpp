@@ -7,7 +7,7 @@
 #include <fcntl.h>
 
 #include <tutti/bootstrap/job_config.hpp>
-#include "tutti-run/check/report.hpp"
+#include "report.hpp"
 
 namespace tutti_run {
 

@@ -6,8 +6,8 @@
 
 #include <tutti/core/ranks.hpp>
 #include <tutti/os/environment.hpp>
-#include "tutti-run/check/nvidia.hpp"
-#include "tutti-run/check/report.hpp"
+#include "nvidia.hpp"
+#include "report.hpp"
 
 // The version code of the nccl.h that programs are compiled with. The build defines it where it has found
 // NCCL.

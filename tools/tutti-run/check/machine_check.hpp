@@ -6,12 +6,12 @@
 #include <string>
 #include <vector>
 
-#include "tutti-run/check/all_reduce.hpp"
-#include "tutti-run/check/environment_check.hpp"
-#include "tutti-run/check/gpu_check.hpp"
-#include "tutti-run/check/shared_memory_check.hpp"
-#include "tutti-run/command_line.hpp"
-#include "tutti-run/rank_count.hpp"
+#include "../command_line.hpp"
+#include "../rank_count.hpp"
+#include "all_reduce.hpp"
+#include "environment_check.hpp"
+#include "gpu_check.hpp"
+#include "shared_memory_check.hpp"
 
 namespace tutti_run {
 

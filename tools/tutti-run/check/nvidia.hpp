@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "tutti-run/check/dynamic_library.hpp"
+#include "dynamic_library.hpp"
 
 // The few functions and constants of NVIDIA's libraries that the check uses.
 namespace tutti_run {

@@ -14,7 +14,7 @@
 #include <tutti/bootstrap/timeout.hpp>
 #include <tutti/os/backoff.hpp>
 #include <tutti/os/fork_shared_array.hpp>
-#include "tutti-run/namespace.hpp"
+#include "../namespace.hpp"
 
 // A probe is one step of the check. It runs in forked processes, since a driver may crash or hang in any
 // call.

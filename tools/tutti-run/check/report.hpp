@@ -5,7 +5,7 @@
 #include <string>
 
 #include <tutti/os/fork_shared_array.hpp>
-#include "tutti-run/namespace.hpp"
+#include "../namespace.hpp"
 
 namespace tutti_run {
 

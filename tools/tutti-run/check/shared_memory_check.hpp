@@ -10,7 +10,7 @@
 #include <sys/statvfs.h>
 
 #include <tutti/os/descriptor.hpp>
-#include "tutti-run/check/report.hpp"
+#include "report.hpp"
 
 namespace tutti_run {
 

@@ -14,7 +14,7 @@ namespace tutti::detail::nccl {
 /// The group that this thread has opened with NCCL's own calls.
 struct RawGroup {
   int depth = 0;
-  /// LaunchCounters the calls that tutti has deferred. It takes and returns the group's result.
+  /// Launches the calls that tutti has deferred. It takes and returns the group's result.
   ncclResult_t (*at_end)(ncclResult_t) = nullptr;
   /// Memory that has been dropped since the group began, which its calls may use.
   std::vector<std::shared_ptr<void>>* dropped = nullptr;
