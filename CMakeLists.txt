@@ -12,7 +12,6 @@ include(tools/package/tutti-targets.cmake)
 
 add_executable(tutti-run tools/tutti-run/main.cpp)
 add_executable(tutti::tutti-run ALIAS tutti-run)
-target_include_directories(tutti-run PRIVATE tools)
 target_link_libraries(tutti-run PRIVATE tutti::tutti ${CMAKE_DL_LIBS})
 
 # tutti-run links neither CUDA nor NCCL, but --check loads those that programs of this build get.

@@ -11,7 +11,7 @@ import pathlib
 import re
 import sys
 
-NEEDS_GLOBAL_SCOPE = re.compile(r'^(namespace [\w:]+ \{|struct \w+::|extern (?!"C")|\S.*operator new)', re.MULTILINE)
+NEEDS_GLOBAL_SCOPE = re.compile(r'^(namespace [\w:]+ \{|struct \w+::|inline constexpr \S+ \w+::|extern (?!"C")|\S.*operator new)', re.MULTILINE)
 
 
 def source(path):

@@ -19,8 +19,8 @@ using namespace scenarios;
 
 __global__ void __launch_bounds__(fast_path::threads_per_block, 1)
     play_all_ranks(const fast_path::KernelArgs* all_args) {
-  const fast_path::DeviceBlock block;
-  fast_path::KernelBody<fast_path::DeviceBlock>{block, all_args[blockIdx.y]}.run();
+  const fast_path::CudaThreadBlock block;
+  fast_path::KernelBody<fast_path::CudaThreadBlock>{block, all_args[blockIdx.y]}.run();
 }
 
 tutti::detail::Allocation on_device(const void* data, std::size_t bytes) {
@@ -48,7 +48,7 @@ void test_kernel(std::uint32_t ranks, std::size_t two_pass_bytes) {
   std::vector<tutti::detail::Allocation> shared;
   for (std::uint32_t rank = 0; rank < ranks; ++rank) {
     shared.push_back(on_device(zeros.data(), zeros.size()));
-    comm.memory[rank] = reinterpret_cast<fast_path::ChannelTable*>(shared.back().get());
+    comm.memory[rank] = reinterpret_cast<fast_path::BarrierFlagTable*>(shared.back().get());
   }
 
   for (unsigned seed = 0; const auto& call : kernel_cases::cases_up_to(most, ranks)) {

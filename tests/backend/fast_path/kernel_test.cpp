@@ -32,15 +32,15 @@ class Rank {
  public:
   Rank(int rank, const fast_path::KernelConfig& config, std::chrono::milliseconds timeout)
       : info_{.name = "test", .rank = rank, .size = static_cast<int>(config.ranks), .timeout = timeout},
-        memory_{std::aligned_alloc(alignof(fast_path::ChannelTable), config.memory_bytes()), &std::free} {
+        memory_{std::aligned_alloc(alignof(fast_path::BarrierFlagTable), config.memory_bytes()), &std::free} {
     for (int member = 0; member < info_.size; ++member) info_.world_ranks.push_back(member);
     std::memset(memory_.get(), 0xFF, config.memory_bytes());
     channels() = {};
     monitor_.emplace(status, *this);
   }
 
-  [[nodiscard]] fast_path::ChannelTable& channels() const {
-    return *static_cast<fast_path::ChannelTable*>(memory_.get());
+  [[nodiscard]] fast_path::BarrierFlagTable& channels() const {
+    return *static_cast<fast_path::BarrierFlagTable*>(memory_.get());
   }
   [[nodiscard]] const tutti::detail::CommInfo& info() const { return info_; }
 

@@ -106,7 +106,7 @@ expect_output "^PROBLEM +all-reduce .*at most 256 ranks"
 
 begin_case "under tutti-run"
 expect_status 0 "$tutti_run" -n 2 "$tutti_run" --check
-expect_output "launcher +tutti-run: rank 1 of 2, local rank 1, meeting on this machine"
+expect_output "launcher +tutti-run: rank 1 of 2, local rank 1, rendezvous on this machine"
 
 begin_case "with SIGCHLD ignored"
 expect_status 0 env --ignore-signal=CHLD "$tutti_run" --check

@@ -80,12 +80,12 @@ expect_count 2 "this job spans machines"
 begin_case "the check crosses machines"
 install_fake_nvidia "$gpus"
 LD_LIBRARY_PATH=$work TUTTI_DOUBLE_DEVICES=2 both 0 alpha --check
-expect_count 2 "^ok +meeting +4 ranks"
+expect_count 2 "^ok +rendezvous +4 ranks"
 expect_count 2 "the sums over 4 GPUs are right"
 
 begin_case "the check on one machine of two"
 TUTTI_TIMEOUT=1 machine beta 1 alpha --check
-expect_output "^PROBLEM +meeting .*rank 0 did not answer at alpha port 29500"
+expect_output "^PROBLEM +rendezvous .*rank 0 did not answer at alpha port 29500"
 
 begin_case "the check of an address that does not resolve, and of a port that is taken"
 expect_status 1 on beta env RANK=1 WORLD_SIZE=2 MASTER_ADDR=nobody MASTER_PORT=29500 "$tutti_run" --check

@@ -44,7 +44,7 @@ inline void all_reduce_on_nccl(const Options& options, int device, ProbeProgress
   const JobConfig job{options};
   NcclLibrary::UniqueId id{};
   if (job.rank == 0) nccl.expect("ncclGetUniqueId", &id);
-  progress.set({"the meeting"});
+  progress.set({"the rendezvous"});
   id = ByteReader{run_rendezvous(job, {}, bytes_of(id), Site::current()).root_payload}
            .take<NcclLibrary::UniqueId>();
   void* comm = nullptr;

@@ -46,8 +46,8 @@ inline void check_environment(Report& report) {
     const std::string finding = text({source, "rank ", job.rank, " of ", job.size,
                                       job.local_rank ? text({", local rank ", *job.local_rank}) : "",
                                       job.size == 1    ? ""
-                                      : master.is_unix ? ", meeting on this machine"
-                                                       : ", meeting at " + master.label()});
+                                      : master.is_unix ? ", rendezvous on this machine"
+                                                       : ", rendezvous at " + master.label()});
     if (job.size == 1 || master.is_unix) return Report::ok(topic, {finding});
     if (const char* error = ResolvedAddresses{master}.error()) {
       report.problem(topic, {finding, ", which does not resolve: ", error},

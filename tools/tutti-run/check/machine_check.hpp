@@ -93,9 +93,9 @@ class MachineCheck {
       run_rendezvous(JobConfig{options_}, {}, {}, Site::current());
     });
     if (failure.empty()) {
-      Report::ok("meeting", {counted(job.machines * job.local_size, "rank"), " met at ", job.address});
+      Report::ok("rendezvous", {counted(job.machines * job.local_size, "rank"), " met at ", job.address});
     } else {
-      report_.problem("meeting", {failure},
+      report_.problem("rendezvous", {failure},
                       {"Start the check on all machines together, with the same -n and TUTTI_TOKEN, and open "
                        "the port in machine 0's firewall."});
     }

@@ -19,16 +19,16 @@ struct Chunk {
 /// empty chunk, because its call must still be compared with the peers'.
 class Chunks {
  public:
-  struct End {};
+  struct Sentinel {};
 
   Chunks(std::size_t total, std::size_t limit) : total_{total}, limit_{limit} {}
 
   [[nodiscard]] Chunks begin() const { return *this; }
-  static End end() { return {}; }
+  static Sentinel end() { return {}; }
 
   Chunk operator*() const { return {offset_, std::min(total_ - offset_, limit_)}; }
   void operator++() { offset_ += limit_; }
-  bool operator==(End /*end*/) const { return offset_ != 0 && offset_ >= total_; }
+  bool operator==(Sentinel /*end*/) const { return offset_ != 0 && offset_ >= total_; }
 
  private:
   std::size_t total_;

@@ -6,16 +6,16 @@ namespace tutti::detail::cpu {
 /// address the same peer at once.
 class Peers {
  public:
-  struct End {};
+  struct Sentinel {};
 
   Peers(int rank, int size) : rank_{rank}, size_{size}, peer_{rank} { ++*this; }
 
   [[nodiscard]] Peers begin() const { return *this; }
-  static End end() { return {}; }
+  static Sentinel end() { return {}; }
 
   int operator*() const { return peer_; }
   void operator++() { peer_ = peer_ + 1 == size_ ? 0 : peer_ + 1; }
-  bool operator==(End /*end*/) const { return peer_ == rank_; }
+  bool operator==(Sentinel /*end*/) const { return peer_ == rank_; }
 
  private:
   int rank_;

@@ -28,7 +28,7 @@ class Engine<Traits>::Scheduler {
 
  public:
   /// Which kinds of first call a launch has; see FirstCalls.
-  struct Firsts {
+  struct FirstCallKinds {
     bool collective = false;
     bool transfer = false;
   };
@@ -38,9 +38,9 @@ class Engine<Traits>::Scheduler {
   static Scheduler& of(const Call<Engine, Stream>& call) { return *call.engine->scheduler_; }
 
   /// For the thread that makes a launch, before it starts.
-  static Firsts prepare(Calls calls) {
+  static FirstCallKinds prepare(Calls calls) {
     of(calls.front()).expect_allowed_thread(calls.front().op);
-    Firsts firsts;
+    FirstCallKinds firsts;
     for (const auto& call : calls) {
       if (of(call).first_calls_.add(call.op))
         (is_transfer(call.op.kind) ? firsts.transfer : firsts.collective) = true;
@@ -120,7 +120,7 @@ class Engine<Traits>::Scheduler {
   }
 
   void flush([[maybe_unused]] const Op& op) {
-    if constexpr (BufferingTransport<TransportType>) transport_.flush(op);
+    if constexpr (ManualProgressTransport<TransportType>) transport_.flush(op);
   }
 
   void run_overlapped(Calls calls) {

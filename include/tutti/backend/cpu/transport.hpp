@@ -49,7 +49,8 @@ concept Transport =
 /// It moves data only while it is called, so each launch ends with a flush. Without this, what a rank has
 /// posted reaches its peers by itself.
 template <class T>
-concept BufferingTransport = Transport<T> && requires(T& transport, const Op& op) { transport.flush(op); };
+concept ManualProgressTransport =
+    Transport<T> && requires(T& transport, const Op& op) { transport.flush(op); };
 
 /// Not every thread may call it. Without this, any thread may.
 template <class T>

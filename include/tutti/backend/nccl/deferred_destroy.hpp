@@ -11,7 +11,7 @@
 #include <vector>
 
 #include <tutti/backend/nccl/comm_handle.hpp>
-#include <tutti/backend/nccl/watchdog/control_channel.hpp>
+#include <tutti/backend/nccl/watchdog/comm_control_plane.hpp>
 #include <tutti/backend/nccl/watchdog/rank_tree.hpp>
 #include <tutti/os/exit_hooks.hpp>
 
@@ -33,23 +33,23 @@ class DeferredDestroy {
       : handle_{std::move(handle)},
         info_{info},
         vote_info_{info},
-        comm_channel_{plane, info_},
-        channel_{plane, vote_info_} {
+        comm_control_{plane, info_},
+        control_{plane, vote_info_} {
     vote_info_.id = mix(info_.id, UINT64_MAX);  // peers must see that the communicator itself has gone
-    channel_.serve(Topic::destroy_ready, [this](int child, ByteReader body) {
+    control_.serve(Topic::destroy_ready, [this](int child, ByteReader body) {
       const std::lock_guard lock{mutex_};
       ready_until_[child] = Clock::now() + body.take<Clock::duration>();
       return std::string{};
     });
-    channel_.serve(Topic::destroy_commit, [this](int /*parent*/, ByteReader /*body*/) {
+    control_.serve(Topic::destroy_commit, [this](int /*parent*/, ByteReader /*body*/) {
       is_committed_ = true;
       return std::string{};
     });
-    channel_.open();
+    control_.open();
   }
   DeferredDestroy(const DeferredDestroy&) = delete;
   DeferredDestroy& operator=(const DeferredDestroy&) = delete;
-  ~DeferredDestroy() { channel_.close(); }
+  ~DeferredDestroy() { control_.close(); }
 
   /// One step of a vote that ends at `end`. True once it is committed.
   bool vote(Clock::time_point end) {
@@ -59,12 +59,12 @@ class DeferredDestroy {
       if (left < time_to_commit) return false;
       if (!tree_.is_root()) {
         if (until > reported_ &&
-            channel_.call_once(tree_.parent, Topic::destroy_ready, bytes_of(left)).answered())
+            control_.call_once(tree_.parent, Topic::destroy_ready, bytes_of(left)).answered())
           reported_ = until;
         return false;
       }
     }
-    for (const int child : tree_.children) channel_.call_once(child, Topic::destroy_commit);
+    for (const int child : tree_.children) control_.call_once(child, Topic::destroy_commit);
     return true;
   }
 
@@ -94,7 +94,7 @@ class DeferredDestroy {
   static constexpr Milliseconds time_to_commit{100};
 
   [[nodiscard]] bool has_finished(int rank) const {
-    const Reply reply = comm_channel_.call_once(rank, Topic::has_finished);
+    const Reply reply = comm_control_.call_once(rank, Topic::has_finished);
     return reply.is_absent() || (reply.answered() && ByteReader{reply.bytes}.take<bool>());
   }
 
@@ -108,8 +108,8 @@ class DeferredDestroy {
   CommInfo info_;
   CommInfo vote_info_;
   RankTree tree_{info_};
-  ControlChannel comm_channel_;  // to the ranks that have not left
-  ControlChannel channel_;       // to those that have
+  CommControlPlane comm_control_;  // to the ranks that have not left
+  CommControlPlane control_;       // to those that have
   std::mutex mutex_;
   std::map<int, Clock::time_point> ready_until_;  // by child
   std::atomic<bool> is_committed_{false};

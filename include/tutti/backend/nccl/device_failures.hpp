@@ -32,9 +32,9 @@ TUTTI_INLINE MonitoredComm::List MonitoredComm::all(std::optional<int> device) {
 
 TUTTI_INLINE void MonitoredComm::compare_now(MonitoredComm& other, std::string_view what, const Site& site) {
   if (other.failure_state.has_failed() || other.has_confirmed(UINT64_MAX)) return;
-  const MismatchChecker::Snapshot snapshot = other.checker->begin_snapshot();
+  const MismatchChecker::Watermark watermark = other.checker->take_watermark();
   await(what, site,
-        [&] { return other.checker->is_consistent(snapshot) || other.failure_state.has_failed(); });
+        [&] { return other.checker->is_consistent(watermark) || other.failure_state.has_failed(); });
 }
 
 TUTTI_INLINE void MonitoredComm::verify_device(std::string_view what, const Site& site) {
@@ -49,8 +49,8 @@ TUTTI_INLINE void MonitoredComm::compare_device_briefly() {
   const Deadline deadline{ControlPlane::request_timeout};
   for (const auto& other : failure_state.has_failed() ? List{} : all(device())) {
     if (other->failure_state.has_failed() || other->has_confirmed(UINT64_MAX)) continue;
-    const MismatchChecker::Snapshot snapshot = other->checker->begin_snapshot();
-    for (Backoff backoff; !other->checker->is_consistent(snapshot) && !other->failure_state.has_failed() &&
+    const MismatchChecker::Watermark watermark = other->checker->take_watermark();
+    for (Backoff backoff; !other->checker->is_consistent(watermark) && !other->failure_state.has_failed() &&
                           !deadline.passed();)
       backoff.pause();
   }

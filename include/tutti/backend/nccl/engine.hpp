@@ -15,10 +15,10 @@
 #include <tutti/backend/nccl/enqueue.hpp>
 #include <tutti/backend/nccl/inspect.hpp>
 #include <tutti/backend/nccl/nvtx_range.hpp>
-#include <tutti/backend/nccl/pooled_buffers.hpp>
 #include <tutti/backend/nccl/raw_group.hpp>
 #include <tutti/backend/nccl/staging_buffer.hpp>
 #include <tutti/backend/nccl/stream_events.hpp>
+#include <tutti/backend/nccl/stream_hazards.hpp>
 #include <tutti/backend/nccl/stream_id.hpp>
 #include <tutti/backend/nccl/survivor_election.hpp>
 #include <tutti/comm/trace.hpp>
@@ -58,7 +58,7 @@ class Engine {
   [[nodiscard]] int device() const { return comm_->device(); }
   [[nodiscard]] ncclComm_t native_handle() const { return comm_->handle->expose(); }
   [[nodiscard]] StreamId stream_id(cudaStream_t stream) const { return identify_stream(stream, device()); }
-  [[nodiscard]] const ControlChannel& channel() const { return comm_->channel; }
+  [[nodiscard]] const CommControlPlane& control() const { return comm_->control; }
 
   /// On a thread that has chosen none, the one that all of the process's communicators use.
   static int current_device() {
@@ -111,13 +111,13 @@ class Engine {
   void run_by(const Op& op, cudaStream_t stream, Launcher launch) {
     const Trace::Span span{trace_.get(), op, info().size};
     const NvtxRange range{names_.of(op.kind)};
-    const PooledBuffers pooled{op.in, op.out, stream, device()};
-    pooled.check(info(), name_of(op), op.site);
+    const StreamHazardCheck hazards{op.in, op.out, stream, device()};
+    hazards.check(info(), name_of(op), op.site);
     if (is_log_half_full(op)) make_room(is_transfer(op.kind) ? 0 : 1, is_transfer(op.kind) ? 1 : 0, op);
     log_alone(op, stream);
     if (config_.checks && comm_->checker) compare_before_launch(op);
     launch();
-    pooled.record(stream);
+    hazards.record(stream);
   }
 
   /// Lets `synchronize` wait for what tutti itself has put on `stream`. The device is the current one.
@@ -160,7 +160,7 @@ class Engine {
   TUTTI_INLINE void make_room(std::size_t collectives, std::size_t transfers, const Op& op);
 
   /// None for a call on the side stream: an asynchronous launch knows the stream that it was made on.
-  [[nodiscard]] PooledBuffers pooled_buffers(const Op& op, cudaStream_t stream) const {
+  [[nodiscard]] StreamHazardCheck stream_hazards(const Op& op, cudaStream_t stream) const {
     const bool is_own = stream == side_stream_.get();
     return {is_own ? Region{} : op.in, is_own ? Region{} : op.out, stream, device()};
   }
@@ -188,7 +188,7 @@ class Engine {
 
   [[gnu::always_inline]] bool is_one_nccl_call(const Op& op) {
     return !StagingBuffer::is_needed_for(op) && op.kind != Kind::all_to_all && info().size != 1 &&
-           raw_group.depth == 0 && !PooledBuffers::may_be_in(op) && !comm_->connector.lacks(op);
+           raw_group.depth == 0 && !StreamHazardCheck::may_apply_to(op) && !comm_->connector.lacks(op);
   }
 
   [[gnu::always_inline]] bool is_log_half_full(const Op& op) {
@@ -233,7 +233,7 @@ class Engine {
   Allocation scratch_;  // two bytes, for transfers whose data does not matter
   // Before the staging memory, so that it goes later: it times the wait for the device when memory is freed.
   std::shared_ptr<MonitoredComm> comm_;
-  SurvivorElection election_{comm_->info, comm_->channel};
+  SurvivorElection election_{comm_->info, comm_->control};
   StagingBuffer staging_{device(), info().size};
   OwnedStream side_stream_ = make_stream(config_.stream_priority);
   Event fork_ = make_event();

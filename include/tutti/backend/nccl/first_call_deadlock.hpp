@@ -20,10 +20,10 @@ namespace tutti::detail::nccl {
 /// each process uses tutti, as another thread could still make the missing call.
 class FirstCallDeadlockDetector {
  public:
-  FirstCallDeadlockDetector(const CommInfo& info, ControlChannel& channel, const P2pConnector& connector,
+  FirstCallDeadlockDetector(const CommInfo& info, CommControlPlane& control, const P2pConnector& connector,
                             const CallLog& log, const LastCalls& last_calls)
-      : info_{info}, channel_{channel}, connector_{connector}, log_{log}, last_calls_{last_calls} {
-    channel.serve(Topic::blocked_launch, [this](int sender, ByteReader body) {
+      : info_{info}, control_{control}, connector_{connector}, log_{log}, last_calls_{last_calls} {
+    control.serve(Topic::blocked_launch, [this](int sender, ByteReader body) {
       const std::vector<int> peers = connector_.awaited_peers();
       const bool awaits_sender = peers.empty() ? body.take<std::uint64_t>() < log_.collectives()
                                                : std::ranges::count(peers, sender) != 0;
@@ -51,12 +51,12 @@ class FirstCallDeadlockDetector {
 
   /// The failure, if a rank that this launch waits for waits for this rank in a launch of `other`.
   [[nodiscard]] std::optional<Failure> find_cycle_with(const FirstCallDeadlockDetector& other) const {
-    if (other.channel_.plane() != channel_.plane()) return std::nullopt;
+    if (other.control_.plane() != control_.plane()) return std::nullopt;
     for (const int peer : awaited_peers()) {
       const std::vector<int>& members = other.info_.world_ranks;
       const auto member = std::ranges::find(members, info_.world_ranks[to_size(peer)]);
       if (member == members.end()) continue;
-      const Reply reply = other.channel_.call_once(static_cast<int>(member - members.begin()),
+      const Reply reply = other.control_.call_once(static_cast<int>(member - members.begin()),
                                                    Topic::blocked_launch, bytes_of(other.log_.collectives()));
       if (reply.bytes.empty()) continue;
       return Failure{ErrorKind::mismatch,
@@ -80,13 +80,13 @@ class FirstCallDeadlockDetector {
   /// Of the ranks that have not made a collective, each is left to its predecessor.
   [[nodiscard]] std::vector<int> awaited_peers() const {
     if (std::vector<int> peers = connector_.awaited_peers(); !peers.empty()) return peers;
-    const Reply reply = channel_.call(last_calls_.successor(), Topic::collective_count);
+    const Reply reply = control_.call(last_calls_.successor(), Topic::collective_count);
     if (!reply.answered() || ByteReader{reply.bytes}.take<std::uint64_t>() >= log_.collectives()) return {};
     return {last_calls_.successor()};
   }
 
   const CommInfo& info_;
-  const ControlChannel& channel_;
+  const CommControlPlane& control_;
   const P2pConnector& connector_;
   const CallLog& log_;
   const LastCalls& last_calls_;

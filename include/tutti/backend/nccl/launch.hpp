@@ -35,7 +35,7 @@ class Engine::Launch {
     // These can fail for this rank alone, and then the calls must take no place in the order.
     for (Engine* engine : engines_) expect_within_limits(*engine);
     for (const auto& [engine, stream, op] : calls_)
-      engine->pooled_buffers(op, stream).check(engine->info(), name_of(op), op.site);
+      engine->stream_hazards(op, stream).check(engine->info(), name_of(op), op.site);
     for (Engine* engine : engines_) engine->staging_.begin_launch();
     for (const auto& call : calls_) staged_.push_back(pack(call));
     try {
@@ -47,7 +47,7 @@ class Engine::Launch {
         rest = rest.subspan(count);
       }
       for (std::size_t index = 0; index < calls_.size(); ++index) unpack(calls_[index], staged_[index]);
-      for (const auto& [engine, stream, op] : calls_) engine->pooled_buffers(op, stream).record(stream);
+      for (const auto& [engine, stream, op] : calls_) engine->stream_hazards(op, stream).record(stream);
     } catch (const std::exception& error) {
       first_.locks_.clear();
       for (Engine* engine : engines_) fail_too(*engine, error);
@@ -66,7 +66,7 @@ class Engine::Launch {
     std::vector<Call<Engine, cudaStream_t>> joining, later;
     for (const auto& call : calls) {
       const auto& [engine, stream, op] = call;
-      const bool joins = !engine->channel() && engine->info().size != 1;
+      const bool joins = !engine->control() && engine->info().size != 1;
       if (joins && op.kind != Kind::barrier && StagingBuffer::is_needed_for(op))
         engine->expect_no_raw_group(name_of(op), op.site);
       (joins ? joining : later).push_back(call);
@@ -78,7 +78,7 @@ class Engine::Launch {
   }
 
  private:
-  enum class Part { collectives, transfers, all };
+  enum class OpFilter { collectives, transfers, all };
 
   static std::uint64_t id_of(const Engine* engine) { return engine->info().id; }
   static bool is_in_alltoallv(const Op& op) {
@@ -199,29 +199,31 @@ class Engine::Launch {
 
   /// `engines` are ranks of one communicator.
   void connect_and_launch(std::span<Engine* const> engines) {
-    if (lacks_connection(engines, Part::collectives)) connect(engines, Part::collectives);
-    if (!lacks_connection(engines, Part::transfers)) return launch(engines, Part::all);
+    if (lacks_connection(engines, OpFilter::collectives)) connect(engines, OpFilter::collectives);
+    if (!lacks_connection(engines, OpFilter::transfers)) return launch(engines, OpFilter::all);
     // NCCL would connect the transfers first, while a peer that does not group waits in the collectives.
-    launch(engines, Part::collectives);
-    connect(engines, Part::transfers);
-    launch(engines, Part::transfers);
+    launch(engines, OpFilter::collectives);
+    connect(engines, OpFilter::transfers);
+    launch(engines, OpFilter::transfers);
   }
 
-  static Part part_of(const Op& op) { return is_transfer(op.kind) ? Part::transfers : Part::collectives; }
+  static OpFilter filter_for(const Op& op) {
+    return is_transfer(op.kind) ? OpFilter::transfers : OpFilter::collectives;
+  }
 
-  [[nodiscard]] bool lacks_connection(std::span<Engine* const> engines, Part part) const {
+  [[nodiscard]] bool lacks_connection(std::span<Engine* const> engines, OpFilter filter) const {
     return std::ranges::any_of(engines, [&](const Engine* engine) {
       return count(*engine, [&](const Op& op) {
-               return part_of(op) == part && engine->comm_->connector.lacks(op);
+               return filter_for(op) == filter && engine->comm_->connector.lacks(op);
              }) != 0;
     });
   }
 
-  void connect(std::span<Engine* const> engines, Part part) const {
+  void connect(std::span<Engine* const> engines, OpFilter filter) const {
     for (Engine* engine : engines) {
       P2pConnector& connector = engine->comm_->connector;
       for (const auto& call : calls_) {
-        if (call.engine != engine || part_of(call.op) != part) continue;
+        if (call.engine != engine || filter_for(call.op) != filter) continue;
         // All ranks make an all_to_all_v with all, so NCCL's own handshake suits it, and connects what
         // follows.
         if (has_revoke && is_in_alltoallv(call.op)) break;
@@ -235,16 +237,17 @@ class Engine::Launch {
     }
   }
 
-  void launch(std::span<Engine* const> engines, Part part) {
+  void launch(std::span<Engine* const> engines, OpFilter filter) {
     const Site& site = calls_.front().op.site;
     for (Engine* engine : engines) first_.locks_.push_back(engine->comm_->lock(calls_.front().op));
     // Transfers go last. NCCL makes some collectives of sends and receives, which must not match the user's.
     ncclResult_t result = pncclGroupStart();
-    for (const Part next : {Part::collectives, Part::transfers}) {
+    for (const OpFilter next : {OpFilter::collectives, OpFilter::transfers}) {
       for (std::size_t index = 0;
-           index < calls_.size() && result == ncclSuccess && (part == next || part == Part::all); ++index) {
+           index < calls_.size() && result == ncclSuccess && (filter == next || filter == OpFilter::all);
+           ++index) {
         const auto& [engine, stream, op] = calls_[index];
-        if (part_of(op) != next || id_of(engine) != id_of(engines.front()) || is_copy(calls_[index]))
+        if (filter_for(op) != next || id_of(engine) != id_of(engines.front()) || is_copy(calls_[index]))
           continue;
         result = enqueue(staged_[index], engine->info(), engine->comm_->handle->get(), stream);
         if (result == ncclInProgress) result = ncclSuccess;
@@ -278,7 +281,7 @@ TUTTI_INLINE void Engine::copy(const Copy& copy, cudaStream_t stream, std::strin
   expect_no_raw_group(what, site);
   const DeviceScope scope{device()};
   const MonitoredComm::TimedCudaCall timed{*comm_};  // a copy of pageable memory waits for the stream
-  const PooledBuffers pooled{
+  const StreamHazardCheck pooled{
       {const_cast<std::byte*>(copy.from), copy.width}, {copy.to, copy.width}, stream, device()};
   pooled.check(info(), what, site);
   enqueue_copy(copy, stream);

@@ -82,7 +82,7 @@ TUTTI_INLINE std::unique_ptr<Engine> Engine::split(const CommInfo* child, int co
   std::unique_ptr<Engine> engine;
   try {
     if (child != nullptr) {
-      engine = std::make_unique<Engine>(*child, channel().plane(), handle, config);
+      engine = std::make_unique<Engine>(*child, control().plane(), handle, config);
       engine->map_logs(*comm_, "split", site);
     }
     const auto creation = comm_->handle->split(comm_->lock("split", site), handle,
@@ -104,7 +104,7 @@ TUTTI_INLINE std::unique_ptr<Engine> Engine::split(const CommInfo* child, int co
 }
 
 TUTTI_INLINE std::unique_ptr<Engine> Engine::shrink(const Site& site) {
-  if (!channel())
+  if (!control())
     info().refuse(
         "shrink", site,
         {"ranks that come from borrow_unchecked have no way to find each other; use tutti::borrow"});
@@ -118,7 +118,7 @@ TUTTI_INLINE std::unique_ptr<Engine> Engine::shrink(const Site& site) {
       info().raise(ErrorKind::peer, "shrink", site, {left_behind});
     DeferredDestroys::instance().destroy_without_vote();
     try {
-      return create(info().subset(survivors.ranks, ~survivors.attempt), channel().plane(), device(), config_,
+      return create(info().subset(survivors.ranks, ~survivors.attempt), control().plane(), device(), config_,
                     survivors.id, site);
     } catch (const PeerError&) {  // one of them has died since
       if (survivors.attempt >= attempts) throw;
@@ -163,7 +163,7 @@ TUTTI_INLINE void Engine::leave() noexcept {
   if (!comm_->has_left_healthy()) {
     comm_->handle->abort(Deadline{std::chrono::seconds{1}});
   } else if (defers_destroy()) {
-    DeferredDestroys::instance().add(comm_->handle, info(), channel().plane());
+    DeferredDestroys::instance().add(comm_->handle, info(), control().plane());
   }
 }
 
@@ -181,7 +181,7 @@ TUTTI_INLINE Engine::~Engine() {
 /// Whether the handle is tutti's to destroy, and spans machines.
 TUTTI_INLINE bool Engine::defers_destroy() const {
   for (int rank = 0; comm_->handle->owned() && rank < info().size; ++rank) {
-    if (details_of(channel().peer(rank)).nccl_host != details_of(channel().peer(0)).nccl_host) return true;
+    if (details_of(control().peer(rank)).nccl_host != details_of(control().peer(0)).nccl_host) return true;
   }
   return false;
 }

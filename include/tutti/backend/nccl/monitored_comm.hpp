@@ -41,15 +41,15 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
                 std::shared_ptr<CommHandle> communicator, std::byte* scratch)
       : info{std::move(members)},
         handle{std::move(communicator)},
-        channel{std::move(plane), info},
-        connector{info, channel, *handle, scratch} {
-    if (!channel || info.size == 1) return;
-    channel.serve(Topic::has_finished, [this](int /*sender*/, ByteReader /*body*/) {
+        control{std::move(plane), info},
+        connector{info, control, *handle, scratch} {
+    if (!control || info.size == 1) return;
+    control.serve(Topic::has_finished, [this](int /*sender*/, ByteReader /*body*/) {
       return std::string{bytes_of(!launches.may_be_unfinished())};
     });
-    checker.emplace(info, channel, failure_state, last_calls, [this] { watchdog_.wake(); });
-    peer_monitor_.emplace(info, channel, failure_state, last_calls, *checker);
-    deadlock_detector_.emplace(info, channel, connector, checker->log, last_calls);
+    checker.emplace(info, control, failure_state, last_calls, [this] { watchdog_.wake(); });
+    peer_monitor_.emplace(info, control, failure_state, last_calls, *checker);
+    deadlock_detector_.emplace(info, control, connector, checker->log, last_calls);
   }
   MonitoredComm(const MonitoredComm&) = delete;
   MonitoredComm& operator=(const MonitoredComm&) = delete;
@@ -168,9 +168,9 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
 
   const CommInfo info;
   const std::shared_ptr<CommHandle> handle;
-  ControlChannel channel;
-  FailureState failure_state{info, channel, [this] { spread_failure(); }};
-  LastCalls last_calls{info, channel};
+  CommControlPlane control;
+  FailureState failure_state{info, control, [this] { spread_failure(); }};
+  LastCalls last_calls{info, control};
   LaunchCounters launches;
   P2pConnector connector;
   std::optional<MismatchChecker> checker;  ///< empty on one rank, and with no control plane

@@ -12,10 +12,10 @@
 
 #include <tutti/backend/nccl/comm_handle.hpp>
 #include <tutti/backend/nccl/enqueue.hpp>
-#include <tutti/backend/nccl/watchdog/control_channel.hpp>
+#include <tutti/backend/nccl/watchdog/comm_control_plane.hpp>
 
 // NCCL connects two ranks at their first transfer, in a handshake that blocks both hosts and covers every new
-// peer and direction of the launch. LaunchCounters that do not mirror each other hang, or read each other's
+// peer and direction of the launch. Launches that do not mirror each other hang, or read each other's
 // handshake wrongly. So tutti connects pair by pair, before the launch.
 //
 // A rank sends a request to each peer that it needs, and waits. A peer answers from any of tutti's waits,
@@ -34,18 +34,18 @@ class P2pConnector {
   static constexpr Directions receiving = 2;
 
   /// `scratch` is two bytes on the device, which are never touched.
-  P2pConnector(const CommInfo& info, ControlChannel& channel, CommHandle& handle, std::byte* scratch)
-      : info_{info}, channel_{channel}, handle_{handle}, scratch_{scratch}, connected_(to_size(info.size)) {
-    // With no channel there is no one to agree with, and NCCL's own rule holds.
-    if (!channel) assume_all_connected();
+  P2pConnector(const CommInfo& info, CommControlPlane& control, CommHandle& handle, std::byte* scratch)
+      : info_{info}, control_{control}, handle_{handle}, scratch_{scratch}, connected_(to_size(info.size)) {
+    // With no control plane there is no one to agree with, and NCCL's own rule holds.
+    if (!control) assume_all_connected();
     connected_[to_size(info.rank)] = both;
-    channel.serve(Topic::connect_request, [this](int peer, ByteReader body) {
+    control.serve(Topic::connect_request, [this](int peer, ByteReader body) {
       const std::lock_guard lock{mutex_};
-      requests_[peer] = body.take<Request>();
+      requests_[peer] = body.take<ConnectRequest>();
       set_has_work(true);
       return std::string{};
     });
-    channel.serve(Topic::connect_proposal, [this](int peer, ByteReader body) {
+    control.serve(Topic::connect_proposal, [this](int peer, ByteReader body) {
       const std::lock_guard lock{mutex_};
       if (!partner_ && wanted_.contains(peer)) partner_ = Partner{peer, body.take<bool>(), true};
       return std::string{partner_ && partner_->rank == peer && partner_->has_agreed ? accepted : ""};
@@ -128,7 +128,7 @@ class P2pConnector {
   static constexpr Directions both = sending | receiving;
   static constexpr const char* accepted = "yes";
 
-  struct Request {
+  struct ConnectRequest {
     Directions directions = 0;
     bool alone = false;
   };
@@ -175,9 +175,9 @@ class P2pConnector {
   void send_requests(std::unique_lock<std::mutex>& lock) {
     for (const int peer : std::exchange(unsent_, {})) {
       if (!wanted_.contains(peer)) continue;
-      const Request request = wanted_.at(peer);
+      const ConnectRequest request = wanted_.at(peer);
       lock.unlock();
-      const bool arrived = channel_.call_once(peer, Topic::connect_request, bytes_of(request)).answered();
+      const bool arrived = control_.call_once(peer, Topic::connect_request, bytes_of(request)).answered();
       lock.lock();
       if (!arrived) unsent_.push_back(peer);
     }
@@ -209,7 +209,7 @@ class P2pConnector {
   void propose(std::unique_lock<std::mutex>& lock) {
     const Partner partner = *partner_;
     lock.unlock();
-    const Reply reply = channel_.call_once(partner.rank, Topic::connect_proposal, bytes_of(partner.direct));
+    const Reply reply = control_.call_once(partner.rank, Topic::connect_proposal, bytes_of(partner.direct));
     lock.lock();
     partner_->has_agreed = reply.bytes == accepted;
     if (partner_->has_agreed || reply.status == Reply::Status::silent) return;
@@ -255,7 +255,7 @@ class P2pConnector {
   }
 
   const CommInfo& info_;
-  const ControlChannel& channel_;
+  const CommControlPlane& control_;
   CommHandle& handle_;
   std::byte* scratch_;
   std::vector<std::atomic<Directions>> connected_;  // by rank
@@ -263,9 +263,9 @@ class P2pConnector {
   std::atomic<bool> has_work_{false};
 
   mutable std::mutex mutex_;
-  std::map<int, Request> wanted_;
+  std::map<int, ConnectRequest> wanted_;
   std::vector<int> unsent_;
-  std::map<int, Request> requests_;
+  std::map<int, ConnectRequest> requests_;
   std::optional<Partner> partner_;
 
   std::mutex advancing_;  // guards the rest

@@ -12,7 +12,7 @@
 namespace tutti::detail::nccl {
 
 /// The group that this thread has opened with NCCL's own calls.
-struct RawGroup {
+struct NcclGroupState {
   int depth = 0;
   /// Launches the calls that tutti has deferred. It takes and returns the group's result.
   ncclResult_t (*at_end)(ncclResult_t) = nullptr;
@@ -25,7 +25,7 @@ struct RawGroup {
   }
 };
 
-[[gnu::visibility("default")]] inline constinit thread_local RawGroup raw_group;
+[[gnu::visibility("default")]] inline constinit thread_local NcclGroupState raw_group;
 
 }  // namespace tutti::detail::nccl
 

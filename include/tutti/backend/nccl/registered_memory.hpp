@@ -103,7 +103,7 @@ TUTTI_INLINE std::shared_ptr<void> Engine::register_buffer(const Op& op) {
   const std::shared_ptr<CommHandle>& handle = comm_->handle;
   std::shared_ptr<void> registration;  // its destructor needs the lock
   const CommHandle::Lock lock = comm_->lock(op);
-  Registrations::Entry& entry = handle->registrations.add(op.in, BufferPlacement::plain_buffer, nullptr);
+  Registrations::Entry& entry = handle->registrations.add(op.in, RegisteredOffsets::plain_buffer, nullptr);
   registration = std::make_shared<Registration>(handle, entry);
   comm_->complete(ncclCommRegister(handle->get(), op.in.data, op.in.bytes, &entry.buffer), name_of(op),
                   op.site);

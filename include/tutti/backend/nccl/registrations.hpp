@@ -22,7 +22,7 @@ class Registrations {
  public:
   struct Entry {
     Region region;
-    std::uint32_t number;  ///< of a window, alike on all ranks; else BufferPlacement::plain_buffer
+    std::uint32_t number;  ///< of a window, alike on all ranks; else RegisteredOffsets::plain_buffer
     Allocation memory{};   ///< of a window, which is not freed while NCCL has it
     // NCCL may write its handle after its call has returned.
     void* buffer = nullptr;
@@ -47,7 +47,8 @@ class Registrations {
   /// `kept` is sorted.
   void release_windows_but(std::span<const std::uint32_t> kept) {
     release_if([kept](const Entry& entry) {
-      return entry.number != BufferPlacement::plain_buffer && !std::ranges::binary_search(kept, entry.number);
+      return entry.number != RegisteredOffsets::plain_buffer &&
+             !std::ranges::binary_search(kept, entry.number);
     });
   }
 
@@ -95,8 +96,8 @@ class Registrations {
 
   /// What all ranks of a collective must agree on. NCCL addresses a peer's registered memory by this rank's
   /// offsets, and chooses its algorithm by whether there is any. Only the thread in a call may ask.
-  [[gnu::always_inline]] BufferPlacement placement_of(const Op& op) {
-    return version_.load(std::memory_order_relaxed) == 0 ? BufferPlacement{} : look_up(op);
+  [[gnu::always_inline]] RegisteredOffsets placement_of(const Op& op) {
+    return version_.load(std::memory_order_relaxed) == 0 ? RegisteredOffsets{} : look_up(op);
   }
 
  private:
@@ -107,9 +108,9 @@ class Registrations {
     ++version_;
   }
 
-  BufferPlacement look_up(const Op& op) {
+  RegisteredOffsets look_up(const Op& op) {
     if (sorted_version_ != version_) sort();
-    BufferPlacement placement;
+    RegisteredOffsets placement;
     const bool rooted = has_root(op.kind);
     if (op.kind != Kind::broadcast && op.kind != Kind::scatter)
       place(op.in, !rooted && op.kind != Kind::all_gather, placement, 0);
@@ -119,7 +120,7 @@ class Registrations {
   }
 
   /// A rank's own part of a buffer, and either buffer of a call with a root, may be at any offset.
-  void place(const Region& buffer, bool with_offset, BufferPlacement& placement, std::size_t side) const {
+  void place(const Region& buffer, bool with_offset, RegisteredOffsets& placement, std::size_t side) const {
     const auto after = std::ranges::upper_bound(sorted_, buffer.first(), {},
                                                 [](const Entry& entry) { return entry.region.first(); });
     if (after == sorted_.begin() || !after[-1].region.overlaps(buffer)) return;

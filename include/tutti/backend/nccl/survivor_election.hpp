@@ -9,7 +9,7 @@
 #include <vector>
 
 #include <tutti/backend/nccl/library.hpp>
-#include <tutti/backend/nccl/watchdog/control_channel.hpp>
+#include <tutti/backend/nccl/watchdog/comm_control_plane.hpp>
 #include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::nccl {
@@ -25,11 +25,11 @@ struct Survivors {
 /// ranks too.
 class SurvivorElection {
  public:
-  SurvivorElection(const CommInfo& info, ControlChannel& channel) : info_{info}, channel_{channel} {
-    channel.serve(Topic::shrink_state, [this](int /*sender*/, ByteReader /*body*/) {
+  SurvivorElection(const CommInfo& info, CommControlPlane& control) : info_{info}, control_{control} {
+    control.serve(Topic::shrink_state, [this](int /*sender*/, ByteReader /*body*/) {
       return std::string{bytes_of(has_declined_ ? declined : attempt_.load())};
     });
-    channel.serve(Topic::survivors, [this](int /*sender*/, ByteReader body) {
+    control.serve(Topic::survivors, [this](int /*sender*/, ByteReader body) {
       const auto attempt = body.take<std::uint64_t>();
       const std::lock_guard lock{mutex_};
       decisions_.emplace(attempt, body.rest());
@@ -58,45 +58,46 @@ class SurvivorElection {
   static constexpr Milliseconds longest_silence{1000};
   static constexpr std::uint64_t declined = UINT64_MAX;
 
-  enum class ShrinkStatus { undecided, shrinking, out };
+  enum class Participation { undecided, shrinking, out };
 
   [[nodiscard]] std::string decision() {
     const std::lock_guard lock{mutex_};
     return decisions_.contains(attempt_) ? decisions_.at(attempt_) : "";
   }
 
-  ShrinkStatus status_of(int rank) {
-    const Reply reply = channel_.call(rank, Topic::shrink_state);
+  Participation status_of(int rank) {
+    const Reply reply = control_.call(rank, Topic::shrink_state);
     const auto attempt = ByteReader{reply.bytes}.take<std::uint64_t>();
     if (std::exchange(asked_, rank) != rank || reply.answered()) silence_ = Deadline{longest_silence};
-    if (reply.is_absent() || attempt == declined) return ShrinkStatus::out;
-    if (attempt >= attempt_) return ShrinkStatus::shrinking;
-    return deadline_.passed() && (reply.answered() || silence_.passed()) ? ShrinkStatus::out
-                                                                         : ShrinkStatus::undecided;
+    if (reply.is_absent() || attempt == declined) return Participation::out;
+    if (attempt >= attempt_) return Participation::shrinking;
+    return deadline_.passed() && (reply.answered() || silence_.passed()) ? Participation::out
+                                                                         : Participation::undecided;
   }
 
   /// A leader that is shrinking has a deadline of its own, and one that stops answering is out.
   void follow(int leader) {
-    for (Backoff backoff; decision().empty() && status_of(leader) != ShrinkStatus::out;) backoff.pause();
+    for (Backoff backoff; decision().empty() && status_of(leader) != Participation::out;) backoff.pause();
   }
 
   void lead() {
     std::string message{bytes_of(attempt_.load())};
     put(message, make_unique_id());
     for (int rank = info_.rank; rank < info_.size; ++rank) {
-      ShrinkStatus status = status_of(rank);
-      for (Backoff backoff; status == ShrinkStatus::undecided && decision().empty(); status = status_of(rank))
+      Participation status = status_of(rank);
+      for (Backoff backoff; status == Participation::undecided && decision().empty();
+           status = status_of(rank))
         backoff.pause();
-      if (status == ShrinkStatus::shrinking) put(message, rank);
+      if (status == Participation::shrinking) put(message, rank);
     }
     if (!decision().empty()) return;  // this rank came late, and another has led
-    channel_.call_others(Topic::survivors, message);
+    control_.call_others(Topic::survivors, message);
     const std::lock_guard lock{mutex_};
     decisions_.emplace(attempt_, message.substr(sizeof(std::uint64_t)));
   }
 
   const CommInfo& info_;
-  const ControlChannel& channel_;
+  const CommControlPlane& control_;
   std::atomic<std::uint64_t> attempt_{0};
   std::atomic<bool> has_declined_{false};
   std::mutex mutex_;

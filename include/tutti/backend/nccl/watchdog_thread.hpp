@@ -17,7 +17,7 @@
 namespace tutti::detail::nccl {
 
 TUTTI_INLINE void MonitoredComm::start(const std::shared_ptr<MonitoredComm>& comm) {
-  comm->channel.open();
+  comm->control.open();
   comm->watchdog_.start([self = comm.get()] { self->watch(); });
   const std::lock_guard lock{registry().mutex};
   std::erase_if(registry().all, [](const auto& known) { return known.expired(); });
@@ -80,10 +80,10 @@ TUTTI_INLINE void MonitoredComm::poll_nccl() {
 
 TUTTI_INLINE void MonitoredComm::fail_for(ncclResult_t result, std::string_view during) {
   const std::string explanation = explain(result);
-  for (const Deadline grace{2 * tick}; result != ncclInvalidArgument && channel;) {
+  for (const Deadline grace{2 * tick}; result != ncclInvalidArgument && control;) {
     const bool last_round = grace.passed();
     for (int rank = 0; rank < info.size && !failure_state.has_failed(); ++rank) {
-      if (channel.call_once(rank, Topic::collective_count).status == Reply::Status::gone)
+      if (control.call_once(rank, Topic::collective_count).status == Reply::Status::gone)
         failure_state.fail(failures::lost(info, rank, {" died or left: ", explanation}));
     }
     if (last_round || failure_state.has_failed()) break;
@@ -98,7 +98,7 @@ TUTTI_INLINE void MonitoredComm::fail_for_stall() {
   std::iota(ranks.begin(), ranks.end(), 0);
   failure_state.fail(
       {ErrorKind::timeout, text({"calls on ", info.label(), " did not finish within ", to_text(info.timeout),
-                                 channel ? last_calls.of(ranks) : last_calls.own()})});
+                                 control ? last_calls.of(ranks) : last_calls.own()})});
 }
 
 TUTTI_INLINE void MonitoredComm::leave() {
@@ -118,7 +118,7 @@ TUTTI_INLINE void MonitoredComm::leave() {
 }
 
 TUTTI_INLINE void MonitoredComm::stop() {
-  channel.close();
+  control.close();
   watchdog_.stop();
   connector.cancel();
 }

@@ -12,11 +12,11 @@
 #include <tutti/os/shared_memory.hpp>
 
 // A communicator's shared memory holds, in this order:
-//   - a ControlBlock, a RankSlot for each rank, and a Channel for each ordered pair of ranks;
+//   - a ControlBlock, a RankSlot for each rank, and a P2pRing for each ordered pair of ranks;
 //   - shared slots, two for each rank, which it writes and all peers read;
 //   - the broadcast ring, which the root of a large broadcast writes;
 //   - pair slots, one for each ordered pair, for the data of a collective that only one peer reads;
-//   - point-to-point slots, a ring for each Channel, for the data of sends.
+//   - point-to-point slots, those of each P2pRing, for the data of sends.
 namespace tutti::detail::shm {
 
 inline constexpr int max_ranks = 256;
@@ -35,11 +35,11 @@ struct alignas(false_sharing_range) MessageHeader {
 };
 
 /// A choice that is made once, by whichever rank comes first.
-enum class Decision : std::uint32_t { undecided, keep, drop };
+enum class KeepOrDrop : std::uint32_t { undecided, keep, drop };
 
 /// Sets a decision that is still open, and returns the one that stands.
-inline Decision decide(std::atomic<Decision>& decision, Decision proposed) {
-  auto found = Decision::undecided;
+inline KeepOrDrop decide(std::atomic<KeepOrDrop>& decision, KeepOrDrop proposed) {
+  auto found = KeepOrDrop::undecided;
   return decision.compare_exchange_strong(found, proposed) ? proposed : found;
 }
 
@@ -62,13 +62,13 @@ struct alignas(page_bytes) RankSlot {
   std::atomic<bool> declines_shrink;
   std::atomic<std::uint64_t> process_start_time;
   WaitRecord wait;
-  std::atomic<Decision> survival[max_shrink_attempts];
+  std::atomic<KeepOrDrop> survival[max_shrink_attempts];
 
   alignas(false_sharing_range) Recorder recorder;
 };
 
 /// The ring buffer of the sends from one rank to another.
-struct Channel {
+struct P2pRing {
   static constexpr std::size_t depth = 4;
   MessageHeader headers[depth];
   alignas(false_sharing_range) std::atomic<std::uint64_t> consumed;  ///< chunks
@@ -85,14 +85,14 @@ struct alignas(page_bytes) ControlBlock {
   char failure_message[8192];
 
   SharedCpuSet cpus;
-  std::atomic<Decision> creation;  ///< whether all ranks keep this communicator, or all give it up
-  std::atomic<bool> checks_order;  ///< whether any rank asked for the order check
+  std::atomic<KeepOrDrop> creation;  ///< whether all ranks keep this communicator, or all give it up
+  std::atomic<bool> checks_order;    ///< whether any rank asked for the order check
 
   /// The memory of the communicator that a shrink makes.
-  struct Successor {
+  struct ShrunkCommLocator {
     SharedMemoryLocator locator;
     std::atomic<bool> is_published;
-  } successors[max_shrink_attempts];
+  } shrunk_comms[max_shrink_attempts];
 };
 
 /// Finds the parts of a communicator's shared memory, which starts as zeros. Its size depends on the number
@@ -108,8 +108,8 @@ class ShmLayout {
         ranks_{to_size(ranks)},
         pair_slot_bytes_{std::clamp(std::bit_floor((std::size_t{8} << 20) / (ranks_ * ranks_)), page_bytes,
                                     max_slot_bytes)},
-        channels_{sizeof(ControlBlock) + ranks_ * sizeof(RankSlot)},
-        shared_slots_{(channels_ + ranks_ * ranks_ * sizeof(Channel) + page_bytes - 1) / page_bytes *
+        p2p_rings_{sizeof(ControlBlock) + ranks_ * sizeof(RankSlot)},
+        shared_slots_{(p2p_rings_ + ranks_ * ranks_ * sizeof(P2pRing) + page_bytes - 1) / page_bytes *
                       page_bytes},
         ring_slots_{shared_slots_ + ranks_ * 2 * max_slot_bytes},
         pair_slots_{ring_slots_ + ring_depth * max_slot_bytes},
@@ -117,15 +117,15 @@ class ShmLayout {
 
   static std::size_t bytes_for(int ranks) {
     const ShmLayout layout{nullptr, ranks};
-    return layout.p2p_slots_ + layout.ranks_ * layout.ranks_ * Channel::depth * layout.p2p_slot_bytes();
+    return layout.p2p_slots_ + layout.ranks_ * layout.ranks_ * P2pRing::depth * layout.p2p_slot_bytes();
   }
 
   [[nodiscard]] ControlBlock& control() const { return *reinterpret_cast<ControlBlock*>(memory_); }
   [[nodiscard]] RankSlot& rank_slot(int rank) const {
     return reinterpret_cast<RankSlot*>(memory_ + sizeof(ControlBlock))[rank];
   }
-  [[nodiscard]] Channel& channel(int from, int to) const {
-    return reinterpret_cast<Channel*>(memory_ + channels_)[pair(from, to)];
+  [[nodiscard]] P2pRing& p2p_ring(int from, int to) const {
+    return reinterpret_cast<P2pRing*>(memory_ + p2p_rings_)[pair(from, to)];
   }
 
   /// Where a rank posts a round. Two ranks swap their headers each round, as they do their pair slots.
@@ -153,10 +153,10 @@ class ShmLayout {
     return memory_ + ring_slots_ + round % ring_depth * max_slot_bytes;
   }
 
-  /// Where a channel's chunk number `chunk` travels.
+  /// Where a ring's chunk number `chunk` travels.
   [[nodiscard]] std::byte* p2p_slot(int from, int to, std::uint64_t chunk) const {
     return memory_ + p2p_slots_ +
-           (pair(from, to) * Channel::depth + chunk % Channel::depth) * p2p_slot_bytes();
+           (pair(from, to) * P2pRing::depth + chunk % P2pRing::depth) * p2p_slot_bytes();
   }
   [[nodiscard]] std::size_t p2p_slot_bytes() const { return pair_slot_bytes_ / 2; }
 
@@ -168,7 +168,7 @@ class ShmLayout {
   std::byte* memory_;
   std::size_t ranks_;
   std::size_t pair_slot_bytes_;
-  std::size_t channels_, shared_slots_, ring_slots_, pair_slots_, p2p_slots_;  // offsets
+  std::size_t p2p_rings_, shared_slots_, ring_slots_, pair_slots_, p2p_slots_;  // offsets
 };
 
 }  // namespace tutti::detail::shm

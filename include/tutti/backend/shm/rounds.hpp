@@ -101,6 +101,7 @@ class RoundProtocol {
   void complete_round_in(const Op& op) {
     op_ = &op;
     complete_round();
+    op_ = nullptr;
   }
 
   /// Whether `complete_round` would return at once.

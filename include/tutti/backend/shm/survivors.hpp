@@ -15,21 +15,21 @@ inline std::vector<int> agree_on_survivors(const ShmContext& context, std::size_
   const auto is_out = [&](int rank) {
     const RankSlot& slot = context.layout.rank_slot(rank);
     return slot.declines_shrink.load() || context.has_left(rank) ||
-           (attempt != 0 && slot.survival[attempt - 1].load() == Decision::drop) ||
+           (attempt != 0 && slot.survival[attempt - 1].load() == KeepOrDrop::drop) ||
            context.state_of(rank) == ProcessState::dead;
   };
 
-  const Decision own = is_out(context.info.rank) ? Decision::drop : Decision::keep;
-  if (decide(context.own_slot().survival[attempt], own) == Decision::drop) return {};
+  const KeepOrDrop own = is_out(context.info.rank) ? KeepOrDrop::drop : KeepOrDrop::keep;
+  if (decide(context.own_slot().survival[attempt], own) == KeepOrDrop::drop) return {};
 
   std::vector<int> survivors;
   const Deadline deadline{context.info.timeout};
   for (int rank = 0; rank < context.info.size; ++rank) {
-    std::atomic<Decision>& survival = context.layout.rank_slot(rank).survival[attempt];
-    for (Backoff backoff; survival.load() == Decision::undecided; backoff.pause()) {
-      if (is_out(rank) || deadline.passed()) decide(survival, Decision::drop);
+    std::atomic<KeepOrDrop>& survival = context.layout.rank_slot(rank).survival[attempt];
+    for (Backoff backoff; survival.load() == KeepOrDrop::undecided; backoff.pause()) {
+      if (is_out(rank) || deadline.passed()) decide(survival, KeepOrDrop::drop);
     }
-    if (survival.load() == Decision::keep) survivors.push_back(rank);
+    if (survival.load() == KeepOrDrop::keep) survivors.push_back(rank);
   }
   return survivors;
 }

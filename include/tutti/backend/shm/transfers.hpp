@@ -11,15 +11,15 @@
 #include <tutti/backend/cpu/partitioned_region.hpp>
 #include <tutti/backend/shm/peer_wait.hpp>
 
-// A transfer is a send or a receive. It goes in chunks through the Channel from the sender to the receiver:
+// A transfer is a send or a receive. It goes in chunks through the P2pRing from the sender to the receiver:
 // the sender fills a slot and then its header, and the receiver counts the chunks that it has consumed. The
-// transfers of one channel go one after another.
+// transfers of one ring go one after another.
 namespace tutti::detail::shm {
 
-/// This rank's private count of what has gone through one channel.
-struct ChannelCounters {
+/// This rank's private count of what has gone through one ring.
+struct P2pCounters {
   std::uint64_t chunks = 0;
-  std::uint64_t known_consumed = 0;  ///< the sender's copy of Channel::consumed, to spare reading it
+  std::uint64_t known_consumed = 0;  ///< the sender's copy of P2pRing::consumed, to spare reading it
   std::uint64_t transfers_begun = 0;
   std::uint64_t transfers_finished = 0;
 };
@@ -28,7 +28,7 @@ struct ChannelCounters {
 class Transfer {
  public:
   /// A `synchronous` send finishes only once its receiver has consumed all of it.
-  Transfer(ShmContext& context, ChannelCounters& counters, const Op& op, bool synchronous)
+  Transfer(ShmContext& context, P2pCounters& counters, const Op& op, bool synchronous)
       : context_{&context},
         counters_{&counters},
         op_{&op},
@@ -59,8 +59,8 @@ class Transfer {
       is_posted_ = moved && done_ == signature_.bytes;
       return moved;
     }
-    const Channel& channel = context_->layout.channel(context_->info.rank, op_->root);
-    if (channel.consumed.load(std::memory_order_acquire) != counters_->chunks) return false;
+    const P2pRing& p2p_ring = context_->layout.p2p_ring(context_->info.rank, op_->root);
+    if (p2p_ring.consumed.load(std::memory_order_acquire) != counters_->chunks) return false;
     ++counters_->transfers_finished;
     return true;
   }
@@ -75,12 +75,12 @@ class Transfer {
 
   bool send(std::size_t bytes) {
     const int rank = context_->info.rank;
-    Channel& channel = context_->layout.channel(rank, op_->root);
+    P2pRing& p2p_ring = context_->layout.p2p_ring(rank, op_->root);
     const std::uint64_t chunk = counters_->chunks;
-    if (chunk - counters_->known_consumed == Channel::depth)
-      counters_->known_consumed = channel.consumed.load(std::memory_order_acquire);
-    if (chunk - counters_->known_consumed == Channel::depth) return false;
-    MessageHeader& header = channel.headers[chunk % Channel::depth];
+    if (chunk - counters_->known_consumed == P2pRing::depth)
+      counters_->known_consumed = p2p_ring.consumed.load(std::memory_order_acquire);
+    if (chunk - counters_->known_consumed == P2pRing::depth) return false;
+    MessageHeader& header = p2p_ring.headers[chunk % P2pRing::depth];
     std::byte* slot =
         bytes <= sizeof header.payload ? header.payload : context_->layout.p2p_slot(rank, op_->root, chunk);
     context_->store_tuner.write(
@@ -92,15 +92,15 @@ class Transfer {
 
   bool receive(std::size_t bytes) {
     const int rank = context_->info.rank;
-    Channel& channel = context_->layout.channel(op_->root, rank);
+    P2pRing& p2p_ring = context_->layout.p2p_ring(op_->root, rank);
     const std::uint64_t chunk = counters_->chunks;
-    const MessageHeader& header = channel.headers[chunk % Channel::depth];
+    const MessageHeader& header = p2p_ring.headers[chunk % P2pRing::depth];
     if (header.sequence.load(std::memory_order_acquire) != chunk + 1) return false;
     if (header.signature.payload() != signature_.payload()) fail_for_mismatch(header.signature);
     const std::byte* slot =
         bytes <= sizeof header.payload ? header.payload : context_->layout.p2p_slot(op_->root, rank, chunk);
     cpu::PartitionedRegion{op_->out, op_->out.bytes}.write(0, done_, bytes, slot);
-    channel.consumed.store(++counters_->chunks, std::memory_order_release);
+    p2p_ring.consumed.store(++counters_->chunks, std::memory_order_release);
     return true;
   }
 
@@ -111,13 +111,13 @@ class Transfer {
   }
 
   ShmContext* context_;
-  ChannelCounters* counters_;
+  P2pCounters* counters_;
   const Op* op_;
   Signature signature_;
-  std::uint64_t index_;  // among the channel's transfers
+  std::uint64_t index_;  // among the ring's transfers
   std::size_t done_ = 0;
   bool synchronous_;
-  bool is_posted_ = false;  // whether a synchronous send's last chunk is in the channel
+  bool is_posted_ = false;  // whether a synchronous send's last chunk is in the ring
 };
 
 /// The sends and receives of one launch, which advance together.

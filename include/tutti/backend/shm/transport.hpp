@@ -159,7 +159,7 @@ class ShmTransport {
   /// Whenever a failure comes, either all ranks throw or none does, so that the survivors of a shrink never
   /// end up in different communicators.
   void wait_until_all_attached(const Site& site) {
-    std::atomic<Decision>& creation = context_.layout.control().creation;
+    std::atomic<KeepOrDrop>& creation = context_.layout.control().creation;
     RoundProtocol& rounds = algorithms_.rounds;
     const Op barrier{.site = site};
     rounds.begin(barrier, {});
@@ -167,31 +167,30 @@ class ShmTransport {
     try {
       rounds.complete_round();
     } catch (const Error&) {
-      if (decide(creation, Decision::drop) == Decision::drop) throw;
+      if (decide(creation, KeepOrDrop::drop) == KeepOrDrop::drop) throw;
       rounds.complete_round();
     }
-    if (decide(creation, Decision::keep) == Decision::drop) check("init", site);
+    if (decide(creation, KeepOrDrop::keep) == KeepOrDrop::drop) check("init", site);
   }
 
   /// The first survivor creates the memory, and publishes its locator in this communicator's.
   [[nodiscard]] std::unique_ptr<ShmTransport> connect_survivors(std::span<const int> survivors,
                                                                 std::size_t attempt, const Site& site) const {
     const CommInfo child = info().subset(survivors, ~attempt);
-    ControlBlock::Successor& successor = context_.layout.control().successors[attempt];
+    ControlBlock::ShrunkCommLocator& shrunk = context_.layout.control().shrunk_comms[attempt];
     SharedMemory memory;
     if (child.rank == 0) {
       memory = SharedMemory::create(ShmLayout::bytes_for(child.size));
-      successor.locator = memory.locator();
-      successor.is_published.store(true);
+      shrunk.locator = memory.locator();
+      shrunk.is_published.store(true);
     }
     const int creator = survivors[0];
     const Deadline deadline{2 * std::min(info().timeout, Milliseconds::max() / 2)};
-    for (Backoff backoff; !successor.is_published.load(); backoff.pause()) {
+    for (Backoff backoff; !shrunk.is_published.load(); backoff.pause()) {
       if (deadline.passed() || context_.has_left(creator) || context_.state_of(creator) == ProcessState::dead)
         info().raise(ErrorKind::peer, "shrink", site, {info().who(creator), " was lost during the shrink"});
     }
-    return attach(this, child, processes_of(child), std::move(memory), successor.locator, checks_order(),
-                  site);
+    return attach(this, child, processes_of(child), std::move(memory), shrunk.locator, checks_order(), site);
   }
 
   /// A world rank's rank in this communicator.
@@ -220,7 +219,7 @@ class ShmTransport {
 
   ShmContext context_;
   Algorithms algorithms_{context_};
-  std::vector<ChannelCounters> counters_;  // to and from each rank
+  std::vector<P2pCounters> counters_;  // to and from each rank
   std::size_t shrink_attempts_ = 0;
 };
 

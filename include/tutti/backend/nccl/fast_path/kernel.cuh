@@ -15,7 +15,7 @@ namespace tutti::detail::fast_path {
 inline constexpr std::uint32_t threads_per_block = 512;
 
 /// The ThreadBlock of a GPU.
-struct DeviceBlock {
+struct CudaThreadBlock {
   __device__ std::uint32_t index() const { return blockIdx.x; }
   __device__ std::uint32_t thread() const { return threadIdx.x; }
   __device__ std::uint32_t threads() const { return blockDim.x; }
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(threads_per_block, 1)
 }
 
 inline const void* kernel_address() {
-  void (*const kernel)(KernelArgs) = run_collective<DeviceBlock>;
+  void (*const kernel)(KernelArgs) = run_collective<CudaThreadBlock>;
   return reinterpret_cast<const void*>(kernel);
 }
 

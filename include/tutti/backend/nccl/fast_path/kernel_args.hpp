@@ -31,7 +31,7 @@ struct alignas(128) Channel {
 };
 
 /// A rank's one allocation starts with this. The staging buffers follow.
-struct ChannelTable {
+struct BarrierFlagTable {
   Channel channels[max_channels];
 };
 
@@ -46,7 +46,7 @@ struct KernelStatus {
 
 /// The kernel's view of the communicator, which stays the same from call to call.
 struct DeviceComm {
-  ChannelTable* memory[max_ranks];  ///< each rank's allocation, as this rank addresses it
+  BarrierFlagTable* memory[max_ranks];  ///< each rank's allocation, as this rank addresses it
   KernelStatus* status;
   std::uint64_t timeout_ns;
   std::uint32_t rank;

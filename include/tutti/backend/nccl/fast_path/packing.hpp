@@ -11,7 +11,7 @@ namespace tutti::detail::fast_path {
 
 /// `bytes` bytes, in rows of `width` that start `pitch` apart.
 template <Object Byte>
-struct Rows {
+struct PitchedSpan {
   Byte* data;
   std::uint32_t bytes;
   std::uint32_t width;
@@ -22,7 +22,7 @@ struct Rows {
 template <Object Byte>
 class PackCursor {
  public:
-  TUTTI_HOST_DEVICE PackCursor(const Rows<Byte>& rows, std::uint32_t pack)
+  TUTTI_HOST_DEVICE PackCursor(const PitchedSpan<Byte>& rows, std::uint32_t pack)
       : rows_{rows}, left_{rows.bytes - pack * pack_bytes}, column_{pack * pack_bytes}, row_{rows.data} {
     if (column_ < rows.width) return;
     row_ += column_ / rows.width * rows.pitch;
@@ -62,7 +62,7 @@ class PackCursor {
     return row_[column_++];
   }
 
-  Rows<Byte> rows_;
+  PitchedSpan<Byte> rows_;
   std::uint32_t left_;
   std::uint32_t column_;
   Byte* row_;

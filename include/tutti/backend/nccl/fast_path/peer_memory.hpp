@@ -30,7 +30,7 @@ class PeerMemory {
     const nccl::OwnedStream stream = nccl::make_stream({});
     MemoryHandle exported;
     if (!succeeded(cudaMalloc(&own_, (bytes + block - 1) / block * block)) ||
-        !succeeded(cudaMemsetAsync(own_, 0, sizeof(ChannelTable), stream.get())) ||
+        !succeeded(cudaMemsetAsync(own_, 0, sizeof(BarrierFlagTable), stream.get())) ||
         !succeeded(cudaStreamSynchronize(stream.get())) ||
         !succeeded(
             cudaHostAlloc(&status_, sizeof(KernelStatus), cudaHostAllocMapped | cudaHostAllocPortable))) {
@@ -43,13 +43,13 @@ class PeerMemory {
   }
 
   /// A rank's allocation as this one addresses it, or null.
-  ChannelTable* map(const MemoryHandle& exported, const GpuLocation& own, const GpuLocation& other) {
+  BarrierFlagTable* map(const MemoryHandle& exported, const GpuLocation& own, const GpuLocation& other) {
     if (exported.address == 0) return nullptr;
     if (own.process != other.process) {
       void* mapping = nullptr;
       if (!succeeded(cudaIpcOpenMemHandle(&mapping, exported.ipc, cudaIpcMemLazyEnablePeerAccess)))
         return nullptr;
-      return static_cast<ChannelTable*>(mappings_.emplace_back(mapping));
+      return static_cast<BarrierFlagTable*>(mappings_.emplace_back(mapping));
     }
     // A process cannot open its own handles, but its threads share addresses.
     if (std::strcmp(own.bus_id, other.bus_id) != 0) {
@@ -58,7 +58,7 @@ class PeerMemory {
       const cudaError_t result = cudaDeviceEnablePeerAccess(ordinal, 0);
       if (!succeeded(result) && result != cudaErrorPeerAccessAlreadyEnabled) return nullptr;
     }
-    return reinterpret_cast<ChannelTable*>(exported.address);
+    return reinterpret_cast<BarrierFlagTable*>(exported.address);
   }
 
   /// With unified addressing, the device uses the same pointer.

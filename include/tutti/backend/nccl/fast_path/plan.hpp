@@ -36,7 +36,7 @@ struct KernelConfig {
   }
 
   [[nodiscard]] constexpr std::size_t memory_bytes() const {
-    return sizeof(ChannelTable) + std::size_t{2} * channels * staging_packs() * pack_bytes;
+    return sizeof(BarrierFlagTable) + std::size_t{2} * channels * staging_packs() * pack_bytes;
   }
 };
 

@@ -50,7 +50,7 @@ class FastPathState {
     const KernelConfig config{static_cast<std::uint32_t>(info().size), channel_count(gpus), threads,
                               options.max_bytes, options.two_pass_bytes};
     key_ = text({"fast_path/", info().id, "/", comm.next_salt()});
-    if (const auto& plane = comm.engine().channel().plane()) plane->store().set(key_, "mapped");
+    if (const auto& plane = comm.engine().control().plane()) plane->store().set(key_, "mapped");
     connect(locations, config, own);
     disabled_reason_ = disabled_reason_for(gather(own), options.any_topology != 0);
     if (!disabled_reason_.empty()) {
@@ -75,7 +75,7 @@ class FastPathState {
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it has failed, or CUDA has unloaded
     }
     monitor_.reset();
-    free_without_barrier(memory_, comm_->engine().device(), comm_->engine().channel().plane(),
+    free_without_barrier(memory_, comm_->engine().device(), comm_->engine().control().plane(),
                          info().world_ranks, key_);
   }
 
@@ -177,7 +177,7 @@ class FastPathState {
     comm_->engine().synchronize(site_);
     monitor_.reset();
     memory_->unmap();
-    if (const auto& plane = comm_->engine().channel().plane()) plane->store().erase(key_);
+    if (const auto& plane = comm_->engine().control().plane()) plane->store().erase(key_);
     run_on_host(*comm_, {.kind = Kind::barrier, .origin = origin_named<"FastPath">(), .site = site_});
     memory_->free();
   }

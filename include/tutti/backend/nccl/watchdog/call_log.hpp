@@ -30,7 +30,7 @@ struct Digest {
 };
 
 /// Where a collective's buffers lie in memory that is registered with NCCL.
-struct BufferPlacement {
+struct RegisteredOffsets {
   static constexpr std::uint32_t plain_buffer = UINT32_MAX;
 
   std::uint32_t
@@ -40,7 +40,7 @@ struct BufferPlacement {
 
 struct LoggedCollective {
   Signature signature;
-  BufferPlacement placement;
+  RegisteredOffsets placement;
   std::uint64_t launch;
   Site site;
 };
@@ -78,7 +78,7 @@ class SharedLog {
 
   using Word = std::atomic<std::uint64_t>;
 
-  struct Header {
+  struct Counters {
     alignas(64) Word collectives;
     Word alltoallvs;
     Word transfers;
@@ -90,23 +90,24 @@ class SharedLog {
 
   SharedLog(SharedMemory memory, int ranks)
       : memory_{std::move(memory)},
-        header_{reinterpret_cast<Header*>(memory_.data())},
-        transfers_{reinterpret_cast<LoggedTransfer*>(header_ + 1), capacity_for(ranks)},
+        counters_{reinterpret_cast<Counters*>(memory_.data())},
+        transfers_{reinterpret_cast<LoggedTransfer*>(counters_ + 1), capacity_for(ranks)},
         positions_{reinterpret_cast<Word*>(transfers_.data() + transfers_.size())} {}
 
   static std::size_t bytes_for(int ranks) {
-    return sizeof(Header) + capacity_for(ranks) * sizeof(LoggedTransfer) + 2 * to_size(ranks) * sizeof(Word);
+    return sizeof(Counters) + capacity_for(ranks) * sizeof(LoggedTransfer) +
+           2 * to_size(ranks) * sizeof(Word);
   }
 
   [[nodiscard]] SharedMemory& memory() { return memory_; }
-  [[nodiscard]] Header& header() const { return *header_; }
-  [[nodiscard]] std::uint64_t collectives() const { return header_->collectives.load(); }
-  [[nodiscard]] std::uint64_t confirmed() const { return header_->confirmed.load(); }
+  [[nodiscard]] Counters& counters() const { return *counters_; }
+  [[nodiscard]] std::uint64_t collectives() const { return counters_->collectives.load(); }
+  [[nodiscard]] std::uint64_t confirmed() const { return counters_->confirmed.load(); }
   [[nodiscard]] std::size_t transfer_capacity() const { return transfers_.size(); }
 
   /// The digest after collective `number`. It is valid if `confirmed`, read afterwards, is below `number`.
   [[nodiscard]] Digest digest(std::uint64_t number) const {
-    const auto& words = header_->digests[number % max_unconfirmed_collectives];
+    const auto& words = counters_->digests[number % max_unconfirmed_collectives];
     return {words[0].load(), words[1].load()};
   }
 
@@ -122,14 +123,14 @@ class SharedLog {
   [[nodiscard]] PairLog pair_log(int peer, std::uint64_t alltoallv = 0) const {
     PairLog log;
     // In this order, so that each value covers at most what is read after it.
-    log.state.has_left = header_->has_left.load();
+    log.state.has_left = counters_->has_left.load();
     const std::uint64_t numbered = collectives();
-    log.state.epoch = numbered - std::min(numbered, header_->alltoallvs.load());
-    const std::uint64_t end = header_->transfers.load();
-    for (std::uint64_t index = header_->retired.load(); index < end; ++index) {
+    log.state.epoch = numbered - std::min(numbered, counters_->alltoallvs.load());
+    const std::uint64_t end = counters_->transfers.load();
+    for (std::uint64_t index = counters_->retired.load(); index < end; ++index) {
       const LoggedTransfer entry = transfer(index);
       std::atomic_thread_fence(std::memory_order_acquire);  // a retired entry may have been overwritten
-      if (index < header_->retired.load() || entry.signature.root() != peer) continue;
+      if (index < counters_->retired.load() || entry.signature.root() != peer) continue;
       if (entry.alltoallv == alltoallv) {
         log.transfers.push_back(entry);
       } else if (alltoallv == 0) {
@@ -148,7 +149,7 @@ class SharedLog {
   }
 
   SharedMemory memory_;
-  Header* header_;
+  Counters* counters_;
   std::span<LoggedTransfer> transfers_;
   Word* positions_;
 };
@@ -167,11 +168,11 @@ class CallLog : public SharedLog {
     return (collectives == 0 ||
             (collectives_ + collectives - confirmed()) * share <= max_unconfirmed_collectives) &&
            (transfers == 0 ||
-            (transfers_ + transfers - header().retired.load()) * share <= transfer_capacity());
+            (transfers_ + transfers - counters().retired.load()) * share <= transfer_capacity());
   }
 
   /// Others see what has been added after `publish`.
-  [[gnu::always_inline]] void add_collective(const Signature& signature, const BufferPlacement& placement,
+  [[gnu::always_inline]] void add_collective(const Signature& signature, const RegisteredOffsets& placement,
                                              std::uint64_t launch, const Site& site) {
     digest_.hash = mix(mix(mix(digest_.hash, signature.call), signature.bytes), signature.rows);
     if ((placement.regions[0] | placement.regions[1]) != 0) [[unlikely]] {
@@ -180,8 +181,8 @@ class CallLog : public SharedLog {
     }
     const std::size_t slot = ++collectives_ % max_unconfirmed_collectives;
     details_[slot] = {signature, placement, launch, site};
-    header().digests[slot][0].store(digest_.hash, std::memory_order_release);
-    header().digests[slot][1].store(digest_.balance, std::memory_order_release);
+    counters().digests[slot][0].store(digest_.hash, std::memory_order_release);
+    counters().digests[slot][1].store(digest_.balance, std::memory_order_release);
   }
 
   /// A part of an all_to_all_v comes before its `add_alltoallv`.
@@ -211,7 +212,7 @@ class CallLog : public SharedLog {
 
   /// Must not come between the transfers of one launch.
   [[gnu::always_inline]] void publish() {
-    Header& shared = header();
+    Counters& shared = counters();
     shared.transfers.store(transfers_, std::memory_order_release);
     shared.alltoallvs.store(alltoallvs_, std::memory_order_release);
     shared.collectives.store(collectives_, std::memory_order_release);

@@ -13,7 +13,7 @@
 #include <vector>
 
 #include <tutti/backend/nccl/watchdog/call_log.hpp>
-#include <tutti/backend/nccl/watchdog/control_channel.hpp>
+#include <tutti/backend/nccl/watchdog/comm_control_plane.hpp>
 #include <tutti/backend/nccl/watchdog/rank_tree.hpp>
 
 // Ranks that share no memory compare their collectives by an all-reduce of their digests over the RankTree.
@@ -35,35 +35,35 @@ struct DigestMismatch {
 class DigestAllReduce {
  public:
   /// What the root tells all ranks. Each word only grows.
-  struct Progress {
+  struct RoundCounters {
     std::uint64_t started = 0;
     std::uint64_t finished = 0;
     std::uint64_t confirmed = 0;
     std::uint64_t unbalanced = 0;  ///< the number of an all_to_all_v whose balances do not sum to zero
 
-    friend bool operator==(const Progress&, const Progress&) = default;
+    friend bool operator==(const RoundCounters&, const RoundCounters&) = default;
   };
 
   /// `mutex` guards the log's confirmed calls and this object. `wake` has a thread call `advance` soon.
-  DigestAllReduce(const CommInfo& info, ControlChannel& channel, const CallLog& log, std::mutex& mutex,
+  DigestAllReduce(const CommInfo& info, CommControlPlane& control, const CallLog& log, std::mutex& mutex,
                   std::function<void()> wake)
-      : rank_{info.rank}, tree_{info}, channel_{channel}, log_{log}, mutex_{mutex}, wake_{std::move(wake)} {
-    serve(Topic::round_request, [this](int /*child*/, ByteReader body) { merge(body.take<Request>()); });
+      : rank_{info.rank}, tree_{info}, control_{control}, log_{log}, mutex_{mutex}, wake_{std::move(wake)} {
+    serve(Topic::round_request, [this](int /*child*/, ByteReader body) { merge(body.take<WantedRounds>()); });
     serve(Topic::round_progress, [this](int /*parent*/, ByteReader body) {
-      const auto received = body.take<Progress>();
+      const auto received = body.take<RoundCounters>();
       state_ = {std::max(state_.started, received.started), std::max(state_.finished, received.finished),
                 std::max(state_.confirmed, received.confirmed),
                 std::max(state_.unbalanced, received.unbalanced)};
       confirm(state_.confirmed);
     });
     serve(Topic::round_report, [this](int child, ByteReader body) {
-      Report& report = reports_[child] = {body.take<Report::Header>(), {}};
+      SubtreeDigests& report = reports_[child] = {body.take<SubtreeDigests::Header>(), {}};
       while (body.ok() && !body.rest().empty()) report.digests.push_back(body.take<Digest>());
     });
   }
 
   // These three need the mutex.
-  [[nodiscard]] const Progress& state() const { return state_; }
+  [[nodiscard]] const RoundCounters& state() const { return state_; }
 
   /// Asks for rounds until round `number` has finished.
   void request(std::uint64_t number, bool urgent) {
@@ -72,7 +72,7 @@ class DigestAllReduce {
   }
 
   void confirm(std::uint64_t number) const {
-    log_.header().confirmed.store(std::max(log_.confirmed(), number));
+    log_.counters().confirmed.store(std::max(log_.confirmed(), number));
   }
 
   /// Sends whatever is due. One thread calls it, without the mutex. This rank reports in a round only after
@@ -83,7 +83,7 @@ class DigestAllReduce {
       std::unique_lock lock{mutex_};
       const std::uint64_t due = at_tick ? requested_.any : requested_.urgent;
       if (tree_.is_root() && state_.started == state_.finished && due > state_.started) ++state_.started;
-      std::optional<Report> report;
+      std::optional<SubtreeDigests> report;
       const auto is_allowed = [&] {
         lock.unlock();
         const bool allowed = may_report();
@@ -98,8 +98,8 @@ class DigestAllReduce {
       }
       again = report && tree_.is_root();
       if (again) finish(*report);
-      const Progress state = state_;
-      const Request requested = requested_;
+      const RoundCounters state = state_;
+      const WantedRounds requested = requested_;
       lock.unlock();
       send(state, requested, report);
     }
@@ -108,15 +108,15 @@ class DigestAllReduce {
 
  private:
   /// The latest rounds that anyone in a subtree waits for.
-  struct Request {
+  struct WantedRounds {
     std::uint64_t any = 0;
     std::uint64_t urgent = 0;
 
-    friend bool operator==(const Request&, const Request&) = default;
+    friend bool operator==(const WantedRounds&, const WantedRounds&) = default;
   };
 
   /// A subtree's collectives since the last confirmed one.
-  struct Report {
+  struct SubtreeDigests {
     struct Header {
       std::uint64_t round;
       std::uint64_t common;  ///< how many of them all of its ranks have logged
@@ -129,7 +129,7 @@ class DigestAllReduce {
 
   template <std::invocable<int, ByteReader> Handler>
   void serve(Topic topic, Handler handler) {
-    channel_.serve(topic, [this, handler](int sender, ByteReader body) {
+    control_.serve(topic, [this, handler](int sender, ByteReader body) {
       const std::lock_guard lock{mutex_};
       handler(sender, body);
       wake_();
@@ -137,7 +137,7 @@ class DigestAllReduce {
     });
   }
 
-  void merge(const Request& request) {
+  void merge(const WantedRounds& request) {
     requested_ = {std::max(requested_.any, request.any), std::max(requested_.urgent, request.urgent)};
   }
 
@@ -149,14 +149,14 @@ class DigestAllReduce {
            });
   }
 
-  [[nodiscard]] Report own_report() const {
-    Report report{{state_.started, log_.collectives() - state_.confirmed, rank_}, {}};
+  [[nodiscard]] SubtreeDigests own_report() const {
+    SubtreeDigests report{{state_.started, log_.collectives() - state_.confirmed, rank_}, {}};
     for (std::uint64_t index = 1; index <= report.header.common; ++index)
       report.digests.push_back(log_.digest(state_.confirmed + index));
     return report;
   }
 
-  std::optional<DigestMismatch> merge(Report& merged, const Report& other) const {
+  std::optional<DigestMismatch> merge(SubtreeDigests& merged, const SubtreeDigests& other) const {
     const std::size_t shared = std::min(merged.digests.size(), other.digests.size());
     for (std::size_t index = 0; index < shared; ++index) {
       if (merged.digests[index].hash != other.digests[index].hash)
@@ -172,7 +172,7 @@ class DigestAllReduce {
   }
 
   /// A round that finds an unbalanced all_to_all_v never finishes.
-  void finish(const Report& report) {
+  void finish(const SubtreeDigests& report) {
     reported_ = state_.started;
     for (std::size_t index = 0; index < report.header.common && state_.unbalanced == 0; ++index) {
       if (report.digests[index].balance != 0) state_.unbalanced = state_.confirmed + index + 1;
@@ -183,33 +183,34 @@ class DigestAllReduce {
   }
 
   /// What cannot be sent stays due.
-  void send(const Progress& state, const Request& requested, const std::optional<Report>& report) {
+  void send(const RoundCounters& state, const WantedRounds& requested,
+            const std::optional<SubtreeDigests>& report) {
     for (const int child : tree_.children) {
-      if (sent_[child] != state && channel_.post(child, Topic::round_progress, bytes_of(state)))
+      if (sent_[child] != state && control_.post(child, Topic::round_progress, bytes_of(state)))
         sent_[child] = state;
     }
     if (tree_.is_root()) return;
-    if (requested != forwarded_ && channel_.post(tree_.parent, Topic::round_request, bytes_of(requested)))
+    if (requested != forwarded_ && control_.post(tree_.parent, Topic::round_request, bytes_of(requested)))
       forwarded_ = requested;
     if (!report) return;
     std::string body{bytes_of(report->header)};
     for (const Digest& digest : report->digests) put(body, digest);
-    if (channel_.post(tree_.parent, Topic::round_report, body)) reported_ = report->header.round;
+    if (control_.post(tree_.parent, Topic::round_report, body)) reported_ = report->header.round;
   }
 
   int rank_;
   RankTree tree_;
-  ControlChannel& channel_;
+  CommControlPlane& control_;
   const CallLog& log_;
   std::mutex& mutex_;
   std::function<void()> wake_;
-  Progress state_;
-  Request requested_;
-  std::map<int, Report> reports_;  // the latest of each child
+  RoundCounters state_;
+  WantedRounds requested_;
+  std::map<int, SubtreeDigests> reports_;  // the latest of each child
 
   // What has been sent. Only the thread in `advance` uses these.
-  std::map<int, Progress> sent_;
-  Request forwarded_;
+  std::map<int, RoundCounters> sent_;
+  WantedRounds forwarded_;
   std::uint64_t reported_ = 0;
 };
 

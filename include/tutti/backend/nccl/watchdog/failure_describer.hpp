@@ -21,21 +21,21 @@ namespace tutti::detail::nccl {
 class FailureDescriber {
  public:
   /// `mutex` guards the log's confirmed calls, and is not held when a member is called.
-  FailureDescriber(const CommInfo& info, ControlChannel& channel, const FailureState& failure_state,
+  FailureDescriber(const CommInfo& info, CommControlPlane& control, const FailureState& failure_state,
                    const LastCalls& last_calls, const CallLog& log, std::mutex& mutex)
       : info_{info},
-        channel_{channel},
+        control_{control},
         failure_state_{failure_state},
         last_calls_{last_calls},
         log_{log},
         mutex_{mutex} {
-    channel.serve(Topic::collective_count, [this](int /*sender*/, ByteReader /*body*/) {
+    control.serve(Topic::collective_count, [this](int /*sender*/, ByteReader /*body*/) {
       return std::string{bytes_of(log_.collectives())};
     });
-    channel.serve(Topic::describe_collective, [this](int /*sender*/, ByteReader body) {
+    control.serve(Topic::describe_collective, [this](int /*sender*/, ByteReader body) {
       return own_collective(body.take<std::uint64_t>());
     });
-    channel.serve(Topic::describe_transfer, [this](int /*sender*/, ByteReader body) {
+    control.serve(Topic::describe_transfer, [this](int /*sender*/, ByteReader body) {
       return own_transfer(body.take<LoggedTransfer>());
     });
   }
@@ -49,7 +49,7 @@ class FailureDescriber {
     for (const int rank : ranks) {
       Reply reply{Reply::Status::answered};
       for (Backoff backoff; !failure_state_.has_failed(); backoff.pause()) {
-        reply = channel_.call_once(rank, Topic::describe_collective, bytes_of(mismatch.number));
+        reply = control_.call_once(rank, Topic::describe_collective, bytes_of(mismatch.number));
         if (!reply.bytes.empty() || grace.passed()) break;
       }
       calls += failures::call_line(rank, !reply.answered()     ? "does not answer"
@@ -62,7 +62,7 @@ class FailureDescriber {
   [[nodiscard]] Failure of(const TransferMatch& match, int peer) const {
     std::string own = match.own_call ? own_transfer(*match.own_call) : "";
     std::string theirs =
-        match.peer_call ? channel_.call_once(peer, Topic::describe_transfer, bytes_of(*match.peer_call)).bytes
+        match.peer_call ? control_.call_once(peer, Topic::describe_transfer, bytes_of(*match.peer_call)).bytes
                         : "";
     if (match.peer_call && theirs.empty())
       theirs = failures::call_line(peer, describe(match.peer_call->signature));
@@ -77,7 +77,7 @@ class FailureDescriber {
     const std::uint64_t number = log_.confirmed() + 1;
     std::vector<int> absent;
     for (int rank = 0; rank < info_.size && !failure_state_.has_failed(); ++rank) {
-      const Reply reply = channel_.call_once(rank, Topic::collective_count);
+      const Reply reply = control_.call_once(rank, Topic::collective_count);
       if (ByteReader{reply.bytes}.take<std::uint64_t>() < number) absent.push_back(rank);
     }
     const std::string call = own_collective(number);
@@ -120,15 +120,15 @@ class FailureDescriber {
       const std::uint32_t region = call.placement.regions[side];
       if (region == 0) continue;
       append(line, {side == 0 ? ", input" : ", output", " at byte ", call.placement.offsets[side], " of ",
-                    region == BufferPlacement::plain_buffer ? "a registered buffer"
-                                                            : text({"symmetric array ", region})});
+                    region == RegisteredOffsets::plain_buffer ? "a registered buffer"
+                                                              : text({"symmetric array ", region})});
     }
     return line;
   }
 
   [[nodiscard]] std::string own_transfer(const LoggedTransfer& wanted) const {
     const std::lock_guard lock{mutex_};
-    for (std::uint64_t index = log_.header().retired; index < log_.header().transfers; ++index) {
+    for (std::uint64_t index = log_.counters().retired; index < log_.counters().transfers; ++index) {
       const LoggedTransfer& transfer = log_.transfer(index);
       if (transfer.signature == wanted.signature && transfer.position == wanted.position)
         return failures::call_line(info_.rank,
@@ -138,7 +138,7 @@ class FailureDescriber {
   }
 
   const CommInfo& info_;
-  const ControlChannel& channel_;
+  const CommControlPlane& control_;
   const FailureState& failure_state_;
   const LastCalls& last_calls_;
   const CallLog& log_;

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <utility>
 
-#include <tutti/backend/nccl/watchdog/control_channel.hpp>
+#include <tutti/backend/nccl/watchdog/comm_control_plane.hpp>
 #include <tutti/core/failure_texts.hpp>
 
 namespace tutti::detail::nccl {
@@ -16,9 +16,9 @@ namespace tutti::detail::nccl {
 class FailureState {
  public:
   /// `on_failure` runs once, before any peer is told. It must not block.
-  FailureState(const CommInfo& info, ControlChannel& channel, std::function<void()> on_failure)
-      : info_{info}, channel_{channel}, on_failure_{std::move(on_failure)} {
-    channel.serve(Topic::failure, [this](int /*sender*/, ByteReader body) {
+  FailureState(const CommInfo& info, CommControlPlane& control, std::function<void()> on_failure)
+      : info_{info}, control_{control}, on_failure_{std::move(on_failure)} {
+    control.serve(Topic::failure, [this](int /*sender*/, ByteReader body) {
       const auto kind = body.take<ErrorKind>();
       const auto is_inherited = body.take<bool>();
       fail_locally({kind, std::string{body.rest()}, is_inherited});
@@ -47,7 +47,7 @@ class FailureState {
   /// kernels or exit as soon as it knows.
   void fail(const Failure& failure) {
     const std::lock_guard lock{notifying_};
-    if (claim(failure) && channel_) channel_.call_others(Topic::failure, for_peers());
+    if (claim(failure) && control_) control_.call_others(Topic::failure, for_peers());
     failed_.store(true, std::memory_order_release);
   }
 
@@ -58,7 +58,7 @@ class FailureState {
   }
 
   /// For a rank that leaves after a failure. One that has yet to hear of that would take it for dead.
-  void pass_on_to(int rank) const { channel_.call_once(rank, Topic::failure, for_peers()); }
+  void pass_on_to(int rank) const { control_.call_once(rank, Topic::failure, for_peers()); }
 
  private:
   [[noreturn, gnu::noinline]] void raise(std::string_view what, const Site& site) const {
@@ -85,7 +85,7 @@ class FailureState {
   }
 
   const CommInfo& info_;
-  const ControlChannel& channel_;
+  const CommControlPlane& control_;
   std::function<void()> on_failure_;
   std::mutex notifying_;
   std::mutex mutex_;

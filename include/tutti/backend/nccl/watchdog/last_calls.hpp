@@ -7,7 +7,7 @@
 #include <string>
 #include <utility>
 
-#include <tutti/backend/nccl/watchdog/control_channel.hpp>
+#include <tutti/backend/nccl/watchdog/comm_control_plane.hpp>
 #include <tutti/core/failure_texts.hpp>
 #include <tutti/core/recorder.hpp>
 
@@ -17,9 +17,9 @@ namespace tutti::detail::nccl {
 /// is stopped or dead.
 class LastCalls {
  public:
-  LastCalls(const CommInfo& info, ControlChannel& channel) : info_{info}, channel_{channel} {
-    channel.serve(Topic::last_calls, [this](int /*sender*/, ByteReader /*body*/) { return own(); });
-    channel.serve(Topic::last_calls_of_successor, [this](int /*sender*/, ByteReader /*body*/) {
+  LastCalls(const CommInfo& info, CommControlPlane& control) : info_{info}, control_{control} {
+    control.serve(Topic::last_calls, [this](int /*sender*/, ByteReader /*body*/) { return own(); });
+    control.serve(Topic::last_calls_of_successor, [this](int /*sender*/, ByteReader /*body*/) {
       const std::lock_guard lock{mutex_};
       return successors_;
     });
@@ -39,8 +39,8 @@ class LastCalls {
 
   [[nodiscard]] std::string of(int rank) const {
     if (rank == info_.rank) return own();
-    if (Reply reply = channel_.call_once(rank, Topic::last_calls); reply.answered()) return reply.bytes;
-    const std::string copy = channel_.call_once(predecessor_of(rank), Topic::last_calls_of_successor).bytes;
+    if (Reply reply = control_.call_once(rank, Topic::last_calls); reply.answered()) return reply.bytes;
+    const std::string copy = control_.call_once(predecessor_of(rank), Topic::last_calls_of_successor).bytes;
     return copy.empty() ? text({"\n  rank ", rank, " does not answer"})
                         : copy + "\n  (as of its last answer; it may have got further)";
   }
@@ -54,7 +54,7 @@ class LastCalls {
 
   /// Renews the copy, and tells whether the successor is there.
   Reply::Status poll_successor() {
-    Reply reply = channel_.call(successor(), Topic::last_calls);
+    Reply reply = control_.call(successor(), Topic::last_calls);
     const std::lock_guard lock{mutex_};
     if (reply.answered()) successors_ = std::move(reply.bytes);
     return reply.status;
@@ -62,7 +62,7 @@ class LastCalls {
 
  private:
   const CommInfo& info_;
-  const ControlChannel& channel_;
+  const CommControlPlane& control_;
   std::mutex mutex_;
   std::string successors_;
 };

@@ -27,28 +27,28 @@ class MismatchChecker {
   static constexpr int max_mapped_logs = 128;
 
   /// A comparison with what the other ranks have logged since a given moment.
-  struct Snapshot {
+  struct Watermark {
     std::uint64_t collectives;  ///< this rank's, at that moment
     std::uint64_t round;        ///< the first that is certain to start after it
   };
 
   /// `wake` has the watchdog call `advance_rounds` soon.
-  MismatchChecker(const CommInfo& info, ControlChannel& channel, FailureState& failure_state,
+  MismatchChecker(const CommInfo& info, CommControlPlane& control, FailureState& failure_state,
                   const LastCalls& last_calls, std::function<void()> wake)
       : log{info},
-        describer{info, channel, failure_state, last_calls, log, mutex_},
+        describer{info, control, failure_state, last_calls, log, mutex_},
         info_{info},
-        channel_{channel},
+        control_{control},
         failure_state_{failure_state},
         last_calls_{last_calls} {
-    bool shares_memory = info.size <= max_mapped_logs && details_of(channel.peer(0)).shm_domain != 0;
+    bool shares_memory = info.size <= max_mapped_logs && details_of(control.peer(0)).shm_domain != 0;
     for (int rank = 1; rank < info.size && shares_memory; ++rank)
-      shares_memory = details_of(channel.peer(rank)).shm_domain == details_of(channel.peer(0)).shm_domain;
-    if (!shares_memory) all_reduce_.emplace(info, channel, log, mutex_, std::move(wake));
-    channel.serve(Topic::log_locator, [this](int /*sender*/, ByteReader /*body*/) {
+      shares_memory = details_of(control.peer(rank)).shm_domain == details_of(control.peer(0)).shm_domain;
+    if (!shares_memory) all_reduce_.emplace(info, control, log, mutex_, std::move(wake));
+    control.serve(Topic::log_locator, [this](int /*sender*/, ByteReader /*body*/) {
       return std::string{bytes_of(log.memory().locator())};
     });
-    channel.serve(Topic::pair_log, [this](int peer, ByteReader body) {
+    control.serve(Topic::pair_log, [this](int peer, ByteReader body) {
       const auto alltoallv = body.take<std::uint64_t>();
       const std::lock_guard lock{mutex_};
       // The peer may leave as soon as it has this reply, so this rank confirms the same transfers now.
@@ -64,7 +64,7 @@ class MismatchChecker {
   /// the first call is logged.
   std::optional<int> map_logs() {
     for (int rank = static_cast<int>(mapped_.size()); !all_reduce_ && rank < info_.size; ++rank) {
-      const Reply reply = channel_.call_once(rank, Topic::log_locator);
+      const Reply reply = control_.call_once(rank, Topic::log_locator);
       if (reply.status == Reply::Status::gone) fail_for_lost(rank);
       if (!reply.answered()) return rank;
       SharedMemory memory = SharedMemory::attach(ByteReader{reply.bytes}.take<SharedMemoryLocator>(),
@@ -85,7 +85,7 @@ class MismatchChecker {
     const std::lock_guard lock{mutex_};
     const std::uint64_t retired = retire_transfers();
     return (log.confirmed() == log.collectives() || log.collective(log.confirmed() + 1).launch > launch) &&
-           (retired == log.header().transfers || log.transfer(retired).launch > launch);
+           (retired == log.counters().transfers || log.transfer(retired).launch > launch);
   }
 
   /// Compares now, for a thread that waits for confirmation.
@@ -108,7 +108,7 @@ class MismatchChecker {
   std::map<int, std::uint64_t> tick() {
     compare_collectives();
     compare_transfers();
-    if (!all_reduce_) compare_transfers(Probe::yes);
+    if (!all_reduce_) compare_transfers(PingPeer::yes);
     const std::lock_guard lock{mutex_};
     if (all_reduce_ && log.confirmed() != log.collectives())
       all_reduce_->request(all_reduce_->state().started + 1, false);
@@ -123,27 +123,27 @@ class MismatchChecker {
       failure_state_.fail(describer.of(*mismatch));
   }
 
-  Snapshot begin_snapshot() {
+  Watermark take_watermark() {
     const std::lock_guard lock{mutex_};
-    const Snapshot snapshot{log.collectives(), all_reduce_ ? all_reduce_->state().started + 2 : 0};
-    if (all_reduce_ && log.confirmed() < snapshot.collectives) all_reduce_->request(snapshot.round, true);
-    return snapshot;
+    const Watermark watermark{log.collectives(), all_reduce_ ? all_reduce_->state().started + 2 : 0};
+    if (all_reduce_ && log.confirmed() < watermark.collectives) all_reduce_->request(watermark.round, true);
+    return watermark;
   }
 
   /// True once it is known that nothing which the ranks had logged at that moment disagrees with this rank's
   /// calls. A kernel that had finished by then cannot have met a mismatched one.
-  bool is_consistent(const Snapshot& snapshot) {
+  bool is_consistent(const Watermark& watermark) {
     if (!compare_collectives() || !compare_transfers()) return false;
-    if (log.confirmed() < snapshot.collectives && !compare_peers_transfers()) return false;
+    if (log.confirmed() < watermark.collectives && !compare_peers_transfers()) return false;
     const std::lock_guard lock{mutex_};
-    return !all_reduce_ || log.confirmed() >= snapshot.collectives ||
-           all_reduce_->state().finished >= snapshot.round;
+    return !all_reduce_ || log.confirmed() >= watermark.collectives ||
+           all_reduce_->state().finished >= watermark.round;
   }
 
   /// A rank has left after that many collectives, which it had confirmed.
   void confirm_through(std::uint64_t number) {
     const std::lock_guard lock{mutex_};
-    log.header().confirmed.store(std::max(log.confirmed(), std::min(number, log.collectives())));
+    log.counters().confirmed.store(std::max(log.confirmed(), std::min(number, log.collectives())));
   }
 
   /// For a rank that leaves. A peer that has missed the reply which confirmed their last transfers would
@@ -151,7 +151,7 @@ class MismatchChecker {
   void send_confirmed_positions() const {
     for (int peer = 0; all_reduce_ && peer < info_.size; ++peer) {
       if (log.confirmed_position(peer, 0) != 0 || log.confirmed_position(peer, 1) != 0)
-        channel_.call_once(peer, Topic::pair_log, request_for(peer));
+        control_.call_once(peer, Topic::pair_log, request_for(peer));
     }
   }
 
@@ -162,7 +162,7 @@ class MismatchChecker {
 
  private:
   /// Whether to ask a peer if it is there, which its mapped log does not show.
-  enum class Probe { no, yes };
+  enum class PingPeer { no, yes };
 
   [[nodiscard]] std::string request_for(int peer) const {
     return text({bytes_of(std::uint64_t{0}), encode(log.pair_log(peer))});
@@ -213,7 +213,7 @@ class MismatchChecker {
     }
     if (common <= confirmed) return std::nullopt;
     if (is_balanced(common)) {
-      log.header().confirmed.store(common);
+      log.counters().confirmed.store(common);
     } else {
       for (unbalanced_ = confirmed + 1; is_balanced(unbalanced_);) ++unbalanced_;
     }
@@ -221,7 +221,7 @@ class MismatchChecker {
   }
 
   [[nodiscard]] bool is_balanced(std::uint64_t number) const {
-    if (log.header().alltoallvs == 0) return true;
+    if (log.counters().alltoallvs == 0) return true;
     std::uint64_t sum = 0;
     for (const SharedLog& peer : mapped_) {
       sum += peer.digest(number).balance;
@@ -233,7 +233,7 @@ class MismatchChecker {
   /// Every rank looks for the pair at fault among its own transfers.
   void examine_alltoallv(std::uint64_t number) {
     for (int peer = 0; peer < info_.size && !failure_state_.has_failed(); ++peer) {
-      const Reply reply = channel_.call_once(peer, Topic::pair_log, bytes_of(number));
+      const Reply reply = control_.call_once(peer, Topic::pair_log, bytes_of(number));
       PairLog own = log.pair_log(peer, number);
       PairLog theirs = decode(ByteReader{reply.bytes});
       own.state.epoch = theirs.state.epoch = 0;  // later calls are no concern here
@@ -243,32 +243,32 @@ class MismatchChecker {
   }
 
   /// False if ranks disagree, or one does not answer.
-  bool compare_transfers(Probe probe = Probe::no) {
-    if (log.header().retired == log.header().transfers) return true;
+  bool compare_transfers(PingPeer ping = PingPeer::no) {
+    if (log.counters().retired == log.counters().transfers) return true;
     std::unique_lock lock{mutex_};
     const std::map<int, std::uint64_t> oldest = oldest_transfers();
     lock.unlock();
     bool consistent = true;
     for (const auto& [peer, index] : oldest)
-      consistent = !failure_state_.has_failed() && compare_transfers_with(peer, probe) && consistent;
+      consistent = !failure_state_.has_failed() && compare_transfers_with(peer, ping) && consistent;
     return consistent;
   }
 
   /// NCCL makes some collectives of sends and receives, so one may have met a peer's transfer.
   bool compare_peers_transfers() {
     for (int peer = 0; to_size(peer) < mapped_.size(); ++peer) {
-      const SharedLog::Header& theirs = mapped_[to_size(peer)].header();
+      const SharedLog::Counters& theirs = mapped_[to_size(peer)].counters();
       if (peer != info_.rank && theirs.retired != theirs.transfers &&
-          !compare_transfers_with(peer, Probe::no))
+          !compare_transfers_with(peer, PingPeer::no))
         return false;
     }
     return true;
   }
 
-  bool compare_transfers_with(int peer, Probe probe) {
+  bool compare_transfers_with(int peer, PingPeer ping) {
     Reply reply{Reply::Status::answered};
-    if (all_reduce_) reply = channel_.call(peer, Topic::pair_log, request_for(peer));
-    if (probe == Probe::yes) reply = channel_.call_once(peer, Topic::collective_count);
+    if (all_reduce_) reply = control_.call(peer, Topic::pair_log, request_for(peer));
+    if (ping == PingPeer::yes) reply = control_.call_once(peer, Topic::collective_count);
     if (reply.status == Reply::Status::silent) return false;
     const PairLog theirs =
         all_reduce_ ? decode(ByteReader{reply.bytes}) : mapped_[to_size(peer)].pair_log(info_.rank);
@@ -301,17 +301,17 @@ class MismatchChecker {
 
   /// Frees the oldest entries that are confirmed, and returns the index of the next.
   std::uint64_t retire_transfers() {
-    std::uint64_t index = log.header().retired;
-    const std::uint64_t end = log.header().transfers;
+    std::uint64_t index = log.counters().retired;
+    const std::uint64_t end = log.counters().transfers;
     if (index == end) return index;
     while (index < end && is_confirmed(log.transfer(index))) ++index;
-    return log.header().retired = index;
+    return log.counters().retired = index;
   }
 
   /// The index of the oldest unconfirmed transfer with each peer, all_to_all_v calls apart.
   std::map<int, std::uint64_t> oldest_transfers() {
     std::map<int, std::uint64_t> oldest;
-    for (std::uint64_t index = retire_transfers(), end = log.header().transfers; index < end; ++index) {
+    for (std::uint64_t index = retire_transfers(), end = log.counters().transfers; index < end; ++index) {
       const LoggedTransfer& transfer = log.transfer(index);
       if (transfer.alltoallv == 0 && !is_confirmed(transfer))
         oldest.emplace(transfer.signature.root(), index);
@@ -320,7 +320,7 @@ class MismatchChecker {
   }
 
   const CommInfo& info_;
-  const ControlChannel& channel_;
+  const CommControlPlane& control_;
   FailureState& failure_state_;
   const LastCalls& last_calls_;
   std::mutex mutex_;               // guards what is confirmed, and so keeps the log's other entries in place

@@ -18,14 +18,14 @@ namespace tutti::detail::nccl {
 /// late.
 class PeerMonitor {
  public:
-  PeerMonitor(const CommInfo& info, ControlChannel& channel, FailureState& failure_state,
+  PeerMonitor(const CommInfo& info, CommControlPlane& control, FailureState& failure_state,
               LastCalls& last_calls, MismatchChecker& checker)
       : info_{info},
-        channel_{channel},
+        control_{control},
         failure_state_{failure_state},
         last_calls_{last_calls},
         checker_{checker} {
-    channel.serve(Topic::leave, [this](int sender, ByteReader body) {
+    control.serve(Topic::leave, [this](int sender, ByteReader body) {
       LeaveMessage leave{body.take<LeaveMessage::Header>(), std::string{body.rest()}};
       checker_.confirm_through(leave.header.collectives);
       const std::lock_guard lock{mutex_};
@@ -49,14 +49,14 @@ class PeerMonitor {
   /// the same number of collectives, so a rank passes on only the first leave message.
   void announce_leave() const {
     checker_.send_confirmed_positions();
-    checker_.log.header().has_left = 1;
+    checker_.log.counters().has_left = 1;
     const std::string message =
         LeaveMessage{{checker_.log.collectives(), info_.rank}, last_calls_.own()}.encode();
     std::vector<int> ranks = RankTree{info_}.neighbours();
     if (const int predecessor = last_calls_.predecessor_of(info_.rank);
         std::ranges::count(ranks, predecessor) == 0)
       ranks.push_back(predecessor);
-    for (const int rank : ranks) channel_.call_once(rank, Topic::leave, message);
+    for (const int rank : ranks) control_.call_once(rank, Topic::leave, message);
   }
 
  private:
@@ -94,7 +94,7 @@ class PeerMonitor {
                                                             leave.last_calls));
     if (std::exchange(has_passed_on_leave_, true)) return;
     for (const int rank : RankTree{info_}.neighbours())
-      channel_.call_once(rank, Topic::leave, leave.encode());
+      control_.call_once(rank, Topic::leave, leave.encode());
   }
 
   [[nodiscard]] bool has_successor_left() const {
@@ -129,7 +129,7 @@ class PeerMonitor {
   }
 
   const CommInfo& info_;
-  const ControlChannel& channel_;
+  const CommControlPlane& control_;
   FailureState& failure_state_;
   LastCalls& last_calls_;
   MismatchChecker& checker_;

@@ -15,8 +15,9 @@ using host_kernel::threads_per_block;
 inline KernelArgs on_the_host(KernelArgs args) {
   DeviceComm& comm = args.comm;
   const std::size_t staging = std::size_t{2} * args.plan.blocks * comm.staging_packs * pack_bytes;
-  for (ChannelTable*& memory : std::span{comm.memory, comm.ranks})
-    memory = reinterpret_cast<ChannelTable*>(doubled::storage_of(memory, sizeof(ChannelTable) + staging));
+  for (BarrierFlagTable*& memory : std::span{comm.memory, comm.ranks})
+    memory =
+        reinterpret_cast<BarrierFlagTable*>(doubled::storage_of(memory, sizeof(BarrierFlagTable) + staging));
   comm.status = reinterpret_cast<KernelStatus*>(doubled::storage_of(comm.status, sizeof(KernelStatus)));
   const std::size_t parts_in = args.plan.algorithm == Algorithm::reduce_scatter ? comm.ranks : 1;
   const std::size_t parts_out = args.plan.algorithm == Algorithm::all_gather ? comm.ranks : 1;

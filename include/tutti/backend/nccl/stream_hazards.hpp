@@ -14,16 +14,16 @@
 // Captured calls are left out: a graph has no stream until it is replayed.
 namespace tutti::detail::nccl {
 
-/// The two buffers of a call, as far as they are such blocks.
-class PooledBuffers {
+/// That check, for the two buffers of one call.
+class StreamHazardCheck {
  public:
   /// Whether a call needs this class at all.
-  static bool may_be_in(const Op& op) {
+  static bool may_apply_to(const Op& op) {
     return Block::may_have_history(op.in) || Block::may_have_history(op.out);
   }
 
   /// `stream` is the one that the call was made on.
-  PooledBuffers(const Region& in, const Region& out, cudaStream_t stream, int device)
+  StreamHazardCheck(const Region& in, const Region& out, cudaStream_t stream, int device)
       : blocks_{find(in), find(out)}, device_{device} {
     if (blocks_[0] || blocks_[1]) stream_ = identify_stream(stream, device);
     if (stream_.capture != 0) blocks_ = {};

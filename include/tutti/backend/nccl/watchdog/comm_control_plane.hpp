@@ -13,15 +13,15 @@
 namespace tutti::detail::nccl {
 
 /// One communicator's requests, between its ranks. With no control plane, it must not be asked to send any.
-class ControlChannel {
+class CommControlPlane {
  public:
   /// Runs on the server's thread. It must not block, or make a request.
   using Handler = std::function<std::string(int sender, ByteReader body)>;
 
-  ControlChannel(std::shared_ptr<ControlPlane> plane, const CommInfo& info)
+  CommControlPlane(std::shared_ptr<ControlPlane> plane, const CommInfo& info)
       : plane_{std::move(plane)}, info_{info} {}
-  ControlChannel(const ControlChannel&) = delete;
-  ControlChannel& operator=(const ControlChannel&) = delete;
+  CommControlPlane(const CommControlPlane&) = delete;
+  CommControlPlane& operator=(const CommControlPlane&) = delete;
 
   explicit operator bool() const { return plane_ != nullptr; }
   [[nodiscard]] const std::shared_ptr<ControlPlane>& plane() const { return plane_; }
