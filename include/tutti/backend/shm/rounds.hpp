@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <utility>
 
 #include <tutti/backend/cpu/failures.hpp>
 #include <tutti/backend/shm/transfers.hpp>
@@ -99,9 +100,9 @@ class RoundProtocol {
 
   /// The same, with errors that name `op`.
   void complete_round_in(const Op& op) {
-    op_ = &op;
+    const Op* const current = std::exchange(op_, &op);
     complete_round();
-    op_ = nullptr;
+    op_ = current;
   }
 
   /// Whether `complete_round` would return at once.
