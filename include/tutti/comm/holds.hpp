@@ -20,10 +20,10 @@ struct StreamHistory {
   explicit StreamHistory(std::string_view pool_name) : name{pool_name} {}
 
   const std::string name;
-  std::atomic<int> new_requests{0};  ///< since the last call
+  std::atomic<int> live_requests{0};         ///< those whose Scratch, or a copy of it, still exists
+  std::atomic<bool> has_new_request{false};  ///< since the last call
 
-  std::mutex mutex;                   ///< guards the rest, which is about the last call
-  bool had_several_requests = false;  ///< whether more than one came before it with no call between
+  std::mutex mutex;  ///< guards the rest, which is about the last call
   StreamId stream{};
   std::shared_ptr<void> event;  ///< the back end's, recorded behind it
 };

@@ -173,8 +173,12 @@ class [[gnu::visibility("default")]] MemoryBuffer {
 
   template <Transferable T>
   static Scratch<T, B::memory> hand_out(std::shared_ptr<detail::Block> block, const Shape& shape) {
-    if (detail::StreamHistory* const history = block->history()) ++history->new_requests;
-    return {std::move(block), shape};
+    detail::StreamHistory* const history = block->history();
+    if (history == nullptr) return {std::move(block), shape};
+    history->has_new_request = true;
+    ++history->live_requests;
+    const std::shared_ptr<void> request{nullptr, [block](void*) { --block->history()->live_requests; }};
+    return {{request, block.get()}, shape};
   }
 
   std::optional<Slot> find(const Lookup& key, std::size_t bytes) const {

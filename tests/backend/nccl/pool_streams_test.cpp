@@ -27,6 +27,8 @@ TEST_CASE("two requests for one name are refused on two streams at once") {
   const bool requests_both_first = GENERATE(false, true);
   CAPTURE(how, requests_both_first);
   const Gate released;
+  const Gate checked;
+  const Gate released_again;
   on_world(2, [&](Comm& world) {
     const Stream streams[2];
     const auto ones = upload(world, Ints(4, 1));
@@ -45,7 +47,12 @@ TEST_CASE("two requests for one name are refused on two streams at once") {
     world.synchronize();
     check_same(download(world, first), Ints(4, factor));
 
+    hold_until(released_again, streams[1].get());
     enqueue(how, world, streams[1], fives, {second.data(), 4});
+    check_throws<tutti::ArgumentError>([&] { enqueue(how, world, streams[0], ones, {first.data(), 4}); },
+                                       {"another stream"});
+    checked.meet(2);
+    released_again.arrive();
     world.synchronize();
     check_same(download(world, second), Ints(4, 5 * factor));
   });
@@ -59,10 +66,10 @@ TEST_CASE("one stream reuses a name at once, and one request may pass between st
     const Stream streams[2];
     const auto ones = upload(world, Ints(4, 1));
     connect(world);
-    const auto first = request();
+    const std::span first{request().data(), 4};
     const auto wait = [](void* gate) { static_cast<const Gate*>(gate)->await(2); };
     REQUIRE(cudaLaunchHostFunc(streams[0].get(), wait, const_cast<Gate*>(&released)) == cudaSuccess);
-    enqueue(how, world, streams[0], ones, {first.data(), 4});
+    enqueue(how, world, streams[0], ones, first);
     const auto second = request();
     CHECK(second.data() == first.data());
     enqueue(how, world, streams[0], ones, {second.data(), 4});
@@ -73,5 +80,17 @@ TEST_CASE("one stream reuses a name at once, and one request may pass between st
     released.arrive();
     world.synchronize();
     check_same(download(world, second), Ints(4, how == Use::copy ? 2 : 4));
+  });
+}
+
+TEST_CASE("the null stream and the default stream are one stream to the pool") {
+  const Gate released;
+  on_world(1, [&](Comm& world) {
+    const auto ones = upload(world, Ints(4, 1));
+    hold_until(released, cudaStreamLegacy);
+    tutti::all_reduce(world, ones, request());
+    tutti::all_reduce(world.on(nullptr), ones, request());
+    released.arrive();
+    check_same(download(world, request()), Ints(4, 1));
   });
 }

@@ -96,3 +96,17 @@ TEST_CASE("shrink frees a communicator over a network that a dead rank never lef
   };
   on_network(Network::hosts_of_two, 3, body, {.casualties = {2}});
 }
+
+TEST_CASE("a communicator over a network is freed after the ranks that kept it have aborted it", "[faults]") {
+  const Gate dropped;
+  on_network(Network::hosts_of_two, 3, [&](Comm& world) {
+    std::optional<Comm> child = world.split(0);
+    if (world.rank() != 0) dropped.await(1);
+    if (world.rank() == 2) child->abort("enough");
+    if (world.rank() == 1) check_fails_soon<tutti::PeerError>(*child, {"enough"});
+    child.reset();
+    dropped.arrive();
+    const Comm next = world.split(0);
+    CHECK(eventually([] { return live_communicators() == 2; }));
+  });
+}

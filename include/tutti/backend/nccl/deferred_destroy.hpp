@@ -53,6 +53,8 @@ class DeferredDestroy {
 
   /// One step of a vote that ends at `end`. True once it is committed.
   bool vote(Clock::time_point end) {
+    // After a failure the others abort their handles, and never vote.
+    if (control_.plane()->has_heard_of_failure(info_.id)) return true;
     if (!is_committed_) {
       const Clock::time_point until = subtree_ready_until(end);
       const Clock::duration left = until - Clock::now();

@@ -111,13 +111,16 @@ class Engine {
   void run_by(const Op& op, cudaStream_t stream, Launcher launch) {
     const Trace::Span span{trace_.get(), op, info().size};
     const NvtxRange range{names_.of(op.kind)};
-    const StreamHazardCheck hazards{op.in, op.out, stream, device()};
-    hazards.check(info(), name_of(op), op.site);
     if (is_log_half_full(op)) make_room(is_transfer(op.kind) ? 0 : 1, is_transfer(op.kind) ? 1 : 0, op);
     log_alone(op, stream);
     if (config_.checks && comm_->checker) compare_before_launch(op);
     launch();
-    hazards.record(stream);
+  }
+
+  /// None for a call on the side stream: an asynchronous launch knows the stream that it was made on.
+  [[nodiscard]] StreamHazardCheck stream_hazards(const Op& op, cudaStream_t stream) const {
+    const bool is_own = stream == side_stream_.get();
+    return {is_own ? Region{} : op.in, is_own ? Region{} : op.out, stream, device()};
   }
 
   /// Lets `synchronize` wait for what tutti itself has put on `stream`. The device is the current one.
@@ -158,12 +161,6 @@ class Engine {
   TUTTI_INLINE void verify_all_launches(std::string_view what, const Site& site);
   TUTTI_INLINE std::function<bool()> begin_drain(std::string_view what, const Site& site);
   TUTTI_INLINE void make_room(std::size_t collectives, std::size_t transfers, const Op& op);
-
-  /// None for a call on the side stream: an asynchronous launch knows the stream that it was made on.
-  [[nodiscard]] StreamHazardCheck stream_hazards(const Op& op, cudaStream_t stream) const {
-    const bool is_own = stream == side_stream_.get();
-    return {is_own ? Region{} : op.in, is_own ? Region{} : op.out, stream, device()};
-  }
 
   /// Returns the launch's number.
   [[gnu::always_inline]] std::uint64_t begin_launch() {

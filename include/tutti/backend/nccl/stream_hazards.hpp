@@ -10,8 +10,9 @@
 
 // `MemoryBuffer::get` with no target gives all streams the same block, since it is told of none. Work on two
 // streams would overwrite each other's data there. So an event is recorded behind each call on such a block,
-// and a call on another stream is refused if the block has been requested again and that event is pending.
-// Captured calls are left out: a graph has no stream until it is replayed.
+// and a call on another stream is refused while that event is pending, if it can be for another request: one
+// has come since, or the results of several are alive. Captured calls are left out: a graph has no stream
+// until it is replayed.
 namespace tutti::detail::nccl {
 
 /// That check, for the two buffers of one call.
@@ -25,7 +26,8 @@ class StreamHazardCheck {
   /// `stream` is the one that the call was made on.
   StreamHazardCheck(const Region& in, const Region& out, cudaStream_t stream, int device)
       : blocks_{find(in), find(out)}, device_{device} {
-    if (blocks_[0] || blocks_[1]) stream_ = identify_stream(stream, device);
+    if (blocks_[0] || blocks_[1])
+      stream_ = identify_stream(stream == nullptr ? cudaStreamLegacy : stream, device);
     if (stream_.capture != 0) blocks_ = {};
   }
 
@@ -47,8 +49,7 @@ class StreamHazardCheck {
       const DeviceScope scope{device_};
       StreamHistory& history = *block->history();
       const std::lock_guard lock{history.mutex};
-      if (const int requests = history.new_requests.exchange(0); requests != 0)
-        history.had_several_requests = requests > 1;
+      history.has_new_request = false;
       history.stream = stream_;
       if (!history.event) history.event = make_event();
       expect(cudaEventRecord(static_cast<cudaEvent_t>(history.event.get()), stream), "record an event");
@@ -64,7 +65,7 @@ class StreamHazardCheck {
   [[nodiscard]] bool is_in_use_elsewhere(StreamHistory& history) const {
     const std::lock_guard lock{history.mutex};
     if (!history.event || history.stream == stream_ ||
-        (history.new_requests == 0 && !history.had_several_requests))
+        (!history.has_new_request && history.live_requests < 2))
       return false;
     const DeviceScope scope{device_};
     const RelaxedCapture relaxed;

@@ -93,7 +93,10 @@ class FastPathState {
     Op whole = ops[0];
     whole.origin = origin_named<"FastPath">();
     for (const Op& op : ops.subspan(1)) whole.out.bytes = whole.in.bytes += op.in.bytes;
-    comm_->engine().run_by(whole, stream, [&] { launch(args, stream, whole); });
+    auto& engine = comm_->engine();
+    for (const Op& op : ops) engine.stream_hazards(op, stream).check(engine.info(), name_of(op), op.site);
+    engine.run_by(whole, stream, [&] { launch(args, stream, whole); });
+    for (const Op& op : ops) engine.stream_hazards(op, stream).record(stream);
     return true;
   }
 

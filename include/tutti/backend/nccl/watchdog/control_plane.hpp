@@ -95,7 +95,7 @@ class ControlPlane final : StoreService {
 
   void attach(std::uint64_t communicator, Handler handler) {
     const std::lock_guard lock{handlers_mutex_};
-    for (const auto& [header, body] : early_failures_) {
+    for (const auto& [header, body] : unhandled_failures_) {
       if (header.communicator == communicator) handler(header, body);
     }
     handlers_[communicator] = std::move(handler);
@@ -106,6 +106,13 @@ class ControlPlane final : StoreService {
   void detach(std::uint64_t communicator) {
     const std::lock_guard lock{handlers_mutex_};
     if (handlers_.erase(communicator) != 0) --communicators_;
+  }
+
+  /// Whether a peer has lately reported a failure of a communicator that is not attached.
+  [[nodiscard]] bool has_heard_of_failure(std::uint64_t communicator) {
+    const std::lock_guard lock{handlers_mutex_};
+    return std::ranges::any_of(
+        unhandled_failures_, [&](const auto& failure) { return failure.first.communicator == communicator; });
   }
 
   [[nodiscard]] StoreClient connect_to(int world_rank) const {
@@ -160,7 +167,7 @@ class ControlPlane final : StoreService {
  private:
   static constexpr char handled = '+';
   static constexpr std::size_t connections_per_communicator = 12;
-  static constexpr std::size_t most_early_failures = 64;
+  static constexpr std::size_t most_unhandled_failures = 64;
 
   using Connection = std::pair<int, StoreClient>;
 
@@ -169,8 +176,8 @@ class ControlPlane final : StoreService {
     const std::lock_guard lock{handlers_mutex_};
     if (const auto found = handlers_.find(header.communicator); found != handlers_.end())
       return handled + found->second(header, body);
-    if (header.topic == Topic::failure) early_failures_.emplace_back(header, body);
-    if (early_failures_.size() > most_early_failures) early_failures_.pop_front();
+    if (header.topic == Topic::failure) unhandled_failures_.emplace_back(header, body);
+    if (unhandled_failures_.size() > most_unhandled_failures) unhandled_failures_.pop_front();
     return "-";
   }
 
@@ -194,7 +201,8 @@ class ControlPlane final : StoreService {
 
   std::mutex handlers_mutex_;
   std::map<std::uint64_t, Handler> handlers_;
-  std::deque<std::pair<RequestHeader, std::string>> early_failures_;  // of communicators not yet made here
+  std::deque<std::pair<RequestHeader, std::string>>
+      unhandled_failures_;  // of communicators not yet made here, or left
   std::atomic<std::size_t> communicators_{0};
   std::mutex connections_mutex_;
   std::deque<Connection> connections_;
