@@ -19,7 +19,7 @@ namespace tutti {
 struct FastPathOptions {
   /// The largest call that the kernel runs, up to 1 GiB. Each rank allocates a little over twice as much.
   std::size_t max_bytes = std::size_t{4} << 20;
-  /// The smallest all-reduce that takes two passes: none on 2 ranks, 512 KiB on up to 4, else 256 KiB.
+  /// The smallest all-reduce that is two-shot: none on 2 ranks, 512 KiB on up to 4, else 256 KiB.
   std::optional<std::size_t> two_pass_bytes{};
   /// Whether to use the kernel where NCCL should be faster: on over 2 ranks without NVLink, or on one GPU.
   bool any_topology = false;
@@ -63,7 +63,7 @@ class FastPath {
           {"max_bytes is ", options.max_bytes, ", but the most is ", fast_path::max_bytes_limit});
     }
     const fast_path::ResolvedOptions resolved{
-        options.max_bytes, options.two_pass_bytes.value_or(fast_path::default_two_pass_bytes(comm.size())),
+        options.max_bytes, options.two_pass_bytes.value_or(fast_path::default_two_shot_bytes(comm.size())),
         options.any_topology ? 1U : 0U};
     state_ = std::make_unique<fast_path::FastPathState<Nccl>>(parent, resolved, fast_path::kernel_address(),
                                                               fast_path::threads_per_block, site);

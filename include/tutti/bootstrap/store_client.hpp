@@ -150,7 +150,7 @@ class StoreClient {
     }
   }
 
-  /// The bytes that a send or a recv bytes_transferred. If none, it waits until the socket is ready.
+  /// The bytes that a send or a recv moved. If none, it waits until the socket is ready.
   std::size_t bytes_transferred(ssize_t result, short event) {
     if (result > 0) return static_cast<std::size_t>(result);
     if (result == 0 || (errno != EAGAIN && errno != EINTR)) {

@@ -10,6 +10,7 @@
 
 #include <tutti/comm/backend.hpp>
 #include <tutti/comm/work.hpp>
+#include <tutti/core/failure_texts.hpp>
 #include <tutti/os/exit_hooks.hpp>
 
 namespace tutti::detail {
@@ -42,7 +43,7 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
       if (!state.try_enter()) [[unlikely]] {
         state.info().refuse(what, site,
                             {"another thread is in a call on this communicator; give each thread its own, "
-                             "with split, or let them take guards"});
+                             "with split, or let them take turns"});
       }
     }
     CallGuard(CallGuard&& other) noexcept : busy_{std::exchange(other.busy_, nullptr)} {}
@@ -87,8 +88,7 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
 
   /// This rank drops out of a collective, so its peers get a PeerError and do not wait for it.
   void fail_for_own_error(std::string_view reason) const {
-    engine_->fail({ErrorKind::peer,
-                   text({info().who(info().rank), " of ", info().label(), " cannot go on: ", reason})});
+    engine_->fail(failures::cannot_go_on(info(), reason));
   }
 
   /// Fails the communicator with a MismatchError, and throws that.
@@ -100,9 +100,8 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   /// The same where rank 0 has `first` for `subject`, and `rank` has `other`.
   void fail_for_disagreement(std::string_view what, const Site& site, TextPart subject, TextPart first,
                              TextPart rank, TextPart other) const {
-    fail_for_mismatch(what, site,
-                      {"ranks disagree about ", subject, " on ", info().label(), "\n  rank 0: ", first,
-                       "\n  rank ", rank, ": ", other});
+    const std::string details = text({"\n  rank 0: ", first, "\n  rank ", rank, ": ", other});
+    fail_for_mismatch(what, site, {failures::disagreement(info(), subject, details).message});
   }
 
   /// Finished launches are kept for their storage, so that the next ones allocate nothing.

@@ -37,9 +37,6 @@ struct CommInfo {
 
   [[nodiscard]] TUTTI_INLINE std::string who(std::span<const int> members) const;
 
-  /// The first line of a MismatchError, which each rank's call follows. Call 0 is a transfer.
-  [[nodiscard]] TUTTI_INLINE std::string disagreement(std::uint64_t call) const;
-
   /// Throws `message`, adding what this rank called and where.
   [[noreturn, gnu::cold]] TUTTI_INLINE void raise(ErrorKind kind, std::string_view call, const Site& site,
                                                   TextParts message) const;

@@ -35,11 +35,6 @@ TUTTI_INLINE std::string CommInfo::who(std::span<const int> members) const {
   return members.size() == 1 ? who(members[0]) : text({"ranks ", list_ranks(members)});
 }
 
-TUTTI_INLINE std::string CommInfo::disagreement(std::uint64_t call) const {
-  return text(
-      {"ranks disagree about ", call == 0 ? "a send and its recv" : text({"call ", call}), " on ", label()});
-}
-
 TUTTI_INLINE void CommInfo::raise(ErrorKind kind, std::string_view call, const Site& site,
                                   TextParts message) const {
   detail::raise(kind, {text(message), "\n  in ", call, " at ", file_of(site), ":", site.line(), ", on rank ",

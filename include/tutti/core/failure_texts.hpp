@@ -24,6 +24,9 @@ inline constexpr std::size_t listed_late_ranks = 8;
 /// In place of the call of a rank that is behind.
 inline constexpr const char* call_not_made = "has not made this call yet";
 
+/// For a call after the exit hooks have run.
+inline constexpr const char* left_at_exit = "this rank has left the communicator, as its process is ending";
+
 /// Reads like "\n  rank 1: barrier at train.cpp:12".
 inline std::string call_line(int rank, std::string_view call) {
   return text({"\n  rank ", rank, ": ", call});

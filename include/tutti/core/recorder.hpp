@@ -6,6 +6,7 @@
 #include <cstring>
 #include <string>
 
+#include <tutti/core/failure_texts.hpp>
 #include <tutti/core/signature.hpp>
 
 namespace tutti::detail {
@@ -42,7 +43,7 @@ class Recorder {
 
   /// Collective `number` and its site.
   [[nodiscard]] std::string collective(std::uint64_t number) const {
-    if (collectives() < number) return "has not made this call yet";
+    if (collectives() < number) return failures::call_not_made;
     for (const Entry& entry : entries_) {
       if (entry.number.load(relaxed) == number && !is_transfer(entry.signature().kind()))
         return describe_entry(entry);

@@ -93,7 +93,7 @@ class TensorDict {
               ", not of ", element_name(dtype_v<T>, sizeof(T))});
     }
     // The locals here and in find_tensor are for nvcc 13, which miscompiles these lists if they name `entry`.
-    if (const std::string& flaw = entry.flaw; !flaw.empty()) refuse(name, site, {": ", flaw});
+    if (const std::string& error = entry.error; !error.empty()) refuse(name, site, {": ", error});
     if (!entry.writable && !std::is_const_v<T>)
       refuse(name, site, {" was lent as const, so ask for const elements"});
     return {reinterpret_cast<T*>(entry.region.data), entry.metadata.shape};
@@ -119,7 +119,7 @@ class TensorDict {
     detail::Region region{};
     detail::Allocation owner{};
     bool writable = true;
-    std::string flaw{};  // why the tensor cannot be used; empty if it can
+    std::string error{};  // why the tensor cannot be used; empty if it can
   };
 
   template <Buffer T>
@@ -131,14 +131,14 @@ class TensorDict {
     try {
       entry.metadata.shape = shape_of(buffer);
       if (element_count(entry.metadata.shape) != count_of(buffer))
-        entry.flaw = text(
+        entry.error = text(
             {"it has the shape ", to_string(entry.metadata.shape), ", but ", count_of(buffer), " elements"});
-      if (!is_contiguous(buffer)) entry.flaw = strided_buffer;
+      if (!is_contiguous(buffer)) entry.error = strided_buffer;
     } catch (const ArgumentError&) {
-      entry.flaw = text({"a shape has at most ", max_dimensions, " extents, none of them negative"});
+      entry.error = text({"a shape has at most ", max_dimensions, " extents, none of them negative"});
     }
     if (entry.region.data == nullptr && entry.region.bytes != 0)
-      entry.flaw = "it has elements, but its pointer is null";
+      entry.error = "it has elements, but its pointer is null";
     return entry;
   }
 

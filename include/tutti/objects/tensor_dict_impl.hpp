@@ -58,7 +58,7 @@ class DictBroadcast {
       refuse({"the dictionary has ", dict.size(), " entries, but the limit is ", max_dict_entries});
     std::size_t tensor_bytes = 0;
     for (const auto& [name, entry] : dict.entries_) {
-      if (!entry.flaw.empty()) refuse({"tensor ", dict.label(name), ": ", entry.flaw});
+      if (!entry.error.empty()) refuse({"tensor ", dict.label(name), ": ", entry.error});
       tensor_bytes += entry.metadata.tensor_bytes();
       if (tensor_bytes > max_dict_tensor_bytes) {
         refuse({"tensor ", dict.label(name), " of shape ", to_string(entry.metadata.shape),

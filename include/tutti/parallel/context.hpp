@@ -10,7 +10,7 @@
 
 namespace tutti {
 
-/// The Options of each group of a ParallelContext. What is left at its default comes from the world.
+/// The Options of each group of a ParallelContext. What is not given comes from the world.
 struct MeshOptions {
   Options ep{};  ///< of the expert-parallel group
   Options pp{};  ///< of the pipeline-parallel group

@@ -24,7 +24,7 @@ class ShardGatherScatter {
 
   void gather() {
     if (!parameter_.sharding) {
-      if (const std::string reason = flaw_in_whole(); !reason.empty()) refuse({reason});
+      if (const std::string reason = whole_tensor_error(); !reason.empty()) refuse({reason});
       if (!parameter_.bytes.empty())
         copy({whole_->buffer.region.data, parameter_.bytes.data(), parameter_.bytes.size()});
       return finish();
@@ -67,7 +67,7 @@ class ShardGatherScatter {
     set_.refuse(parameter_.name, call_.name(), call_.site, reason);
   }
 
-  [[nodiscard]] std::string flaw_in_whole() const {
+  [[nodiscard]] std::string whole_tensor_error() const {
     const Shape& expected = parameter_.unsharded_shape();
     const UntypedBuffer& buffer = whole_->buffer;
     const Shape& shape = whole_->shape;
@@ -87,7 +87,7 @@ class ShardGatherScatter {
 
   /// Collective. All ranks throw the first error of any, so that none waits for a root whose buffer is wrong.
   void check_and_gather_layouts() {
-    std::string own_error = holds_whole() ? flaw_in_whole() : "";
+    std::string own_error = holds_whole() ? whole_tensor_error() : "";
     if (root_ && (*root_ < 0 || *root_ >= group().size()))
       own_error = text({"root ", *root_, " is not among the ", group().size(), " ranks of its group"});
     for (int rank = 0; const std::string& error : gather_texts(group(), own_error, call_)) {

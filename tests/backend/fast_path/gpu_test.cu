@@ -29,14 +29,14 @@ tutti::detail::Allocation on_device(const void* data, std::size_t bytes) {
   return memory;
 }
 
-void test_kernel(std::uint32_t ranks, std::size_t two_pass_bytes) {
+void test_kernel(std::uint32_t ranks, std::size_t two_shot_bytes) {
   constexpr std::size_t most = 20'000;
   cudaDeviceProp gpu{};
   expect(cudaGetDeviceProperties(&gpu, 0));
   const std::uint32_t channels =
       std::clamp(static_cast<std::uint32_t>(gpu.multiProcessorCount) / ranks, 1U, 4U);
   const fast_path::KernelConfig config{ranks, channels, fast_path::threads_per_block,
-                                       most * ranks * sizeof(float), two_pass_bytes};
+                                       most * ranks * sizeof(float), two_shot_bytes};
   const Bytes zeros(config.memory_bytes());
   const auto status = on_device(zeros.data(), sizeof(fast_path::KernelStatus));
   fast_path::DeviceComm comm{{},
@@ -89,7 +89,7 @@ int main(int argc, char** argv) {
   };
   step("one launch for all ranks", 1, [] {
     for (const std::uint32_t ranks : {2U, 3U, 8U}) {
-      for (const std::size_t two_pass_bytes : {std::size_t{0}, SIZE_MAX}) test_kernel(ranks, two_pass_bytes);
+      for (const std::size_t two_shot_bytes : {std::size_t{0}, SIZE_MAX}) test_kernel(ranks, two_shot_bytes);
     }
   });
   step("ranks as processes", std::clamp(gpus, 2, 8), test_processes);

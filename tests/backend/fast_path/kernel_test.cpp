@@ -68,8 +68,8 @@ constexpr std::size_t most_elements = 160;
 
 class Machine {
  public:
-  Machine(std::uint32_t count, std::size_t two_pass_bytes, std::chrono::milliseconds timeout = 60s)
-      : config_{count, 3, threads_per_block, most_elements * count * sizeof(float), two_pass_bytes} {
+  Machine(std::uint32_t count, std::size_t two_shot_bytes, std::chrono::milliseconds timeout = 60s)
+      : config_{count, 3, threads_per_block, most_elements * count * sizeof(float), two_shot_bytes} {
     for (int rank = 0; rank < static_cast<int>(count); ++rank) ranks.emplace_back(rank, config_, timeout);
   }
 
@@ -122,8 +122,8 @@ Op call_of(Kind kind, DType dtype, std::size_t in, std::size_t out, tutti::Reduc
 
 TEST_CASE("the fast path's kernel agrees with plain loops, bit for bit") {
   for (const std::uint32_t ranks : {2U, 3U, 8U}) {
-    for (const std::size_t two_pass_bytes : {std::size_t{0}, SIZE_MAX})
-      Machine{ranks, two_pass_bytes}.check_cases(ranks);
+    for (const std::size_t two_shot_bytes : {std::size_t{0}, SIZE_MAX})
+      Machine{ranks, two_shot_bytes}.check_cases(ranks);
   }
 }
 
@@ -212,7 +212,7 @@ TEST_CASE("the fast path leaves calls to NCCL by size, dtype and reduction") {
   constexpr std::size_t most = 4 << 20;
   const auto algorithm = [](const std::vector<Op>& ops, int ranks) {
     const auto count = static_cast<std::uint32_t>(ranks);
-    return fast_path::make_plan(ops, {count, 32, 512, most, fast_path::default_two_pass_bytes(ranks)})
+    return fast_path::make_plan(ops, {count, 32, 512, most, fast_path::default_two_shot_bytes(ranks)})
         .algorithm;
   };
   const auto sum_of = [](std::size_t bytes) {

@@ -31,6 +31,8 @@ template <TransportTraits Traits>
 auto Engine<Traits>::split(const CommInfo* child, int color, const Options& options, const Site& site)
     -> std::unique_ptr<Engine> {
   scheduler_->queue().drain();
+  const Op traced{.origin = origin_named<"split or new_group">(), .site = site};
+  const Trace::Span span{scheduler_->trace(), traced, info_.size};
   try {
     std::unique_ptr<TransportType> transport = transport_->split(child, color, options, site);
     return transport ? std::make_unique<Engine>(std::move(transport)) : nullptr;
@@ -103,6 +105,8 @@ Allocation Engine<Traits>::allocate_symmetric(std::size_t bytes, const Site& sit
 {
   if (info_.size == 1) return allocate(bytes, device());
   scheduler_->queue().drain();
+  const Op traced{.origin = origin_named<"allocate_symmetric">(), .site = site};
+  const Trace::Span span{scheduler_->trace(), traced, info_.size};
   try {
     return transport_->allocate_symmetric(bytes, site);
   } catch (const BackendError& error) {

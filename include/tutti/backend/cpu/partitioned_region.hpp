@@ -20,7 +20,7 @@ class PartitionedRegion {
         run_{region.rows == 1 ? part_bytes : part_bytes / region.rows},
         pitch_{region.rows == 1 ? 0 : region.bytes / region.rows} {}
 
-  /// Visitors the contiguous runs of `bytes` bytes of a part: each one's address, the bytes before it,
+  /// Visits the contiguous runs of `bytes` bytes of a part: each one's address, the bytes before it,
   /// and its length.
   template <std::invocable<std::byte*, std::size_t, std::size_t> Visitor>
   void for_each_run(int part, std::size_t offset, std::size_t bytes, Visitor visit) const {

@@ -50,6 +50,7 @@ class Engine<Traits>::Scheduler {
   }
 
   [[nodiscard]] bool checks_order() const { return checks_order_; }
+  [[nodiscard]] Trace* trace() const { return trace_.get(); }
   LaunchQueue& queue() { return queue_; }
 
   /// Null if the transport allows none, so that asynchronous launches must run at once.

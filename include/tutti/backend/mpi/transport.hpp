@@ -123,8 +123,7 @@ class MpiTransport {
 
   void leave() const {
     if (!is_own_process()) return;
-    with_control_flush(
-        [&] { context_->leave("this rank has left the communicator, as its process is ending"); });
+    with_control_flush([&] { context_->leave(failures::left_at_exit); });
     runtime_.close_unused_contexts();
   }
 

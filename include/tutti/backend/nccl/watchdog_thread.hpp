@@ -113,8 +113,7 @@ TUTTI_INLINE void MonitoredComm::leave() {
   }
   has_left_ = !failure_state.has_failed();
   stop();
-  failure_state.fail_locally(
-      {ErrorKind::peer, "this rank has left the communicator, as its process is ending"});
+  failure_state.fail_locally({ErrorKind::peer, failures::left_at_exit});
 }
 
 TUTTI_INLINE void MonitoredComm::stop() {

@@ -8,6 +8,7 @@
 #include <tutti/backend/nccl/fast_path/kernel_args.hpp>
 #include <tutti/backend/nccl/watchdog/polling_thread.hpp>
 #include <tutti/comm/backend.hpp>
+#include <tutti/core/failure_texts.hpp>
 
 namespace tutti::detail::fast_path {
 
@@ -26,8 +27,7 @@ inline std::optional<Failure> failure_in(KernelStatus& status, const CommInfo& i
                                               info.label(), " disagree about a call on the FastPath"})};
   }
   if (const auto ranks = ranks_with(KernelError::timeout); !ranks.empty()) {
-    return Failure{ErrorKind::timeout, text({info.who(ranks), " of ", info.label(), " did not arrive within ",
-                                             to_text(info.timeout), " for a call on the FastPath"})};
+    return failures::late(info, ranks, info.timeout, "a call on the FastPath", {});
   }
   if (ranks_with(KernelError::concurrent_launch).empty()) return std::nullopt;
   return Failure{ErrorKind::mismatch,

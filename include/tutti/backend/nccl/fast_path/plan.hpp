@@ -16,7 +16,7 @@ namespace tutti::detail::fast_path {
 inline constexpr std::size_t max_bytes_limit = std::size_t{1} << 30;
 
 /// Two-shot reads less than one-shot on over two ranks, but has a second barrier.
-constexpr std::size_t default_two_pass_bytes(int ranks) {
+constexpr std::size_t default_two_shot_bytes(int ranks) {
   return ranks <= 2 ? SIZE_MAX : std::size_t{ranks <= 4 ? 512U : 256U} << 10;
 }
 
@@ -26,7 +26,7 @@ struct KernelConfig {
   std::uint32_t channels = 0;
   std::uint32_t threads = 0;
   std::size_t max_bytes = 0;
-  std::size_t two_pass_bytes = 0;
+  std::size_t two_shot_bytes = 0;
 
   /// Room for a block's part of any call: of the largest, with its padding, or a pack for each thread and
   /// rank. It is whole cache lines.
@@ -73,7 +73,7 @@ inline Plan make_plan(std::span<const Op> ops, const KernelConfig& config) {
   const Op& op = ops[0];
   plan.algorithm = op.kind == Kind::all_gather       ? Algorithm::all_gather
                    : op.kind == Kind::reduce_scatter ? Algorithm::reduce_scatter
-                   : bytes < config.two_pass_bytes   ? Algorithm::one_shot
+                   : bytes < config.two_shot_bytes   ? Algorithm::one_shot
                                                      : Algorithm::two_shot;
   plan.dtype = op.dtype;
   plan.averages = op.reduction == Reduction::avg;

@@ -21,7 +21,7 @@ namespace tutti::detail::fast_path {
 /// FastPathOptions with its defaults filled in. It must be equal on all ranks.
 struct ResolvedOptions {
   std::size_t max_bytes;
-  std::size_t two_pass_bytes;
+  std::size_t two_shot_bytes;
   std::size_t any_topology;  ///< as wide as the others, since its bytes are sent
 
   friend bool operator==(const ResolvedOptions&, const ResolvedOptions&) = default;
@@ -48,7 +48,7 @@ class FastPathState {
     if (!disabled_reason_.empty()) return;
 
     const KernelConfig config{static_cast<std::uint32_t>(info().size), channel_count(gpus), threads,
-                              options.max_bytes, options.two_pass_bytes};
+                              options.max_bytes, options.two_shot_bytes};
     key_ = text({"fast_path/", info().id, "/", comm.next_salt()});
     if (const auto& plane = comm.engine().control().plane()) plane->store().set(key_, "mapped");
     connect(locations, config, own);
@@ -122,11 +122,11 @@ class FastPathState {
     if (other == all.end()) return;
     const auto line = [](std::ptrdiff_t rank, const ResolvedOptions& options) {
       return text({"\n  rank ", rank, ": max_bytes ", options.max_bytes, ", two_pass_bytes ",
-                   options.two_pass_bytes, ", any_topology ", options.any_topology});
+                   options.two_shot_bytes, ", any_topology ", options.any_topology});
     };
+    const std::string details = line(0, all[0]) + line(other - all.begin(), *other);
     comm_->fail_for_mismatch("FastPath", site_,
-                             {"ranks disagree about a FastPath on ", info().label(), line(0, all[0]),
-                              line(other - all.begin(), *other)});
+                             {failures::disagreement(info(), "a FastPath", details).message});
   }
 
   [[nodiscard]] GpuTopology probe_topology(std::span<const GpuLocation> locations, const void* kernel) const {
