@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -14,7 +15,7 @@
 // Hugging Face's index is a JSON object, whose "weight_map" names the file of each tensor.
 namespace tutti::detail {
 
-using WeightMap = std::map<std::string, std::string>;
+using WeightMap = std::map<std::string, std::string, std::less<>>;
 
 /// Picks the map out of the JSON events. A tree of the whole index could take 75 times its size.
 class IndexParser final : public JsonHandler {

@@ -4,11 +4,11 @@
 #include <charconv>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <set>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include <tutti/checkpoint/deduplicate.hpp>
 #include <tutti/checkpoint/safetensors.hpp>
@@ -143,17 +143,16 @@ inline bool is_replaceable(const fs::path& path) {
 }
 
 /// The parameters' files under the model's folder, in order. Links are followed, to each folder once.
-inline std::vector<fs::path> files_in(const fs::path& model) {
-  std::vector<fs::path> files;
+inline std::set<fs::path> files_in(const fs::path& model) {
+  std::set<fs::path> files;
   if (!fs::is_directory(model)) return files;
   std::set<fs::path> visited{fs::canonical(model)};
   for (fs::recursive_directory_iterator entry{model, fs::directory_options::follow_directory_symlink};
        entry != fs::recursive_directory_iterator{}; ++entry) {
-    if (is_parameter_file(entry->path())) files.push_back(entry->path());
+    if (is_parameter_file(entry->path())) files.insert(entry->path());
     if (entry->is_directory() && !visited.insert(fs::canonical(entry->path())).second)
       entry.disable_recursion_pending();
   }
-  std::sort(files.begin(), files.end());
   return files;
 }
 
@@ -188,9 +187,9 @@ inline void add_shard(const ParsedFile& file, bool is_sharded, StoredTensor& ten
   tensor.shards.push_back(file.shard(data->second, info.slices_pairs));
 }
 
-inline Catalog read(const fs::path& model, const std::vector<fs::path>& files) {
+inline Catalog read(const fs::path& model, const std::set<fs::path>& files) {
   Catalog catalog;
-  std::map<std::string, std::string> sizes;
+  std::map<std::string, std::string, std::less<>> sizes;
   for (const fs::path& path : files) {
     const std::string stem = path.stem().native().substr(prefix.size());
     const std::size_t split = std::min(stem.rfind(rank_suffix_start), stem.size());

@@ -258,11 +258,12 @@ inline std::string serialize_header(const fs::path& path, SafetensorsHeader& hea
   for (const std::size_t bytes : {8U, 4U, 2U, 1U}) {
     for (auto& [name, tensor] : header.tensors) {
       if (tensor.type->bytes() != bytes) continue;
-      if (name == metadata_key || !Json::accept(in_quotes(name)))
+      const std::string quoted = in_quotes(name);
+      if (name == metadata_key || !Json::accept(quoted))
         reject_file(path, {"a tensor cannot be named ", excerpt(name), ", which is reserved or not UTF-8"});
       tensor.begin = next;
       tensor.end = next += element_count(tensor.shape) * bytes;
-      append(json, {",", in_quotes(name), R"(:{"dtype":")", tensor.type->name, R"(","shape":)",
+      append(json, {",", quoted, R"(:{"dtype":")", tensor.type->name, R"(","shape":)",
                     to_string(tensor.shape), R"(,"data_offsets":[)", tensor.begin, ",", tensor.end, "]}"});
     }
   }

@@ -87,6 +87,13 @@ class ReplicaPlanner {
     return groups.try_emplace(id_of(*comm), ReplicaGroup<B>{comm, kind}).first->second.replicas;
   }
 
+  /// Tied parameters go in the order of their keys, since their names differ between ranks.
+  static void insert_by_key(std::vector<Replica<B>>& replicas, const ParameterState<B>& tied) {
+    const auto is_before = [&](const Replica<B>& other) { return other.parameter->tie->key < tied.tie->key; };
+    replicas.insert(std::partition_point(replicas.begin(), replicas.end(), is_before),
+                    {&tied, nullptr, tied.tie->gradient});
+  }
+
   std::vector<ReplicaGroup<B>> find_groups(const ParameterSet<B>& set, const UserCall& call) {
     std::vector<ReplicaGroup<B>> found;
     for (const Axis axis : {Axis::dp, Axis::cp, Axis::tp, Axis::ep}) found.push_back(group_along(axis, set));
@@ -96,18 +103,13 @@ class ReplicaPlanner {
     GroupsById boxes;
     GroupsById ties;
     for (const ParameterState<B>& parameter : set.parameters) {
-      if (parameter.tie)
-        replicas_in(ties, parameter.tie_group, ReplicaKind::tie)
-            .push_back({&parameter, nullptr, parameter.tie->gradient});
+      if (parameter.tie) insert_by_key(replicas_in(ties, parameter.tie_group, ReplicaKind::tie), parameter);
       if (!parameter.shared_boxes) continue;
       for (const SharedBox<B>& box : *parameter.shared_boxes)
         replicas_in(boxes, box.holders, ReplicaKind::model).push_back({&parameter, &box, Reduction::sum});
     }
     for (auto& [id, group] : boxes) found.push_back(std::move(group));
     for (auto& [id, group] : ties) {
-      std::sort(group.replicas.begin(), group.replicas.end(), [](const auto& left, const auto& right) {
-        return left.parameter->tie->key < right.parameter->tie->key;
-      });
       expect_same_replicas(group, call);
       found.push_back(std::move(group));
     }
