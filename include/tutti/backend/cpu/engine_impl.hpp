@@ -43,11 +43,8 @@ auto Engine<Traits>::split(const CommInfo* child, int color, const Options& opti
 }
 
 template <TransportTraits Traits>
-void Engine<Traits>::run(const Op& op, Stream stream) {
-  if (!scheduler_->checks_order()) [[likely]]
-    return scheduler_->run_one(op);
-  const Call<Engine, Stream> call{this, stream, op};
-  run_all({&call, 1});
+void Engine<Traits>::run(const Op& op, Stream /*stream*/) {
+  scheduler_->run_one(op);
 }
 
 template <TransportTraits Traits>

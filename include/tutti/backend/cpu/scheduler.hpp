@@ -49,7 +49,6 @@ class Engine<Traits>::Scheduler {
     return firsts;
   }
 
-  [[nodiscard]] bool checks_order() const { return checks_order_; }
   [[nodiscard]] Trace* trace() const { return trace_.get(); }
   LaunchQueue& queue() { return queue_; }
 
@@ -62,17 +61,20 @@ class Engine<Traits>::Scheduler {
     return worker_.get();
   }
 
-  /// A blocking launch of one call, without the order check.
+  /// A blocking launch of one call.
   [[gnu::always_inline]] void run_one(const Op& op) {
     expect_allowed_thread(op);
+    if (checks_order_) [[unlikely]]
+      prepare_checked(op);
     queue_.drain();
     try {
       const Trace::Span span{trace_.get(), op, info().size};
       if (is_transfer(op.kind)) {
-        Transfer transfer = transport_.begin_transfer(op, false);
+        Transfer transfer = transport_.begin_transfer(op, checks_order_);
         TransferSet{{&transfer, 1}}.finish();
       } else {
         transport_.run(op);
+        if (checks_order_) transport_.complete_round();
       }
       flush(op);
     } catch (const std::exception& error) {
@@ -122,6 +124,12 @@ class Engine<Traits>::Scheduler {
 
   void flush([[maybe_unused]] const Op& op) {
     if constexpr (ManualProgressTransport<TransportType>) transport_.flush(op);
+  }
+
+  void prepare_checked(const Op& op) {
+    if (first_calls_.add(op) && !is_transfer(op.kind)) FirstCalls::unfinished_transfers()->drain();
+    queue_.drain();
+    transport_.check(name_of(op), op.site);
   }
 
   void run_overlapped(Calls calls) {

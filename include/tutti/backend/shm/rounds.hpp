@@ -37,7 +37,8 @@ class RoundProtocol {
 
   /// Starts the rounds of `op`, which has just been recorded.
   void begin(const Op& op, const Signature& signature) {
-    complete_round_in(op);
+    op_ = &op;
+    complete_round();
     signature_ = signature;
     call_ = recorder_.collectives();
   }
