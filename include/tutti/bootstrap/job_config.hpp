@@ -39,7 +39,7 @@ struct JobConfig {
   std::string name{};
 
   /// What `options` do not give comes from the environment. An ArgumentError names a wrong value's source.
-  explicit JobConfig(const Options& options, const Site& site = Site::current())
+  [[gnu::cold]] explicit JobConfig(const Options& options, const Site& site = Site::current())
       : timeout{timeout_of(options)}, name{options.name} {
     if (name.empty()) name = "world";
     try {
@@ -56,7 +56,7 @@ struct JobConfig {
   }
 
  private:
-  void read_rank_and_size(const Options& options) {
+  [[gnu::cold]] void read_rank_and_size(const Options& options) {
     rank = options.rank.value_or(0);
     size = options.size.value_or(1);
     const bool stated = options.size && (options.rank || size == 1);
@@ -89,7 +89,7 @@ struct JobConfig {
     return *number;
   }
 
-  void read_address(const Options& options) {
+  [[gnu::cold]] void read_address(const Options& options) {
     std::string_view host =
         options.address.empty() ? env_nonempty(address_source = "MASTER_ADDR").value_or("") : options.address;
     std::optional<int> port = options.port;
@@ -122,7 +122,7 @@ struct JobConfig {
     one_machine = true;
   }
 
-  void choose_unix_socket(const Options& options) {
+  [[gnu::cold]] void choose_unix_socket(const Options& options) {
     // Ranks given by Options::rank are threads of this process, unless a launcher started a job of this size.
     const LauncherVariables* launcher = detect_launcher();
     const bool launched = launcher != nullptr && env_string(launcher->size) == text({size});

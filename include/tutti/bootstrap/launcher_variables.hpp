@@ -19,7 +19,7 @@ struct LauncherVariables {
 };
 
 /// The launcher that started this process, if any. Slurm comes last because the others run inside it.
-inline const LauncherVariables* detect_launcher() {
+[[gnu::cold]] inline const LauncherVariables* detect_launcher() {
   static constexpr LauncherVariables plain{"RANK and WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK",
                                            "LOCAL_WORLD_SIZE"};
   static constexpr LauncherVariables open_mpi{"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
@@ -38,7 +38,7 @@ inline const LauncherVariables* detect_launcher() {
 }
 
 /// What sets this launch apart from others on the machine; empty if the launcher tells nothing.
-inline std::string launch_id() {
+[[gnu::cold]] inline std::string launch_id() {
   for (const char* name : {"TUTTI_JOB_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}) {
     if (const auto id = env_nonempty(name)) return std::string{*id};
   }

@@ -30,7 +30,7 @@ struct RendezvousResult {
   std::string root_payload;  ///< rank 0's bytes for everyone
 
   /// Parses a peer table for `info.size` ranks. False if it is malformed.
-  bool read(std::string_view peer_table) {
+  [[gnu::cold]] bool read(std::string_view peer_table) {
     ByteReader reader{peer_table};
     info.id = reader.take<std::uint64_t>();
     root_payload = reader.take_string(max_key_bytes);

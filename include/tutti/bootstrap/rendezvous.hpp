@@ -33,7 +33,7 @@ class Rendezvous {
       : job_{job}, site_{site}, deadline_{job.timeout}, server_{job.token} {}
 
   /// Returns the peer table, which starts with rank 0's `table_header`.
-  std::string exchange(PeerInfo own, std::string_view table_header) {
+  [[gnu::cold]] std::string exchange(PeerInfo own, std::string_view table_header) {
     connect(own);
     if (job_.uses_agent_store) find_round();
     for (;; ++round_) {
@@ -59,7 +59,7 @@ class Rendezvous {
   static constexpr std::string_view cancelled = "x";
 
   /// Also learns this rank's address, from the connection to the store.
-  void connect(PeerInfo& own) {
+  [[gnu::cold]] void connect(PeerInfo& own) {
     if (const char* error = ResolvedAddresses{job_.master}.error();
         error != nullptr && job_.one_machine == true) {
       fail(ErrorKind::argument,
@@ -74,7 +74,7 @@ class Rendezvous {
     root_host_ = SocketAddress::peer_of(store_.socket()).numeric().host;
   }
 
-  void find_round() {
+  [[gnu::cold]] void find_round() {
     const std::string rounds = key("rounds");
     if (job_.rank != 0) {
       round_ = std::max<std::int64_t>(store_.increment(rounds, 0), 1);
@@ -86,7 +86,7 @@ class Rendezvous {
   }
 
   /// False if this round is an old one.
-  bool claim_rank() {
+  [[gnu::cold]] bool claim_rank() {
     const std::string size = text({job_.size});
     if (job_.rank == 0) store_.set(key("size"), size);
     const std::string root_size = wait_for("size");
@@ -106,7 +106,7 @@ class Rendezvous {
     return false;
   }
 
-  void arrive(const PeerInfo& own) {
+  [[gnu::cold]] void arrive(const PeerInfo& own) {
     // torchrun ends the job itself when a rank dies.
     if (!job_.uses_agent_store) {
       store_.set_on_disconnect(key("decision"),
@@ -118,7 +118,7 @@ class Rendezvous {
   }
 
   /// Rank 0's part. Returns the result.
-  std::string publish_result(std::string_view table_header) {
+  [[gnu::cold]] std::string publish_result(std::string_view table_header) {
     std::string result = wait_for("decision");
     if (result == all_arrived) {
       result += table_header;
@@ -138,7 +138,7 @@ class Rendezvous {
   }
 
   /// Returns the key's value. At the deadline it reports a timeout, and waits a little for that result.
-  std::string wait_for(const char* name) {
+  [[gnu::cold]] std::string wait_for(const char* name) {
     std::string timeout_message;
     store_.begin_wait(key(name));
     if (!store_.socket().wait_for(POLLIN, deadline_)) timeout_message = report_timeout();
@@ -155,7 +155,7 @@ class Rendezvous {
 
   /// Sets the decision to a timeout, unless there is one already. Returns the message, which names the
   /// missing ranks. It takes a connection of its own, since the first is blocked in a wait.
-  [[nodiscard]] std::string report_timeout() const {
+  [[nodiscard, gnu::cold]] std::string report_timeout() const {
     StoreClient store = try_connect_to_store(job_, Deadline{Milliseconds{1000}});
     std::vector<int> missing;
     // Nobody arrives before rank 0 has begun the round.
@@ -177,8 +177,8 @@ class Rendezvous {
 
   /// Sends the requests for the ranks' PeerInfo in batches, since each round trip costs the store a poll of
   /// all its clients. `next` is the rank whose reply is read next.
-  void request_peers_ahead(StoreClient& store, void (StoreClient::*request)(std::string_view),
-                           int next) const {
+  [[gnu::cold]] void request_peers_ahead(StoreClient& store, void (StoreClient::*request)(std::string_view),
+                                         int next) const {
     constexpr int batch = 256;
     if (next % batch != 0) return;
     store.until(Deadline{store_reply_timeout});
@@ -221,8 +221,8 @@ class Rendezvous {
 
 /// Exchanges `own` and rank 0's `root_payload` among all ranks of the job. It fills in the machine, the
 /// process and the host of `own`.
-inline RendezvousResult run_rendezvous(const JobConfig& job, PeerInfo own, std::string_view root_payload,
-                                       const Site& site) {
+[[gnu::cold]] inline RendezvousResult run_rendezvous(const JobConfig& job, PeerInfo own,
+                                                     std::string_view root_payload, const Site& site) {
   char host_name[256]{};
   ::gethostname(host_name, sizeof host_name - 1);
   own.machine = std::hash<std::string_view>{}(host_name);

@@ -37,7 +37,7 @@ inline Endpoint store_endpoint(const JobConfig& job) {
 }
 
 /// Rank 0's listening socket.
-inline Descriptor listen_for_ranks(const JobConfig& job, const Site& site) {
+[[gnu::cold]] inline Descriptor listen_for_ranks(const JobConfig& job, const Site& site) {
   // One descriptor for each rank can be more than the usual soft limit.
   rlimit files{};
   if (::getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < to_size(job.size) + 512) {
@@ -63,7 +63,7 @@ inline Descriptor listen_for_ranks(const JobConfig& job, const Site& site) {
 }
 
 /// One attempt. The client's status says how it went.
-inline StoreClient try_connect_to_store(const JobConfig& job, const Deadline& deadline) {
+[[gnu::cold]] inline StoreClient try_connect_to_store(const JobConfig& job, const Deadline& deadline) {
   StoreClient store{store_endpoint(job), deadline};
   if (!job.uses_agent_store) {
     store.begin_auth(job.token);
@@ -74,7 +74,8 @@ inline StoreClient try_connect_to_store(const JobConfig& job, const Deadline& de
 }
 
 /// Tries until the store is there, as ranks start in any order.
-inline StoreClient connect_to_store(const JobConfig& job, const Deadline& deadline, const Site& site) {
+[[gnu::cold]] inline StoreClient connect_to_store(const JobConfig& job, const Deadline& deadline,
+                                                  const Site& site) {
   using Status = StoreClient::Status;
   int hang_ups = 0;
   for (Backoff backoff{Milliseconds{100}};; backoff.pause()) {

@@ -42,7 +42,7 @@ class StoreClient {
   }
 
   /// Waits until the token is accepted or rejected.
-  void finish_auth() {
+  [[gnu::cold]] void finish_auth() {
     if (!std::exchange(auth_pending_, false)) return;
     const auto result = receive<AuthResult>();
     if (is_open() && result != AuthResult::accepted) {
@@ -116,7 +116,8 @@ class StoreClient {
   }
 
  private:
-  void request(Opcode opcode, std::initializer_list<std::string_view> strings, std::string_view number = {}) {
+  [[gnu::cold]] void request(Opcode opcode, std::initializer_list<std::string_view> strings,
+                             std::string_view number = {}) {
     std::string message{bytes_of(opcode)};
     if (opcode == Opcode::check || opcode == Opcode::wait) put<std::uint64_t>(message, strings.size());
     for (const std::string_view string : strings) put_string(message, string);
@@ -134,7 +135,7 @@ class StoreClient {
     return is_open() ? value : T{};
   }
 
-  std::string receive_string() {
+  [[gnu::cold]] std::string receive_string() {
     const auto length = receive<std::uint64_t>();
     if (length > max_value_bytes) status_ = Status::foreign;
     std::string value(is_open() ? length : 0, '\0');
@@ -151,7 +152,7 @@ class StoreClient {
   }
 
   /// The bytes that a send or a recv moved. If none, it waits until the socket is ready.
-  std::size_t bytes_transferred(ssize_t result, short event) {
+  [[gnu::cold]] std::size_t bytes_transferred(ssize_t result, short event) {
     if (result > 0) return static_cast<std::size_t>(result);
     if (result == 0 || (errno != EAGAIN && errno != EINTR)) {
       status_ = Status::closed;

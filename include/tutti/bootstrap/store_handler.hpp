@@ -34,7 +34,7 @@ class StoreHandler {
     bool closing = false;  ///< it has hung up or broken the protocol, and is to be dropped
   };
 
-  explicit StoreHandler(std::string token, StoreService* service = nullptr)
+  [[gnu::cold]] explicit StoreHandler(std::string token, StoreService* service = nullptr)
       : token_{std::move(token)}, service_{service} {}
 
   /// Answers the complete requests in the client's input. A wait for an absent key stays there.
@@ -61,7 +61,7 @@ class StoreHandler {
 
  private:
   /// False if the request is incomplete, must wait, or is rejected.
-  bool answer(ByteReader& request, Client& client) {
+  [[gnu::cold]] bool answer(ByteReader& request, Client& client) {
     const auto opcode = request.take<Opcode>();
     if (!request.ok()) return false;
     if (opcode == Opcode::validate) {
@@ -109,7 +109,7 @@ class StoreHandler {
     return true;
   }
 
-  bool authenticate(ByteReader& request, Client& client) const {
+  [[gnu::cold]] bool authenticate(ByteReader& request, Client& client) const {
     const std::string_view sent = request.take_string(max_key_bytes);
     if (!request.ok()) return false;
     // Every byte is compared, so that the time taken does not tell how much was right.

@@ -41,7 +41,7 @@ class StoreServer {
     ::pthread_join(thread_, nullptr);
   }
 
-  void start(Descriptor listener) {
+  [[gnu::cold]] void start(Descriptor listener) {
     listener_ = std::move(listener);
     wakeup_ = Descriptor{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
     if (!wakeup_) raise_errno({"create an eventfd"});
@@ -52,7 +52,7 @@ class StoreServer {
   }
 
   /// Frees the address for the next job. Clients that are connected are still served.
-  void stop_listening() {
+  [[gnu::cold]] void stop_listening() {
     for (Backoff backoff;; backoff.pause()) {
       const std::lock_guard lock{mutex_};
       if (!listener_) return;
@@ -62,7 +62,7 @@ class StoreServer {
   }
 
   /// Waits until every client that has sent a `set_on_disconnect` has disconnected.
-  void wait_for_disconnects(const Deadline& deadline) {
+  [[gnu::cold]] void wait_for_disconnects(const Deadline& deadline) {
     for (Backoff backoff; !deadline.passed(); backoff.pause()) {
       const std::lock_guard lock{mutex_};
       if (std::all_of(connections_.begin(), connections_.end(),
@@ -93,7 +93,7 @@ class StoreServer {
 
   void wake() const { ::eventfd_write(wakeup_.get(), 1); }
 
-  static void* run(void* self) {
+  [[gnu::cold]] static void* run(void* self) {
     auto& server = *static_cast<StoreServer*>(self);
     try {
       while (server.poll_once()) {
@@ -109,7 +109,7 @@ class StoreServer {
 
   /// False once the server is to stop. Only this thread changes the listener and the connections, so it reads
   /// them without the lock.
-  bool poll_once() {
+  [[gnu::cold]] bool poll_once() {
     std::vector<pollfd> watched(connections_.size() + 2);
     pollfd* event = watched.data();
     *event++ = {wakeup_.get(), POLLIN, 0};
@@ -129,7 +129,7 @@ class StoreServer {
     return !stopping_;
   }
 
-  void receive(Connection& client) {
+  [[gnu::cold]] void receive(Connection& client) {
     char bytes[16'384];
     const ssize_t count = ::recv(client.socket.get(), bytes, sizeof bytes, 0);
     if (count > 0) client.input.append(bytes, static_cast<std::size_t>(count));
@@ -139,7 +139,7 @@ class StoreServer {
 
   /// Accepts fewer than `max_unauthenticated` at a time, so that each is read before it can be the oldest.
   /// Returns how many unauthenticated connections may stay.
-  std::size_t accept_some() {
+  [[gnu::cold]] std::size_t accept_some() {
     for (std::size_t taken = 0; taken < max_unauthenticated / 4; ++taken) {
       Descriptor socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)};
       if (!socket) {
@@ -157,7 +157,7 @@ class StoreServer {
   }
 
   /// Comes after all input is read, since any client's request may end another's wait.
-  void reply_and_drop(std::size_t unauthenticated_limit) {
+  [[gnu::cold]] void reply_and_drop(std::size_t unauthenticated_limit) {
     unauthenticated_ = 0;
     for (auto client = connections_.begin(); client != connections_.end();) {
       reply(*client);
@@ -171,7 +171,7 @@ class StoreServer {
     }
   }
 
-  void reply(Connection& client) {
+  [[gnu::cold]] void reply(Connection& client) {
     handler_.serve(client);
     if (client.output.empty()) return;
     const ssize_t sent =

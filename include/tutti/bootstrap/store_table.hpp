@@ -14,7 +14,7 @@ class StoreTable {
   static constexpr std::size_t max_stored_bytes = std::size_t{256} << 20;
 
   /// False if the table is full.
-  bool set(std::string_view key, std::string_view value) {
+  [[gnu::cold]] bool set(std::string_view key, std::string_view value) {
     if (stored_bytes_ + cost_of(key, value) > max_stored_bytes) return false;
     erase(key);
     entries_.emplace(key, value);
@@ -29,7 +29,7 @@ class StoreTable {
   }
 
   /// False if the key was absent.
-  bool erase(std::string_view key) {
+  [[gnu::cold]] bool erase(std::string_view key) {
     const auto found = entries_.find(key);
     if (found == entries_.end()) return false;
     stored_bytes_ -= cost_of(key, found->second);

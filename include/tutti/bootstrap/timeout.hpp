@@ -11,7 +11,7 @@
 namespace tutti::detail {
 
 /// The timeout of a communicator that has no parent: the option, else `TUTTI_TIMEOUT`, else ten minutes.
-inline Milliseconds timeout_of(const Options& options) {
+[[gnu::cold]] inline Milliseconds timeout_of(const Options& options) {
   if (options.timeout) return *options.timeout;
   const auto value = env_nonempty("TUTTI_TIMEOUT");
   if (!value) return std::chrono::minutes{10};

@@ -38,7 +38,7 @@ inline std::size_t utf8_length(std::string_view bytes) {
 }
 
 /// JSON must be UTF-8, so any other byte becomes the replacement character.
-inline std::string utf8_json_string(std::string_view bytes) {
+[[gnu::cold]] inline std::string utf8_json_string(std::string_view bytes) {
   std::string characters;
   while (!bytes.empty()) {
     const std::size_t length = utf8_length(bytes);
@@ -52,12 +52,12 @@ inline std::string as_microseconds(std::int64_t nanoseconds) {
   return text({nanoseconds / 1000, ".", nanoseconds / 100 % 10, nanoseconds / 10 % 10, nanoseconds % 10});
 }
 
-TUTTI_INLINE std::unique_ptr<Trace> Trace::open(const CommInfo& info) {
+[[gnu::cold]] TUTTI_INLINE std::unique_ptr<Trace> Trace::open(const CommInfo& info) {
   const std::string_view path = env_string("TUTTI_TRACE").value_or("");
   return path.empty() ? nullptr : std::make_unique<Trace>(path, info);
 }
 
-TUTTI_INLINE Trace::Trace(std::string_view path, const CommInfo& info) : path_{path} {
+[[gnu::cold]] TUTTI_INLINE Trace::Trace(std::string_view path, const CommInfo& info) : path_{path} {
   // The first communicator's id identifies the run. A file with another header is an earlier run's.
   static const std::uint64_t run = info.id;
   header_ = text({R"([{"ph":"M","name":"tutti_run","pid":0,"args":{"id":")", run, "\"}}"});
@@ -71,13 +71,13 @@ TUTTI_INLINE Trace::Trace(std::string_view path, const CommInfo& info) : path_{p
 
 TUTTI_INLINE Trace::~Trace() { flush(); }
 
-TUTTI_INLINE void Trace::flush() {
+[[gnu::cold]] TUTTI_INLINE void Trace::flush() {
   const std::lock_guard lock{mutex_};
   if (events_.empty() || write()) return;
   if (!std::exchange(warned_, true)) std::perror("tutti: TUTTI_TRACE is incomplete");
 }
 
-TUTTI_INLINE void Trace::add(const Span& span) {
+[[gnu::cold]] TUTTI_INLINE void Trace::add(const Span& span) {
   const std::int64_t end = now();
   const Op& op = span.first_;
   std::unique_lock lock{mutex_};
@@ -91,7 +91,7 @@ TUTTI_INLINE void Trace::add(const Span& span) {
   if (due) flush();
 }
 
-TUTTI_INLINE bool Trace::write() {
+[[gnu::cold]] TUTTI_INLINE bool Trace::write() {
   constexpr std::string_view closing = "\n]\n";
   const std::string events = std::exchange(events_, {});
   next_write_ = Deadline{std::chrono::seconds{1}};

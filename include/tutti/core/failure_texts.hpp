@@ -68,7 +68,8 @@ inline Failure late(const CommInfo& info, std::span<const int> ranks, Millisecon
 }
 
 /// `advice` continues the summary.
-inline Failure deadlock(const CommInfo& info, std::string_view details, std::string_view advice = {}) {
+[[gnu::cold]] inline Failure deadlock(const CommInfo& info, std::string_view details,
+                                      std::string_view advice = {}) {
   return {
       ErrorKind::mismatch,
       text({"ranks wait for each other on ", info.label(),

@@ -42,7 +42,7 @@ class Recorder {
   }
 
   /// Collective `number` and its site.
-  [[nodiscard]] std::string collective(std::uint64_t number) const {
+  [[nodiscard, gnu::cold]] std::string collective(std::uint64_t number) const {
     if (collectives() < number) return failures::call_not_made;
     for (const Entry& entry : entries_) {
       if (entry.number.load(relaxed) == number && !is_transfer(entry.signature().kind()))
@@ -62,7 +62,7 @@ class Recorder {
   }
 
   /// The last few calls, oldest first, each on a line of its own.
-  [[nodiscard]] std::string history() const {
+  [[nodiscard, gnu::cold]] std::string history() const {
     constexpr std::uint64_t quoted_calls = 4;
     const std::uint64_t calls = calls_.load(std::memory_order_acquire);
     std::string out;
@@ -95,7 +95,7 @@ class Recorder {
     entry.copied_from = site.file_name();
   }
 
-  static std::string describe_entry(const Entry& entry) {
+  [[gnu::cold]] static std::string describe_entry(const Entry& entry) {
     std::uint64_t words[name_words + 1]{};
     for (std::size_t i = 0; i < name_words; ++i) words[i] = entry.file[i].load(relaxed);
     return text({describe(entry.signature()), " at ", reinterpret_cast<const char*>(words), ":",

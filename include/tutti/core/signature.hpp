@@ -63,7 +63,7 @@ struct Signature {
 };
 
 /// Reads like "reduce sum of 4096 float32 with root 1".
-inline std::string describe(const Signature& signature) {
+[[gnu::cold]] inline std::string describe(const Signature& signature) {
   const Kind kind = signature.kind();
   std::string out = name_of(kind);
   if (reduces(kind)) append(out, {" ", name_of(signature.reduction())});

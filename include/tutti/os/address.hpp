@@ -35,7 +35,7 @@ struct SocketAddress {
   socklen_t length = sizeof storage;
 
   /// Of the Unix socket with this name.
-  static SocketAddress abstract(const std::string& name) {
+  [[gnu::cold]] static SocketAddress abstract(const std::string& name) {
     SocketAddress address;
     auto& local = reinterpret_cast<sockaddr_un&>(address.storage);
     local.sun_family = AF_UNIX;
@@ -69,7 +69,7 @@ struct SocketAddress {
 /// The first addresses of an endpoint; none if its name does not resolve.
 class ResolvedAddresses {
  public:
-  explicit ResolvedAddresses(const Endpoint& endpoint) {
+  [[gnu::cold]] explicit ResolvedAddresses(const Endpoint& endpoint) {
     if (endpoint.is_unix) {
       found_[count_++] = SocketAddress::abstract(endpoint.host);
       return;

@@ -17,7 +17,7 @@
 namespace tutti::detail {
 
 /// The value without the blanks around it, which files written on Windows leave behind.
-inline std::optional<std::string_view> env_string(const char* name) {
+[[gnu::cold]] inline std::optional<std::string_view> env_string(const char* name) {
   const char* raw = std::getenv(name);
   if (raw == nullptr) return std::nullopt;
   constexpr std::string_view blanks = " \t\r\n";
@@ -39,7 +39,7 @@ inline std::optional<int> env_int(const char* name, int least, int most = INT_MA
 }
 
 /// False when unset or empty.
-inline bool env_flag(const char* name) {
+[[gnu::cold]] inline bool env_flag(const char* name) {
   const std::string value{env_string(name).value_or("")};
   for (const char* word : {"1", "true", "on", "yes"}) {
     if (::strcasecmp(value.c_str(), word) == 0) return true;

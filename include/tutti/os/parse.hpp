@@ -22,7 +22,8 @@ inline std::optional<int> parse_int(std::string_view digits) {
 }
 
 /// The value of the variable or option `name`, or an ArgumentError.
-inline int parse_int_setting(std::string_view name, std::string_view digits, int least, int most = INT_MAX) {
+[[gnu::cold]] inline int parse_int_setting(std::string_view name, std::string_view digits, int least,
+                                           int most = INT_MAX) {
   const std::optional<int> number = parse_int(digits);
   if (!number || *number < least || *number > most) {
     raise(ErrorKind::argument, {name, " is ", in_quotes(digits), ", but must be a whole number from ", least,
@@ -32,7 +33,7 @@ inline int parse_int_setting(std::string_view name, std::string_view digits, int
 }
 
 /// Decimal only. Not `std::from_chars`, which reads only integers in libc++ before 20.
-inline std::optional<double> parse_double(const std::string& digits) {
+[[gnu::cold]] inline std::optional<double> parse_double(const std::string& digits) {
   static const locale_t c_locale = ::newlocale(LC_ALL_MASK, "C", nullptr);
   char* end = nullptr;
   const double number = ::strtod_l(digits.c_str(), &end, c_locale);

@@ -19,7 +19,7 @@ inline void set_option(const Descriptor& socket, int level, int option, int valu
 }
 
 /// Whether the other end of a Unix socket is another user's process.
-inline bool peer_is_other_user(const Descriptor& socket) {
+[[gnu::cold]] inline bool peer_is_other_user(const Descriptor& socket) {
   ucred peer{};
   socklen_t length = sizeof peer;
   return SocketAddress::local_of(socket).storage.ss_family == AF_UNIX &&
@@ -28,7 +28,7 @@ inline bool peer_is_other_user(const Descriptor& socket) {
 }
 
 /// A listening socket, or none with `errno` set. The host "::" means every interface.
-inline Descriptor listen_at(const Endpoint& endpoint) {
+[[gnu::cold]] inline Descriptor listen_at(const Endpoint& endpoint) {
   errno = EADDRNOTAVAIL;
   for (SocketAddress& address : ResolvedAddresses{endpoint}) {
     Descriptor socket{::socket(address.storage.ss_family, socket_flags, 0)};
@@ -49,7 +49,7 @@ inline bool is_another_machine(const Endpoint& endpoint) {
 }
 
 /// A connected socket, or none with `errno` set.
-inline Descriptor connect_to(const Endpoint& endpoint, const Deadline& deadline) {
+[[gnu::cold]] inline Descriptor connect_to(const Endpoint& endpoint, const Deadline& deadline) {
   int error = EHOSTUNREACH;
   for (SocketAddress& address : ResolvedAddresses{endpoint}) {
     Descriptor socket{::socket(address.storage.ss_family, socket_flags, 0)};

@@ -61,22 +61,22 @@ void Engine<Traits>::synchronize(const Site& site) {
 }
 
 template <TransportTraits Traits>
-void Engine<Traits>::raise_failure(std::string_view what, const Site& site) const {
+[[gnu::cold]] void Engine<Traits>::raise_failure(std::string_view what, const Site& site) const {
   transport_->check(what, site);
 }
 
 template <TransportTraits Traits>
-void Engine<Traits>::look_for_failure() const {
+[[gnu::cold]] void Engine<Traits>::look_for_failure() const {
   transport_->look_for_failure();
 }
 
 template <TransportTraits Traits>
-void Engine<Traits>::fail(const Failure& failure) const {
+[[gnu::cold]] void Engine<Traits>::fail(const Failure& failure) const {
   transport_->fail(failure);
 }
 
 template <TransportTraits Traits>
-void Engine<Traits>::leave() {
+[[gnu::cold]] void Engine<Traits>::leave() {
   scheduler_->flush_trace();
   transport_->leave();
 }

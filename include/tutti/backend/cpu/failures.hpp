@@ -10,7 +10,8 @@
 // The failures that a transport reports, with the advice that the order check adds to them.
 namespace tutti::detail::cpu {
 
-inline Failure deadlock_failure(const CommInfo& info, bool checks_order, std::string_view cycle) {
+[[gnu::cold]] inline Failure deadlock_failure(const CommInfo& info, bool checks_order,
+                                              std::string_view cycle) {
   return failures::deadlock(
       info, cycle,
       checks_order ? ". The check follows NCCL: a send waits for its recv, and both must come after "
@@ -19,8 +20,9 @@ inline Failure deadlock_failure(const CommInfo& info, bool checks_order, std::st
 }
 
 /// The deadlock search sees only one communicator, so a deadlock across two ends in this.
-inline Failure timeout_failure(const CommInfo& info, bool checks_order, std::span<const int> late_ranks,
-                               std::string_view awaited, std::string_view last_calls) {
+[[gnu::cold]] inline Failure timeout_failure(const CommInfo& info, bool checks_order,
+                                             std::span<const int> late_ranks, std::string_view awaited,
+                                             std::string_view last_calls) {
   const char* advice =
       checks_order
           ? "\n  If it is waiting on another communicator: with the check, as on a GPU, a call waits "

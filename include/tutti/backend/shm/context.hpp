@@ -39,7 +39,7 @@ class ShmContext {
   /// False in a forked child, which has the object but is not the rank.
   [[nodiscard]] bool is_own_process() const { return processes[to_size(info.rank)] == ::getpid(); }
 
-  void leave() const {
+  [[gnu::cold]] void leave() const {
     if (is_own_process()) own_slot().has_left.store(true, std::memory_order_release);
   }
 
@@ -54,7 +54,7 @@ class ShmContext {
   }
 
   /// Fails the communicator on all ranks, unless it has failed already.
-  void fail(const Failure& failure) const {
+  [[gnu::cold]] void fail(const Failure& failure) const {
     ControlBlock& control = layout.control();
     std::uint32_t expected = ControlBlock::healthy;
     if (!control.health.compare_exchange_strong(expected, ControlBlock::failing)) return;
@@ -71,7 +71,7 @@ class ShmContext {
   }
 
   /// `round` is 0 in a send or a receive.
-  [[nodiscard]] std::string awaited_call(const Op& op, std::uint64_t round) const {
+  [[nodiscard, gnu::cold]] std::string awaited_call(const Op& op, std::uint64_t round) const {
     return failures::awaited_call(info, round == 0 ? 0 : own_slot().recorder.collectives(),
                                   describe(Signature{op, info.size}));
   }
@@ -111,7 +111,7 @@ class ShmContext {
   }
 
   /// A rank's last calls and its process's state, as lines of a message.
-  [[nodiscard]] std::string last_calls_of(int rank) const {
+  [[nodiscard, gnu::cold]] std::string last_calls_of(int rank) const {
     const RankSlot& slot = layout.rank_slot(rank);
     const std::string history = slot.recorder.history();
     const int awaited = slot.wait.peer_plus_one.load(std::memory_order_relaxed) - 1;
@@ -143,7 +143,7 @@ class ShmContext {
     }
   }
 
-  [[noreturn]] void raise_failure(std::string_view what, const Site& site) const {
+  [[noreturn, gnu::cold]] void raise_failure(std::string_view what, const Site& site) const {
     const ControlBlock& control = layout.control();
     const Deadline deadline{std::chrono::seconds{1}};
     for (Backoff backoff; control.health.load(std::memory_order_acquire) != ControlBlock::failed;

@@ -29,7 +29,7 @@ class DeadlockSearch {
 
   void note_failed_poll(Clock::time_point began) { own_.polled_at.store(began.time_since_epoch().count()); }
 
-  [[nodiscard]] std::optional<Failure> find() const {
+  [[nodiscard, gnu::cold]] std::optional<Failure> find() const {
     const CommInfo& info = context_.info;
     Clock::rep last_began = 0;
     Clock::rep first_polled = Clock::now().time_since_epoch().count();

@@ -70,7 +70,7 @@ class PeerWait {
     return context_.layout.header(rank, round_).sequence.load(std::memory_order_acquire) >= round_;
   }
 
-  [[noreturn]] void fail_for_timeout() const {
+  [[noreturn, gnu::cold]] void fail_for_timeout() const {
     std::vector<int> late_ranks;
     std::string last_calls;
     for (int rank = 0; rank < context_.info.size; ++rank) {

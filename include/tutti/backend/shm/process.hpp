@@ -21,7 +21,7 @@ struct ProcessStatus {
   std::uint64_t start_time = 0;  ///< tells a process from a later one with its id; 0 if it is unknown
 };
 
-inline ProcessStatus read_process_status(int process) {
+[[gnu::cold]] inline ProcessStatus read_process_status(int process) {
   const Descriptor file{::open(text({"/proc/", process, "/stat"}).c_str(), O_RDONLY | O_CLOEXEC)};
   char line[1024]{};
   if (!file || ::read(file.get(), line, sizeof line - 1) < 0)

@@ -144,7 +144,7 @@ class RoundProtocol {
     return ((theirs.rows | signature_.rows) & proposal) != 0 && theirs.kind() == signature_.kind();
   }
 
-  [[noreturn]] void fail_for_mismatch(const Signature& theirs) const {
+  [[noreturn, gnu::cold]] void fail_for_mismatch(const Signature& theirs) const {
     const Deadline deadline{failures::mismatch_grace};
     for (Backoff backoff; !have_all_posted() && !deadline.passed() && !context_.has_failed();)
       backoff.pause();

@@ -104,7 +104,7 @@ class Transfer {
     return true;
   }
 
-  [[noreturn]] void fail_for_mismatch(const Signature& sent) const {
+  [[noreturn, gnu::cold]] void fail_for_mismatch(const Signature& sent) const {
     context_->fail_in(*op_, cpu::transfer_failure(context_->info, op_->root,
                                                   context_->layout.rank_slot(op_->root).recorder.find(sent),
                                                   context_->own_slot().recorder.find(signature_)));

@@ -41,7 +41,7 @@ class ShmTransport {
     context_.memory.disable_attach();
   }
 
-  static std::unique_ptr<ShmTransport> connect(const Options& options, const Site& site) {
+  [[gnu::cold]] static std::unique_ptr<ShmTransport> connect(const Options& options, const Site& site) {
     const bool asks_for_check = cpu::asks_for_check(options);
     JobConfig job{options, site};
     if (job.size > max_ranks)
@@ -142,10 +142,10 @@ class ShmTransport {
 
  private:
   /// Attaches to the memory of the communicator's rank 0, unless this is that rank and has `memory`.
-  static std::unique_ptr<ShmTransport> attach(const ShmTransport* parent, CommInfo info,
-                                              std::vector<int> processes, SharedMemory memory,
-                                              const SharedMemoryLocator& locator, bool asks_for_check,
-                                              const Site& site) {
+  [[gnu::cold]] static std::unique_ptr<ShmTransport> attach(const ShmTransport* parent, CommInfo info,
+                                                            std::vector<int> processes, SharedMemory memory,
+                                                            const SharedMemoryLocator& locator,
+                                                            bool asks_for_check, const Site& site) {
     if (!memory) memory = SharedMemory::attach(locator, ShmLayout::bytes_for(info.size));
     if (!memory) {
       info.raise(ErrorKind::peer, "init", site,
@@ -158,7 +158,7 @@ class ShmTransport {
 
   /// Whenever a failure comes, either all ranks throw or none does, so that the survivors of a shrink never
   /// end up in different communicators.
-  void wait_until_all_attached(const Site& site) {
+  [[gnu::cold]] void wait_until_all_attached(const Site& site) {
     std::atomic<KeepOrDrop>& creation = context_.layout.control().creation;
     RoundProtocol& rounds = algorithms_.rounds;
     const Op barrier{.site = site};
