@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <utility>
 
 #include <nlohmann/json.hpp>
 
@@ -14,14 +13,6 @@ using JsonHandler = Json::json_sax_t;
 
 inline constexpr int max_json_depth = 128;
 
-inline void parse_json(const std::string& json, JsonHandler& handler) {
-#if NLOHMANN_JSON_VERSION_MAJOR == 3 && NLOHMANN_JSON_VERSION_MINOR == 11
-  // What `Json::sax_parse` does for JSON. That function also compiles the readers of five binary formats.
-  auto input = nlohmann::detail::input_adapter(json);
-  nlohmann::detail::parser<Json, decltype(input)>{std::move(input)}.sax_parse(&handler);
-#else
-  Json::sax_parse(json, &handler);
-#endif
-}
+inline void parse_json(const std::string& json, JsonHandler& handler) { Json::sax_parse(json, &handler); }
 
 }  // namespace tutti::detail

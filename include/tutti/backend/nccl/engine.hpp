@@ -93,8 +93,8 @@ class Engine {
   /// The same as `run`, unless the call is traced or would have to wait before its launch. See LockingEngine.
   bool try_run(const Op& op, cudaStream_t stream, const std::atomic<bool>& busy) {
     const CommHandle::Lock lock = comm_->handle->try_lock(CommHandle::LockHolder::try_run);
-    if (!lock || busy || comm_->failure_state.has_failed() || config_.checks || trace_ || !is_one_nccl_call(op) ||
-        is_log_half_full(op)) [[unlikely]]
+    if (!lock || busy || comm_->failure_state.has_failed() || config_.checks || trace_ ||
+        !is_one_nccl_call(op) || is_log_half_full(op)) [[unlikely]]
       return false;
     const NvtxRange range{names_.of(op.kind)};
     log_alone(op, stream);
