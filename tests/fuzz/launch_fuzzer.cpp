@@ -26,6 +26,15 @@ constexpr const char* variables[] = {"RANK",
                                      "OMPI_COMM_WORLD_SIZE",
                                      "PMI_RANK",
                                      "PMI_SIZE",
+                                     "PMI_ID",
+                                     "MPI_LOCALNRANKS",
+                                     "PMIX_RANK",
+                                     "PALS_RANKID",
+                                     "PET_NNODES",
+                                     "PET_NODE_RANK",
+                                     "PET_NPROC_PER_NODE",
+                                     "PET_MASTER_ADDR",
+                                     "PET_MASTER_PORT",
                                      "SLURM_PROCID",
                                      "SLURM_STEP_NUM_TASKS",
                                      "SLURM_STEP_NUM_NODES",
@@ -52,23 +61,6 @@ std::vector<std::string> words_of(std::string_view bytes, std::span<const char* 
   return words;
 }
 
-void read_job(std::vector<std::string> settings, const char* address) {
-  std::vector<char*> environment;
-  environment.reserve(settings.size() + 1);
-  for (std::string& setting : settings) environment.push_back(setting.data());
-  environment.push_back(nullptr);
-  char** const own = std::exchange(environ, environment.data());
-  try {
-    const JobConfig job{address == nullptr ? tutti::Options{}
-                                           : tutti::Options{.rank = 0, .size = 2, .address = address}};
-    require(0 <= job.rank && job.rank < job.size && job.size <= max_world_size && job.timeout.count() > 0);
-    require(job.size == 1 || job.master.is_unix || (0 < job.master.port && job.master.port < 65'536));
-  } catch (const tutti::ArgumentError& error) {
-    require(*reason_of(error) != '\0');
-  }
-  environ = own;
-}
-
 void read_command(const std::vector<std::string>& words) {
   std::vector<const char*> pointers;
   pointers.reserve(words.size());
@@ -83,6 +75,24 @@ void read_command(const std::vector<std::string>& words) {
   } catch (const tutti::ArgumentError& error) {
     require(*reason_of(error) != '\0');
   }
+}
+
+void read_job(std::vector<std::string> settings, const char* address) {
+  std::vector<char*> environment;
+  environment.reserve(settings.size() + 1);
+  for (std::string& setting : settings) environment.push_back(setting.data());
+  environment.push_back(nullptr);
+  char** const own = std::exchange(environ, environment.data());
+  try {
+    const JobConfig job{address == nullptr ? tutti::Options{}
+                                           : tutti::Options{.rank = 0, .size = 2, .address = address}};
+    require(0 <= job.rank && job.rank < job.size && job.size <= max_world_size && job.timeout.count() > 0);
+    require(job.size == 1 || job.master.is_unix || (0 < job.master.port && job.master.port < 65'536));
+  } catch (const tutti::ArgumentError& error) {
+    require(*reason_of(error) != '\0');
+  }
+  read_command({"program"});
+  environ = own;
 }
 
 }  // namespace

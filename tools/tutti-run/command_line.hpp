@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -9,6 +10,7 @@
 #include <tutti/bootstrap/job_config.hpp>
 #include <tutti/bootstrap/launch_config.hpp>
 #include "namespace.hpp"
+#include "outer_launcher.hpp"
 
 namespace tutti_run {
 
@@ -26,10 +28,15 @@ Runs PROGRAM as the ranks of one job, and returns the status of the rank that fa
   -h, --help              print this text
 
 For a job on several machines, run it once on each:
-  --nnodes N              the number of machines (default 1)
-  --node-rank I           this machine's number, from 0
+  --nnodes N              the number of machines (default 1, unless another launcher has started
+                          tutti-run on several)
+  --node-rank I           this machine's number, from 0 (default: the rank from a launcher that has
+                          started N of tutti-run)
   --master-addr HOST      machine 0's name or address
   --master-port PORT      a free port on machine 0 (default 29500)
+
+PET_NPROC_PER_NODE, PET_NNODES, PET_NODE_RANK, PET_MASTER_ADDR and PET_MASTER_PORT stand in for
+options that are not given, as in torchrun.
 )";
 
 /// What tutti-run was asked to do.
@@ -43,7 +50,9 @@ class CommandLine {
       read_option(word);
     }
     program.assign(rest_.begin(), rest_.end());
-    if (!help) validate_and_fill_defaults();
+    if (help) return;
+    read_variables();
+    validate_and_fill_defaults();
   }
 
   /// What gets one rank each, where `-n` gave no number. `config.local_size` is then 0.
@@ -56,7 +65,7 @@ class CommandLine {
       raise(ErrorKind::argument, {"that makes ", size, " ranks, but a job has at most ", max_world_size});
   }
 
-  LaunchConfig config{.local_size = 0, .machine = -1};
+  LaunchConfig config{.local_size = 0, .machines = 0, .machine = -1};
   Per per = Per::nothing;
   std::vector<std::string> program;
   std::chrono::seconds grace{5};
@@ -95,7 +104,7 @@ class CommandLine {
     if (name == "-n" || name == "-np" || name == "--nproc-per-node") {
       read_ranks(name, value());
     } else if (name == "--nnodes") {
-      read_machines(value());
+      read_machines("--nnodes", value());
     } else if (name == "--node-rank") {
       config.machine = parse_int_setting(name, value(), 0);
     } else if (name == "--master-addr") {
@@ -131,12 +140,42 @@ class CommandLine {
   }
 
   /// torchrun also takes the least and the most, as in 2:4.
-  void read_machines(std::string_view value) {
+  void read_machines(const char* name, std::string_view value) {
     const std::size_t colon = value.find(':');
-    config.machines = parse_int_setting("--nnodes", value.substr(0, colon), 1, max_world_size);
+    config.machines = parse_int_setting(machines_source_ = name, value.substr(0, colon), 1, max_world_size);
     if (colon != std::string_view::npos && value.substr(colon + 1) != value.substr(0, colon))
       raise(ErrorKind::argument,
-            {"--nnodes is ", in_quotes(value), ", but must be one number; for a range, use torchrun"});
+            {name, " is ", in_quotes(value), ", but must be one number; for a range, use torchrun"});
+  }
+
+  /// Kubeflow, for one, describes a job in these. Those that place a machine among several mean nothing to a
+  /// job of one.
+  void read_variables() {
+    if (config.local_size == 0 && per == Per::nothing) {
+      if (const auto ranks = env_nonempty("PET_NPROC_PER_NODE")) read_ranks("PET_NPROC_PER_NODE", *ranks);
+    }
+    if (config.machines == 1) return;
+    if (config.machines == 0) {
+      if (const auto machines = env_nonempty("PET_NNODES")) read_machines("PET_NNODES", *machines);
+    }
+    if (config.machine < 0 && env_string("PET_NODE_RANK"))
+      config.machine = env_int(machine_source_ = "PET_NODE_RANK", 0).value_or(0);
+    if (config.machines <= 1) return;
+    if (config.address.empty()) config.address = env_nonempty("PET_MASTER_ADDR").value_or("");
+    if (config.port == 0) config.port = env_int("PET_MASTER_PORT", 1, 65'535).value_or(0);
+  }
+
+  void fit_into_outer_launcher() {
+    const std::optional<Launcher> outer = outer_launcher();
+    if (outer && config.machines > 1 && config.machine < 0 && outer->size == config.machines)
+      config.machine = outer->rank.value_or(-1);
+    if (const std::string evidence = outer ? evidence_of_machines(*outer) : "";
+        config.machines == 0 && !check && !evidence.empty()) {
+      raise(ErrorKind::argument,
+            {"tutti-run is started on several machines (", evidence, "): give --nnodes and ",
+             "--master-addr for one job, or --nnodes 1 for a separate job on each"});
+    }
+    config.machines = std::max(config.machines, 1);
   }
 
   void validate_and_fill_defaults() {
@@ -146,12 +185,14 @@ class CommandLine {
     if (!check && config.local_size == 0 && per == Per::nothing)
       raise(ErrorKind::argument,
             {"say how many ranks to start, with -n before the program ", in_quotes(program.front())});
+    fit_into_outer_launcher();
     if (config.machines > 1 && (config.address.empty() || config.machine < 0))
-      raise(ErrorKind::argument, {"--nnodes ", config.machines, " needs --master-addr and --node-rank"});
+      raise(ErrorKind::argument,
+            {machines_source_, " ", config.machines, " needs --master-addr and --node-rank"});
     config.machine = std::max(config.machine, 0);
     if (config.machine >= config.machines) {
-      raise(ErrorKind::argument, {"--node-rank is ", config.machine, ", but --nnodes is ", config.machines,
-                                  ", so it must be from 0 to ", config.machines - 1});
+      raise(ErrorKind::argument, {machine_source_, " is ", config.machine, ", but ", machines_source_, " is ",
+                                  config.machines, ", so it must be from 0 to ", config.machines - 1});
     }
     set_local_size(config.local_size);
     if (config.port != 0 && config.address.empty()) config.address = "127.0.0.1";
@@ -159,6 +200,8 @@ class CommandLine {
   }
 
   std::span<const char* const> rest_;
+  const char* machines_source_ = "--nnodes";
+  const char* machine_source_ = "--node-rank";
 };
 
 }  // namespace tutti_run

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <string>
 
-#include <sched.h>
-
+#include <tutti/os/cpu_quota.hpp>
 #include "check/nvidia.hpp"
 #include "check/probe.hpp"
 #include "command_line.hpp"
@@ -21,12 +20,7 @@ inline int count_gpus() {
   return count[0];
 }
 
-/// The processors that a rank may run on.
-inline int count_cpus() {
-  cpu_set_t allowed[8]{};
-  ::sched_getaffinity(0, sizeof allowed, allowed);
-  return std::clamp(CPU_COUNT_S(sizeof allowed, allowed), 1, max_local_ranks);
-}
+inline int count_cpus() { return std::min(usable_cpus(), max_local_ranks); }
 
 /// The number of ranks for `-n gpu`, `-n cpu` or `-n auto`.
 inline int count_ranks(CommandLine::Per per) {

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include <tutti/bootstrap/launcher_variables.hpp>
+#include <tutti/bootstrap/launcher_choice.hpp>
 #include <tutti/bootstrap/options.hpp>
 #include <tutti/bootstrap/store_protocol.hpp>
 #include <tutti/bootstrap/timeout.hpp>
@@ -26,6 +26,10 @@ struct JobConfig {
   const char* address_source = "Options::address";
   const char* port_source = "Options::port";
   const char* token_source = "Options::token";
+  /// The launcher's name for the job, the same on all its machines. Empty if there is none.
+  std::string job_id{};
+  /// A last line for the rendezvous's errors, if another launcher's variables disagree with those taken.
+  std::string overruled{};
   std::optional<int> local_rank{};
   /// Known only if the launcher says, or the address is a loopback one.
   std::optional<bool> one_machine{};
@@ -60,20 +64,19 @@ struct JobConfig {
     rank = options.rank.value_or(0);
     size = options.size.value_or(1);
     const bool stated = options.size && (options.rank || size == 1);
-    const LauncherVariables* launcher = stated ? nullptr : detect_launcher();
-    if (launcher != nullptr) {
-      if (!options.size) size = required(size_source = launcher->size, 1, launcher->rank);
-      if (!options.rank && (size > 1 || env_string(launcher->rank)))
-        rank = required(rank_source = launcher->rank, 0, size_source);
-      if (!options.rank) local_rank = env_int(launcher->local_rank, 0);
-      if (launcher->machines != nullptr) {
-        one_machine = env_int(launcher->machines, 1).value_or(1) == 1;
-      } else if (const auto local_size = env_int(launcher->local_size, 1)) {
-        one_machine = *local_size >= size;
-      }
+    const LauncherChoice choice;
+    if (!stated && choice.launcher) {
+      if (!choice.conflict.empty()) raise(ErrorKind::argument, {choice.conflict});
+      overruled = choice.overruled;
+      read_launcher(*choice.launcher->variables, options);
     } else if (!stated && size > 1) {
       raise(ErrorKind::argument, {"Options::size is ", size, ", but neither Options::rank nor RANK is set"});
+    } else if (!stated) {
+      expect_one_machine();
     }
+    if (choice.launcher && size > 1 && choice.launcher->rank == rank &&
+        choice.launcher->size.value_or(size) == size)
+      job_id = choice.launcher->job_id();
     if (size < 1 || size > max_world_size) {
       raise(ErrorKind::argument, {size_source, " is ", size, ", but must be from 1 to ", max_world_size});
     }
@@ -81,6 +84,29 @@ struct JobConfig {
       raise(ErrorKind::argument, {rank_source, " is ", rank, ", but ", size_source, " is ", size,
                                   ", so it must be from 0 to ", size - 1});
     }
+  }
+
+  [[gnu::cold]] void read_launcher(const LauncherVariables& launcher, const Options& options) {
+    if (!options.size) size = required(size_source = launcher.size, 1, launcher.rank);
+    if (!options.rank && (size > 1 || env_string(launcher.rank)))
+      rank = required(rank_source = launcher.rank, 0, size_source);
+    if (!options.rank) local_rank = env_int(launcher.local_rank, 0);
+    if (*launcher.machines != '\0') {
+      one_machine = env_int(launcher.machines, 1).value_or(1) == 1;
+    } else if (const auto local_size = env_int(launcher.local_size, 1)) {
+      one_machine = *local_size >= size;
+      if (!launcher.tells_size() && !options.size && *local_size > size)
+        raise(ErrorKind::argument, {launcher.local_size, " is ", *local_size, ", but WORLD_SIZE is ", size});
+    }
+  }
+
+  /// A pod's operator may describe the job only to a launcher, through torchrun's defaults.
+  [[gnu::cold]] static void expect_one_machine() {
+    const std::string_view machines = env_string("PET_NNODES").value_or("1");
+    if (machines == "1" || machines == "1:1") return;
+    raise(ErrorKind::argument,
+          {"PET_NNODES is ", in_quotes(machines), ", but RANK is not set: start this ",
+           "program with tutti-run or torchrun, or set Options::size to 1 to run alone"});
   }
 
   static int required(const char* name, int least, const char* because_of) {

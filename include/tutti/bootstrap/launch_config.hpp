@@ -28,10 +28,14 @@ struct LaunchConfig {
     set("WORLD_SIZE", machines * local_size);
     set("LOCAL_RANK", local_rank);
     set("LOCAL_WORLD_SIZE", local_size);
-    set("TUTTI_JOB_ID", id);
-    // Launchers on several machines cannot make up the same token.
+    // Launchers on several machines cannot make up the same id or token.
+    if (machines == 1) set("TUTTI_JOB_ID", id);
     if (machines == 1 && std::getenv("TUTTI_TOKEN") == nullptr) set("TUTTI_TOKEN", token);
-    for (const char* name : {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"}) ::unsetenv(name);
+    // These describe an outer job, or this one to its launcher.
+    for (const char* name :
+         {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_RUN_ID", "PET_NNODES",
+          "PET_NODE_RANK", "PET_NPROC_PER_NODE", "PET_MASTER_ADDR", "PET_MASTER_PORT"})
+      ::unsetenv(name);
     if (address.empty()) return;
     set("MASTER_ADDR", address);
     set("MASTER_PORT", port);

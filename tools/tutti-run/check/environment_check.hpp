@@ -12,7 +12,7 @@
 namespace tutti_run {
 
 inline std::string launcher_name(const LauncherVariables& launcher) {
-  if (std::strcmp(launcher.rank, "RANK") != 0) return launcher.name;
+  if (!launcher.is_plain()) return launcher.name;
   // They share their variables. torchrun inherits tutti-run's job id, but tutti-run clears torchrun's
   // variable.
   if (env_string("TORCHELASTIC_USE_AGENT_STORE")) return "torchrun";
@@ -48,6 +48,10 @@ inline void check_environment(Report& report) {
                                       job.size == 1    ? ""
                                       : master.is_unix ? ", rendezvous on this machine"
                                                        : ", rendezvous at " + master.label()});
+    if (!job.overruled.empty()) {
+      Report::note(topic, {job.overruled.substr(job.overruled.find_first_not_of("\n "))},
+                   {"Unless each process has its own rank from them, the rendezvous will fail."});
+    }
     if (job.size == 1 || master.is_unix) return Report::ok(topic, {finding});
     if (const char* error = ResolvedAddresses{master}.error()) {
       report.problem(topic, {finding, ", which does not resolve: ", error},

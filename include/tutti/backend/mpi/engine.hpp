@@ -15,6 +15,7 @@ struct MpiTraits {
   using TransportType = MpiTransport;
   using NativeHandle = MPI_Comm;
   static constexpr bool can_shrink = false;
+  static constexpr bool has_rendezvous = false;
   static constexpr bool has_symmetric_memory = false;
   static constexpr const char* cannot_shrink =
       "tutti::Mpi cannot go on without a rank, as MPI ends the job when one dies; start the job again from a "

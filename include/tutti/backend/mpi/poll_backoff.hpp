@@ -17,7 +17,7 @@ namespace tutti::detail::mpi {
 inline bool is_oversubscribed() {
   static const bool oversubscribed = [] {
     const LauncherVariables* launcher = detect_launcher();
-    return launcher != nullptr && launcher->local_size != nullptr &&
+    return launcher != nullptr &&
            parse_int(env_string(launcher->local_size).value_or("")) > ::sysconf(_SC_NPROCESSORS_ONLN);
   }();
   return oversubscribed;

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+#include <fcntl.h>
+
+#include <tutti/os/descriptor.hpp>
+
+// The small text files under /proc and /sys.
+namespace tutti::detail {
+
+/// Empty if the file cannot be read.
+[[gnu::cold]] inline std::string read_kernel_file(const std::string& path) {
+  const Descriptor file{::open(path.c_str(), O_RDONLY | O_CLOEXEC)};
+  std::string contents;
+  char block[4096];
+  for (ssize_t bytes = 0; file && (bytes = ::read(file.get(), block, sizeof block)) > 0;)
+    contents.append(block, static_cast<std::size_t>(bytes));
+  return contents;
+}
+
+/// Removes what comes before the first `separator`, and returns it. The separator goes too.
+inline std::string_view take_until(std::string_view& rest, char separator) {
+  const std::string_view first = rest.substr(0, rest.find(separator));
+  rest.remove_prefix(first.size() < rest.size() ? first.size() + 1 : first.size());
+  return first;
+}
+
+}  // namespace tutti::detail
