@@ -65,8 +65,10 @@ class FastPath {
     const fast_path::ResolvedOptions resolved{
         options.max_bytes, options.two_pass_bytes.value_or(fast_path::default_two_shot_bytes(comm.size())),
         options.any_topology ? 1U : 0U};
-    state_ = std::make_unique<fast_path::FastPathState<Nccl>>(parent, resolved, fast_path::kernel_address(),
-                                                              fast_path::threads_per_block, site);
+    parent.collective_step("FastPath", site, [&] {
+      state_.reset(new fast_path::FastPathState<Nccl>{parent, resolved, fast_path::kernel_address(),
+                                                      fast_path::threads_per_block, site});
+    });
   }
 
   /// This rank's number in the communicator.
@@ -94,7 +96,7 @@ class FastPath {
     return *state_;
   }
 
-  std::unique_ptr<detail::fast_path::FastPathState<Nccl>> state_;
+  detail::ProcessOwned<detail::fast_path::FastPathState<Nccl>> state_;
 };
 
 /// A FastPath, or `fast.on(stream)`.

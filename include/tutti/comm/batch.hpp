@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <concepts>
 #include <cstddef>
+#include <exception>
 #include <memory>
 #include <span>
 #include <utility>
@@ -11,6 +12,7 @@
 #include <tutti/comm/comm_state.hpp>
 #include <tutti/comm/holds.hpp>
 #include <tutti/comm/region_set.hpp>
+#include <tutti/comm/unwaited.hpp>
 #include <tutti/comm/validate.hpp>
 #include <tutti/comm/work.hpp>
 #include <tutti/core/signature.hpp>
@@ -19,7 +21,7 @@ namespace tutti::detail {
 
 /// Validated calls that launch as one, from their recording until they have been waited for.
 template <Backend B>
-class Batch final : public AsyncLaunchOn<typename B::Stream> {
+class Batch final : public AsyncLaunchOn<typename B::Stream>, public UnwaitedLaunch {
  public:
   using Stream = typename B::Stream;
   using Engine = typename B::Engine;
@@ -59,43 +61,81 @@ class Batch final : public AsyncLaunchOn<typename B::Stream> {
     for (Allocation& memory : inner.kept_) keep(std::move(memory));
   }
 
+  /// Orders each call's stream after the unwaited launches that it conflicts with.
+  void order_after_unwaited(bool is_async = false) const {
+    if (!UnwaitedLaunch::any()) return;
+    try {
+      for (const auto& [engine, stream, op] : calls_)
+        member_with(engine).order_after_unwaited(footprint_of(op), stream, name_of(op), op.site, is_async);
+    } catch (const Error& error) {
+      for (const auto& member : members_) member->fail_for_own_error(reason_of(error));
+      throw;
+    }
+  }
+
   /// Launches in the order of the calls' streams.
   void run() {
-    const CallGuards guards{*this};
-    Engine::run_all(calls_);
+    try {
+      const CallGuards guards{*this};
+      order_after_unwaited();
+      Engine::run_all(calls_);
+    } catch (const std::exception&) {
+      rethrow();
+    }
   }
 
   /// Launches beside the calls' streams. `wait()` will order `origin`.
   static Work start(Owner batch, Stream origin) {
-    {
-      const CallGuards guards{*batch};
-      batch->task_.start(batch->calls_);
+    try {
+      batch->start_from(origin);
+    } catch (const std::exception&) {
+      batch->rethrow();
     }
-    batch->origin_ = origin;
-    batch->unwaited_ = true;
     return Work{std::move(batch)};
   }
 
   void order_origin(const Site& site) override { order(origin_, site); }
 
   void order(Stream waiter, const Site& site) override {
+    owner_->expect_own_process("Work::wait", site);
     task_.order(waiter);
     if constexpr (std::equality_comparable<Stream>) {
-      // The stream that it started from could take a pooled block again, and has not waited.
-      if (waiter != origin_ && !holds_.empty()) return check("Work::wait", site);
+      // The stream that it started from has not waited, and could use its buffers or pooled blocks again.
+      if (waiter != origin_) {
+        unwaited_ = unwaited_ && !holds_.empty();
+        return check("Work::wait", site);
+      }
     }
     release_and_check("Work::wait", site);
   }
 
   void synchronize(const Site& site) override {
-    task_.synchronize();
+    owner_->collective_step("Work::synchronize", site, [&] { task_.synchronize(); });
     release_and_check("Work::synchronize", site);
   }
 
   bool done(const Site& site) override {
-    if (!task_.done()) return false;
+    if (!owner_->collective_step("Work::done", site, [&] { return task_.done(); })) return false;
     release_and_check("Work::done", site);
     return true;
+  }
+
+  void precede(const Waiter& waiter, bool reads_result) override {
+    // A captured call runs when its graph does, so it is ordered only with the rest of that graph.
+    if (waiter.capture != capture_) return;
+    try {
+      if (can_order(waiter)) {
+        task_.order(*static_cast<const Stream*>(waiter.stream));
+      } else {
+        task_.synchronize();
+      }
+    } catch (const Error&) {  // a failure is thrown below, if it concerns the waiter
+      if (std::ranges::none_of(members_, &CommState<B>::has_failed)) throw;
+    }
+    for (const auto& member : members_) {
+      if (reads_result && !member->is_failure_reported()) member->check(waiter.what, waiter.site);
+    }
+    if (!can_order(waiter)) unlist();
   }
 
   /// Forgets the calls.
@@ -110,11 +150,10 @@ class Batch final : public AsyncLaunchOn<typename B::Stream> {
   }
 
   void recycle() noexcept override {
+    if (!owner_->is_own_process()) return abandon(this);
     if (std::exchange(unwaited_, false)) task_.order(origin_);
-    clear();
-    // This may be the last reference, whose end then destroys this object too.
-    const std::shared_ptr<CommState<B>> owner = std::move(owner_);
-    owner->add_free_launch(std::unique_ptr<AsyncLaunch>{this});
+    if (std::exchange(is_listed_, false)) unlist();
+    release();
   }
 
  private:
@@ -145,6 +184,36 @@ class Batch final : public AsyncLaunchOn<typename B::Stream> {
     return calls_.size() == 1 ? name_of(calls_.front().op) : "a group";
   }
 
+  void start_from(Stream origin) {
+    const CallGuards guards{*this};
+    order_after_unwaited(true);
+    capture_ = calls_.front().engine->stream_id(calls_.front().stream).capture;
+    task_.start(calls_);
+    origin_ = origin;
+    unwaited_ = is_listed_ = true;
+    for (const auto& call : calls_) list(footprint_of(call.op), call.engine);
+  }
+
+  /// CommState::rethrow, for all of its communicators.
+  [[noreturn, gnu::cold]] void rethrow() const {
+    for (const auto& member : members_) member->note_exception();
+    members_.front()->rethrow(name(), calls_.front().op.site);
+  }
+
+  /// Whether a stream can wait in place of the host. A default stream's handle means another on each device.
+  [[nodiscard]] bool can_order(const Waiter& waiter) const {
+    return B::memory == Memory::device && waiter.stream != nullptr &&
+           waiter.stream_type == stream_type_name<Stream> &&
+           (capture_ != 0 || waiter.device == calls_.front().engine->device());
+  }
+
+  void on_last_release() noexcept override {
+    clear();
+    // This may be the last reference, whose end then destroys this object too.
+    const std::shared_ptr<CommState<B>> owner = std::move(owner_);
+    owner->add_free_launch(std::unique_ptr<AsyncLaunch>{this});
+  }
+
   /// Keeps a pool from handing out the block that `region` lies in.
   void hold(const Region& region) {
     if (!holds_.empty() && Region{holds_.back()->data(), holds_.back()->bytes()}.overlaps(region)) return;
@@ -164,12 +233,13 @@ class Batch final : public AsyncLaunchOn<typename B::Stream> {
   /// The launch has been waited for, so pools may hand out its buffers again.
   void release_and_check(const char* what, const Site& site) {
     unwaited_ = false;
+    if (std::exchange(is_listed_, false)) unlist();
     holds_.clear();
     check(what, site);
   }
 
   void check(const char* what, const Site& site) const {
-    for (const auto& member : members_) member->engine().check(what, site);
+    for (const auto& member : members_) member->check(what, site);
   }
 
   /// NCCL may run the calls of a group in any order.
@@ -228,7 +298,8 @@ class Batch final : public AsyncLaunchOn<typename B::Stream> {
   typename Engine::Task task_;
   Stream origin_{};
   bool has_own_transfer_ = false;
-  bool unwaited_ = false;
+  bool unwaited_ = false;  // whether the end of its Work must order `origin_`
+  bool is_listed_ = false;
 };
 
 }  // namespace tutti::detail

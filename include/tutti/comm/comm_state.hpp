@@ -1,17 +1,24 @@
 #pragma once
 
 #include <atomic>
+#include <concepts>
+#include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include <tutti/comm/backend.hpp>
+#include <tutti/comm/local_rank.hpp>
+#include <tutti/comm/unwaited.hpp>
 #include <tutti/comm/work.hpp>
 #include <tutti/core/failure_texts.hpp>
 #include <tutti/os/exit_hooks.hpp>
+#include <tutti/os/fork.hpp>
 
 namespace tutti::detail {
 
@@ -20,11 +27,89 @@ template <Backend B>
 class CommState : public std::enable_shared_from_this<CommState<B>> {
  public:
   using Engine = typename B::Engine;
+  using Stream = typename B::Stream;
 
-  explicit CommState(std::unique_ptr<Engine> engine) : engine_{std::move(engine)} {}
+  explicit CommState(std::unique_ptr<Engine> engine) : engine_{engine.release()} {}
 
   [[nodiscard]] Engine& engine() const { return *engine_; }
   [[nodiscard]] const CommInfo& info() const { return engine_->info(); }
+  [[nodiscard]] const std::shared_ptr<const LocalRank<B>>& local_rank() const { return local_rank_; }
+  [[nodiscard]] bool is_own_process() const { return engine_.get_deleter().process.is_current(); }
+
+  /// Throws ArgumentError in a forked child.
+  [[gnu::always_inline]] void expect_own_process(std::string_view what, const Site& site) const {
+    if (!is_own_process()) [[unlikely]]
+      info().refuse(what, site, {in_forked_child});
+  }
+
+  /// The same, and throws a failure that is already known.
+  void check(std::string_view what, const Site& site) const {
+    collective_step(what, site, [&] { engine_->check(what, site); });
+  }
+
+  /// Runs a part of a collective call. A standard exception, such as std::bad_alloc, is this rank's alone, so
+  /// it fails the communicator, and becomes a BackendError that names the call.
+  template <std::invocable Step>
+  decltype(auto) collective_step(std::string_view what, const Site& site, Step&& step) const {
+    expect_own_process(what, site);
+    try {
+      return step();
+    } catch (const std::exception&) {
+      rethrow(what, site);
+    }
+  }
+
+  /// What `collective_step` does in its handler.
+  [[noreturn, gnu::cold, gnu::noinline]] void rethrow(std::string_view what, const Site& site) const {
+    const std::string reason = note_exception();
+    if (reason.empty()) throw;
+    info().raise(ErrorKind::backend, what, site, {reason});
+  }
+
+  /// The same without throwing. Returns `describe_foreign_exception()`.
+  [[gnu::cold]] std::string note_exception() const {
+    std::string reason = describe_foreign_exception();
+    if (!reason.empty()) fail_for_own_error(reason);
+    try {
+      throw;
+    } catch (const ArgumentError&) {  // NOLINT(bugprone-empty-catch): it tells of no failure
+    } catch (const std::exception&) {
+      if (has_failed()) is_failure_reported_ = true;
+    }
+    return reason;
+  }
+
+  [[nodiscard, gnu::cold]] bool has_failed() const {
+    try {
+      engine_->check("", Site{});
+      return false;
+    } catch (const Error&) {
+      return true;
+    }
+  }
+
+  /// Whether the program has been thrown this communicator's failure, or has caused it.
+  [[nodiscard]] bool is_failure_reported() const { return is_failure_reported_; }
+
+  /// Orders `stream` after the unwaited launches that `call` conflicts with; see unwaited.hpp.
+  void order_after_unwaited(const Footprint& call, Stream stream, std::string_view what, const Site& site,
+                            bool is_async = false) const {
+    if (UnwaitedLaunch::any()) [[unlikely]]
+      wait_for_conflicts(call, &stream, what, site, is_async);
+  }
+
+  /// Blocks the host until they have finished.
+  void await_unwaited(const Footprint& call, std::string_view what, const Site& site) const {
+    if (UnwaitedLaunch::any()) [[unlikely]]
+      wait_for_conflicts(call, nullptr, what, site, false);
+  }
+
+  /// Copies in the order of `stream`, after them.
+  void copy(const Copy& copy, Stream stream, std::string_view what, const Site& site) const {
+    expect_own_process(what, site);
+    order_after_unwaited(footprint_of(copy), stream, what, site);
+    engine_->copy(copy, stream, what, site);
+  }
 
   /// Throws ArgumentError for a valid Op that only this back end cannot run.
   [[gnu::always_inline]] void inspect(const Op& op) const {
@@ -33,13 +118,16 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
 
   /// Lets the engine's `check` know of failures that nothing has reported yet.
   void look_for_failure() const {
-    if constexpr (PollingEngine<Engine>) engine_->look_for_failure();
+    if constexpr (PollingEngine<Engine>) {
+      if (is_own_process()) engine_->look_for_failure();
+    }
   }
 
   /// Keeps other threads out of the engine. It throws ArgumentError if one is in a call.
   class CallGuard {
    public:
     CallGuard(CommState& state, std::string_view what, const Site& site) : busy_{&state.busy_} {
+      state.expect_own_process(what, site);
       if (!state.try_enter()) [[unlikely]] {
         state.info().refuse(what, site,
                             {"another thread is in a call on this communicator; give each thread its own, "
@@ -56,8 +144,8 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   };
 
   /// Runs `op` in the order of `stream`, under a CallGuard or the engine's own lock.
-  [[gnu::always_inline]] void run(const Op& op, typename B::Stream stream, std::string_view what) {
-    if constexpr (LockingEngine<Engine, typename B::Stream>) {
+  [[gnu::always_inline]] void run(const Op& op, Stream stream, std::string_view what) {
+    if constexpr (LockingEngine<Engine, Stream>) {
       if (engine_->try_run(op, stream, busy_)) [[likely]]
         return;
     }
@@ -68,7 +156,11 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   /// Differs for each communicator that is made from this one, and is the same on all ranks.
   std::uint64_t next_salt() { return ++salt_; }
 
+  /// For a communicator that has just been made from `parent`.
+  void inherit_rank(const CommState& parent) { local_rank_ = parent.local_rank_; }
+
   void add_child(const std::shared_ptr<CommState>& child) {
+    child->inherit_rank(*this);
     const std::lock_guard lock{mutex_};
     std::erase_if(children_, [](const std::weak_ptr<CommState>& known) { return known.expired(); });
     children_.push_back(child);
@@ -76,6 +168,8 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
 
   /// Fails this communicator and all that were split from it, so that no peer waits on in one of those.
   void fail_with_children(const Failure& failure, bool declines_shrink) {
+    if (!is_own_process()) return;
+    is_failure_reported_ = true;
     if constexpr (ShrinkingEngine<Engine>) {
       if (declines_shrink) engine_->decline_shrink();
     }
@@ -88,13 +182,14 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
 
   /// This rank drops out of a collective, so its peers get a PeerError and do not wait for it.
   void fail_for_own_error(std::string_view reason) const {
-    engine_->fail(failures::cannot_go_on(info(), reason));
+    if (is_own_process()) engine_->fail(failures::cannot_go_on(info(), reason));
   }
 
   /// Fails the communicator with a MismatchError, and throws that.
   void fail_for_mismatch(std::string_view what, const Site& site, TextParts message) const {
+    expect_own_process(what, site);
     engine_->fail({ErrorKind::mismatch, text(message)});
-    engine_->check(what, site);
+    check(what, site);
   }
 
   /// The same where rank 0 has `first` for `subject`, and `rank` has `other`.
@@ -105,9 +200,14 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   }
 
   /// Finished launches are kept for their storage, so that the next ones allocate nothing.
+  /// If there is none, this makes room for the one that the caller makes, and returns null.
   std::unique_ptr<AsyncLaunch> take_free_launch() {
     const std::lock_guard lock{mutex_};
-    if (free_launches_.empty()) return nullptr;
+    if (free_launches_.empty()) {
+      if (free_launches_.capacity() <= launches_) free_launches_.reserve(2 * launches_ + 1);
+      ++launches_;
+      return nullptr;
+    }
     std::unique_ptr<AsyncLaunch> launch = std::move(free_launches_.back());
     free_launches_.pop_back();
     return launch;
@@ -119,9 +219,24 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   }
 
  private:
+  [[gnu::cold, gnu::noinline]] void wait_for_conflicts(const Footprint& call, const Stream* stream,
+                                                       std::string_view what, const Site& site,
+                                                       bool is_async) const {
+    const auto conflicts = UnwaitedLaunch::conflicts_with(call, is_async ? engine_.get() : nullptr);
+    if (conflicts.empty()) return;
+    const std::uint64_t capture = stream != nullptr ? engine_->stream_id(*stream).capture : 0;
+    const Waiter waiter{what, site, stream_type_name<Stream>, stream, engine_->device(), capture};
+    try {
+      for (const auto& [launch, reads_result] : conflicts) launch->precede(waiter, reads_result);
+    } catch (const Error& error) {
+      fail_for_own_error(reason_of(error));  // the peers may have no such conflict
+      throw;
+    }
+  }
+
   bool try_enter() {
     if (busy_.exchange(true)) return false;
-    if constexpr (LockingEngine<Engine, typename B::Stream>) {
+    if constexpr (LockingEngine<Engine, Stream>) {
       if (engine_->is_running()) {
         busy_ = false;
         return false;
@@ -130,12 +245,15 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
     return true;
   }
 
-  std::unique_ptr<Engine> engine_;
+  ProcessOwned<Engine> engine_;
   std::atomic<bool> busy_{false};
+  mutable std::atomic<bool> is_failure_reported_{false};
+  std::shared_ptr<const LocalRank<B>> local_rank_ = std::make_shared<LocalRank<B>>(engine_->device());
   std::uint64_t salt_ = 0;
   std::mutex mutex_;
   std::vector<std::weak_ptr<CommState>> children_;
   std::vector<std::unique_ptr<AsyncLaunch>> free_launches_;
+  std::size_t launches_ = 0;  // free or not
   ExitHook leave_at_exit_{[](void* own) { static_cast<Engine*>(own)->leave(); }, engine_.get()};
 };
 

@@ -19,7 +19,7 @@ class Group {
   template <Target To>
     requires std::same_as<BackendOf<To>, B> && (detail::mode_of<To> == mode)
   explicit Group(const To& to, Site site = Site::current())
-      : target_{detail::Access::route(to, site)}, batch_{detail::Batch<B>::open(state_of(target_))} {}
+      : target_{detail::Access::route(to, site)}, site_{site}, batch_{open()} {}
   explicit Group(const Group& outer, Site site = Site::current())
     requires(mode == detail::Mode::recorded)
       : Group{outer.route(site), site} {}
@@ -27,7 +27,8 @@ class Group {
   static void* operator new(std::size_t) = delete;  // its destructor throws, so it is a local variable
 
   ~Group() noexcept(false) {
-    if (!batch_->empty() && std::uncaught_exceptions() == exceptions_) static_cast<void>(launch());
+    if (!batch_->empty() && std::uncaught_exceptions() == exceptions_ && state_of(target_).is_own_process())
+      static_cast<void>(launch());
   }
 
   /// This rank's number in the target's communicator.
@@ -47,11 +48,11 @@ class Group {
   /// Launches what has been recorded, and returns what a call on the group's target returns.
   /// The group is then empty, and can record again.
   auto launch() {
-    auto batch = std::exchange(batch_, detail::Batch<B>::open(state_of(target_)));
+    auto batch = std::exchange(batch_, open());
     if constexpr (mode == detail::Mode::overlapped) {
       return batch->empty() ? Work{} : detail::Batch<B>::start(std::move(batch), target_.stream());
     } else if constexpr (mode == detail::Mode::recorded) {
-      batch_of(target_).absorb(*batch);
+      state_of(target_).collective_step("a group", site_, [&] { batch_of(target_).absorb(*batch); });
     } else {
       if (!batch->empty()) batch->run();
     }
@@ -63,7 +64,13 @@ class Group {
     return {state_of(target_), target_.stream(), &batch_};
   }
 
+  [[nodiscard]] typename detail::Batch<B>::Owner open() const {
+    detail::CommState<B>& comm = state_of(target_);
+    return comm.collective_step("a group", site_, [&] { return detail::Batch<B>::open(comm); });
+  }
+
   detail::Route<B, mode> target_;
+  Site site_;
   typename detail::Batch<B>::Owner batch_;
   int exceptions_ = std::uncaught_exceptions();
 };

@@ -10,6 +10,8 @@
 #include <string_view>
 #include <utility>
 
+#include <pthread.h>
+
 #include <tutti/comm/backend.hpp>
 
 namespace tutti::detail {
@@ -53,6 +55,9 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
   [[nodiscard]] std::size_t bytes() const { return region_.bytes; }
   [[nodiscard]] bool is_held() const { return holds_.load(std::memory_order_acquire) != 0; }
 
+  /// How many holds have ended in the process. While it stays the same, a held block stays held.
+  static std::uint64_t releases() { return ended_holds.load(std::memory_order_acquire); }
+
   /// Null if the block is one stream's.
   [[nodiscard]] StreamHistory* history() const { return history_.get(); }
 
@@ -66,6 +71,7 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
     std::shared_ptr<Block> owner;
     void operator()(Block* block) {
       block->holds_.fetch_sub(1, std::memory_order_release);
+      ended_holds.fetch_add(1, std::memory_order_release);
       owner.reset();
     }
   };
@@ -100,16 +106,23 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
   /// One in the process, across shared libraries too. It is never destroyed, as blocks may outlive `main`.
   static Registry& registry() {
     static Registry& blocks = *new Registry{};
+    [[maybe_unused]] static const int registered = ::pthread_atfork(
+        [] { blocks.mutex.lock(); }, [] { blocks.mutex.unlock(); }, [] { blocks.mutex.unlock(); });
     return blocks;
   }
 
   // All blocks with a history lie between these addresses.
   static constinit inline std::atomic<std::uintptr_t> lowest_with_history{0}, highest_with_history{0};
+  static constinit inline std::atomic<std::uint64_t> ended_holds{0};
 
   Allocation memory_;
   Region region_;
   std::unique_ptr<StreamHistory> history_;
   std::atomic<int> holds_{0};
 };
+
+/// For whatever borrows a buffer beyond one call: an owner of the pooled block that `region` lies in, or null
+/// for other memory. Unlike a hold, it lets the pool hand the block out again.
+inline std::shared_ptr<void> keep_alive(const Region& region) { return Block::find(region); }
 
 }  // namespace tutti::detail

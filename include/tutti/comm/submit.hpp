@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -57,37 +58,49 @@ template <Target To>
   // The name and the validation come before any atomic, while the compiler still knows the kind.
   const std::string_view what = name_of(op);
   Validation{op, comm.info()}.run();
-  comm.engine().check(what, op.site);
-  comm.inspect(op);
-  if constexpr (mode_of<To> == Mode::ordered) {
-    if (is_transfer(op.kind) && op.root == comm.info().rank)
-      comm.info().refuse(what, op.site, {unpaired_own_transfer});
-    if constexpr (HasOwnAlgorithm<To>) {
-      if (Access::try_run(route, op)) return;
+  comm.expect_own_process(what, op.site);
+  try {  // as `collective_step`, whose lambda might not be inlined
+    comm.engine().check(what, op.site);
+    comm.inspect(op);
+    if constexpr (mode_of<To> == Mode::ordered) {
+      if (is_transfer(op.kind) && op.root == comm.info().rank)
+        comm.info().refuse(what, op.site, {unpaired_own_transfer});
+      if (UnwaitedLaunch::any()) [[unlikely]]
+        comm.order_after_unwaited(footprint_of(op), route.stream(), what, op.site);
+      if constexpr (HasOwnAlgorithm<To>) {
+        if (Access::try_run(route, op)) return;
+      }
+      comm.run(op, route.stream(), what);
+    } else if constexpr (mode_of<To> == Mode::overlapped) {
+      auto batch = Batch<B>::open(comm);
+      batch->record(comm, route.stream(), op);
+      return Batch<B>::start(std::move(batch), route.stream());
+    } else {
+      batch_of(route).record(comm, route.stream(), op);
     }
-    comm.run(op, route.stream(), what);
-  } else if constexpr (mode_of<To> == Mode::overlapped) {
-    auto batch = Batch<B>::open(comm);
-    batch->record(comm, route.stream(), op);
-    return Batch<B>::start(std::move(batch), route.stream());
-  } else {
-    batch_of(route).record(comm, route.stream(), op);
+  } catch (const std::exception&) {
+    comm.rethrow(what, op.site);
   }
 }
 
 /// Runs `op`, whose buffers are in host memory on every back end, and returns with the result.
 template <Backend B>
 void run_on_host(CommState<B>& comm, Op op) {
-  comm.engine().check(name_of(op), op.site);
-  Validation{op, comm.info()}.run();
-  const typename CommState<B>::CallGuard guard{comm, name_of(op), op.site};
-  comm.engine().run_on_host(op);
+  comm.collective_step(name_of(op), op.site, [&] {
+    comm.engine().check(name_of(op), op.site);
+    Validation{op, comm.info()}.run();
+    const typename CommState<B>::CallGuard guard{comm, name_of(op), op.site};
+    comm.await_unwaited(footprint_of(op), name_of(op), op.site);
+    comm.engine().run_on_host(op);
+  });
 }
 
 /// Every rank's `own`, which has one length on all of them, in rank order.
 template <Backend B, Transferable T>
 std::vector<T> gather_lists(CommState<B>& comm, std::span<const T> own, Origin origin, const Site& site) {
-  std::vector<T> all(own.size() * to_size(comm.info().size));
+  const char* const what = name_of(Op{.kind = Kind::all_gather, .origin = origin});
+  std::vector<T> all = comm.collective_step(
+      what, site, [&] { return std::vector<T>(own.size() * to_size(comm.info().size)); });
   run_on_host(comm, {.kind = Kind::all_gather,
                      .origin = origin,
                      .in = region_of(own),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstring>
 #include <source_location>
 #include <stdexcept>
@@ -78,6 +79,22 @@ inline const char* file_of(const Site& site) {
 
 /// Rejects the arguments of a call that involves no communicator.
 [[noreturn, gnu::cold]] TUTTI_INLINE void refuse(std::string_view call, const Site& site, TextParts reason);
+
+/// In a handler of std::exception: the cause in words, or nothing if the exception is a tutti::Error.
+[[gnu::cold]] TUTTI_INLINE std::string describe_foreign_exception();
+
+/// In such a handler: rethrows a tutti::Error, and throws any other exception as a BackendError of `call`.
+[[noreturn, gnu::cold]] TUTTI_INLINE void rethrow_as_error(std::string_view call, const Site& site);
+
+/// Runs a part of a call that involves no other rank, and lets only a tutti::Error out.
+template <std::invocable Step>
+decltype(auto) local_step(std::string_view call, const Site& site, Step&& step) {
+  try {
+    return step();
+  } catch (const std::exception&) {
+    rethrow_as_error(call, site);
+  }
+}
 
 }  // namespace detail
 }  // namespace tutti

@@ -17,6 +17,9 @@ struct Region {
   [[nodiscard]] bool overlaps(const Region& other) const {
     return bytes != 0 && other.bytes != 0 && first() < other.last() && other.first() < last();
   }
+  [[nodiscard]] bool contains(const Region& other) const {
+    return first() <= other.first() && other.last() <= last();
+  }
   [[nodiscard]] std::uintptr_t first() const { return reinterpret_cast<std::uintptr_t>(data); }
   [[nodiscard]] std::uintptr_t last() const { return first() + bytes; }
 };

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <utility>
 
 #include <tutti/comm/communicator.hpp>
@@ -93,6 +94,8 @@ Allocation allocate_for(const char* call, const Site& site, std::size_t bytes, i
     return B::Engine::allocate(bytes, device);
   } catch (const BackendError& error) {
     throw BackendError{text({error.what(), "\n  in ", call, " at ", file_of(site), ":", site.line()})};
+  } catch (const std::exception&) {
+    rethrow_as_error(call, site);
   }
 }
 
@@ -123,10 +126,11 @@ Allocation allocate_symmetric(CommState<B>& comm, std::size_t bytes, const Site&
   const typename CommState<B>::CallGuard guard{comm, "allocate_symmetric", site};
   if (bytes == 0) return nullptr;
   if constexpr (SymmetricMemoryEngine<typename B::Engine>) {
-    return comm.engine().allocate_symmetric(bytes, site);
+    return comm.collective_step("allocate_symmetric", site,
+                                [&] { return process_owned(comm.engine().allocate_symmetric(bytes, site)); });
   } else {
     try {
-      return B::Engine::allocate(bytes, comm.engine().device());
+      return allocate_for<B>("allocate_symmetric", site, bytes, comm.engine().device());
     } catch (const BackendError& error) {
       comm.fail_for_own_error(reason_of(error));
       throw;

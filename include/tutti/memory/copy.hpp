@@ -21,12 +21,10 @@ class Copier {
     finish();
   }
 
-  void operator()(const Copy& copy) const {
-    state_of(route_).engine().copy(copy, route_.stream(), what_, site_);
-  }
+  void operator()(const Copy& copy) const { state_of(route_).copy(copy, route_.stream(), what_, site_); }
 
   void finish() const {
-    state_of(route_).engine().check(what_, site_);
+    state_of(route_).check(what_, site_);
     if constexpr (Blocking<To>) state_of(route_).engine().finish(route_.stream(), what_, site_);
   }
 

@@ -7,8 +7,8 @@
 
 namespace tutti {
 
-/// Keeps a buffer registered with a communicator. It must end before the buffer is freed, and waits for the
-/// device when it does. It may outlive the communicator.
+/// Keeps a buffer registered with a communicator. It keeps a pooled buffer alive, and must end before any
+/// other is freed. It waits for the device when it ends. It may outlive the communicator.
 class [[nodiscard]] Registration {
  public:
   Registration() = default;
@@ -30,13 +30,18 @@ Registration register_buffer(const Communicator<B>& comm, T&& buffer, Site site 
   CommState<B>& state = state_at(comm, site);
   Op op{.origin = origin_named<"register_buffer">(), .site = site};
   op.in = checked_region(state.info(), op, buffer);
-  state.engine().check(name_of(op), site);
+  state.check(name_of(op), site);
   Validation{op, state.info()}.run();
+  struct Owners {
+    std::shared_ptr<void> block, registration;  // the second ends first
+  };
+  const auto owners = std::make_shared<Owners>();
+  owners->block = keep_alive(op.in);
   if constexpr (RegisteringEngine<typename B::Engine>) {
     const typename CommState<B>::CallGuard guard{state, name_of(op), site};
-    if (op.in.bytes != 0) return Registration{state.engine().register_buffer(op)};
+    if (op.in.bytes != 0) owners->registration = process_owned(state.engine().register_buffer(op));
   }
-  return {};
+  return Registration{owners};
 }
 
 }  // namespace tutti

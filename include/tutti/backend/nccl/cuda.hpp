@@ -11,6 +11,7 @@
 
 #include <tutti/core/copy.hpp>
 #include <tutti/core/error.hpp>
+#include <tutti/os/fork.hpp>
 
 // Owners for what the CUDA runtime hands out. Their destructors ignore errors, because after `main`
 // the runtime may have unloaded.
@@ -87,15 +88,18 @@ class RelaxedCapture {
 
 struct CudaDeleter {
   void operator()(cudaEvent_t event) const {
+    if (!process.is_current()) return;
     const DeviceScope scope{device};
     cudaEventDestroy(event);
   }
   void operator()(cudaStream_t stream) const {
+    if (!process.is_current()) return;
     const DeviceScope scope{device};
     cudaStreamDestroy(stream);
   }
 
   int device;
+  OwningProcess process{};  ///< CUDA does not survive a fork
 };
 
 using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, CudaDeleter>;

@@ -60,11 +60,13 @@ inline cudaError_t synchronize_by_freeing() {
 /// Between ncclGroupStart and ncclGroupEnd, calls that use the memory may not be enqueued yet.
 struct FreeOnDevice {
   void operator()(std::byte* owned) const {
+    if (!process.is_current()) return;
     if (raw_group.depth != 0) return raw_group.keep(Allocation{owned, *this});
     call_when_idle(device, [owned] { return cudaFree(owned); });
   }
 
   int device;
+  OwningProcess process{};  ///< CUDA does not survive a fork
 };
 
 inline Allocation allocate_on_device(std::size_t bytes, int device) {

@@ -67,6 +67,8 @@ class Engine {
     return on_one ? all[0]->device() : nccl::current_device();
   }
 
+  static int device_count() { return count_devices(); }
+
   void inspect(const Op& op) const {
     // NCCL returns to its caller's device after each call, which on a new thread would be device 0.
     static constinit thread_local bool has_device = false;
@@ -241,7 +243,7 @@ class Engine {
   std::uint32_t windows_made_ = 0;
   std::atomic<bool> has_left_{false};
   int exceptions_ = std::uncaught_exceptions();
-  pid_t process_ = ::getpid();
+  OwningProcess process_;
 
   // The launch under way. They are members so that their storage serves the next.
   std::vector<Engine*> engines_;

@@ -16,7 +16,9 @@
 // The creation and the teardown of communicators.
 namespace tutti::detail::nccl {
 
-TUTTI_INLINE void Engine::fail(const Failure& failure) { comm_->failure_state.fail(failure); }
+TUTTI_INLINE void Engine::fail(const Failure& failure) {
+  if (process_.is_current()) comm_->failure_state.fail(failure);
+}
 
 TUTTI_INLINE std::unique_ptr<Engine> Engine::connect(const Options& options, const Site& site) {
   return connect(JobConfig{options, site}, options, site);
@@ -129,7 +131,7 @@ TUTTI_INLINE std::unique_ptr<Engine> Engine::shrink(const Site& site) {
 /// Lets this rank's calls finish and be confirmed, since its peers need that, and then tells them that it has
 /// gone.
 TUTTI_INLINE void Engine::leave() noexcept {
-  if (process_ != ::getpid() || has_left_.exchange(true)) return;
+  if (has_left_.exchange(true)) return;
   constexpr const char* what = "the destructor";
   if (trace_) trace_->flush();
   if (auto* const calls = Launch::deferred())
@@ -171,7 +173,7 @@ TUTTI_INLINE void Engine::leave() noexcept {
 /// So it goes on in the background, where on one machine it invalidates no capture.
 TUTTI_INLINE Engine::~Engine() {
   leave();
-  if (process_ == ::getpid() && comm_->has_left_healthy()) {
+  if (comm_->has_left_healthy()) {
     defers_destroy() ? DeferredDestroys::instance().vote()
                      : comm_->handle->destroy(Deadline{Milliseconds{250}});
   }

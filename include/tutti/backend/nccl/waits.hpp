@@ -59,6 +59,7 @@ TUTTI_INLINE void Engine::await_stream(cudaStream_t stream, std::string_view wha
 }
 
 TUTTI_INLINE void Engine::finish(cudaStream_t stream, std::string_view what, const Site& site) {
+  if (!process_.is_current()) info().refuse(what, site, {in_forked_child});
   expect_no_raw_group(what, site);
   const DeviceScope scope{device()};
   const RelaxedCapture relaxed;

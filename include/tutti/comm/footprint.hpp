@@ -1,0 +1,32 @@
+#pragma once
+
+#include <tutti/core/copy.hpp>
+#include <tutti/core/op.hpp>
+
+namespace tutti::detail {
+
+/// The memory that a call reads and writes.
+struct Footprint {
+  Region read{};
+  Region written{};
+  Region also_written{};  ///< a gather in place writes on both sides of this rank's part
+};
+
+/// Of a validated Op. A call that only moves data does not write the part that is already in place.
+inline Footprint footprint_of(const Op& op) {
+  if (reduces(op.kind) || op.kind == Kind::all_to_all || !op.in.overlaps(op.out)) return {op.in, op.out};
+  if (op.out.bytes <= op.in.bytes) return {op.in};
+  return {op.in,
+          {op.out.data, op.in.first() - op.out.first()},
+          {op.in.data + op.in.bytes, op.out.last() - op.in.last()}};
+}
+
+/// It includes the gaps between the rows.
+inline Footprint footprint_of(const Copy& copy) {
+  if (copy.is_noop()) return {};
+  const auto extent = [&](std::size_t pitch) { return (copy.rows - 1) * pitch + copy.width; };
+  return {{const_cast<std::byte*>(copy.from), copy.from == nullptr ? 0 : extent(copy.from_pitch)},
+          {copy.to, extent(copy.to_pitch)}};
+}
+
+}  // namespace tutti::detail
