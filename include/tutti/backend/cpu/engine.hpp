@@ -13,6 +13,10 @@
 #include <tutti/backend/cpu/host_device.hpp>
 #include <tutti/comm/backend.hpp>
 
+namespace tutti::detail {
+struct JobConfig;
+}
+
 namespace tutti::detail::cpu {
 
 class LaunchQueue;
@@ -24,6 +28,7 @@ concept TransportTraits = requires {
   typename Traits::TransportType;
   typename Traits::NativeHandle;
   { Traits::can_shrink } -> std::convertible_to<bool>;
+  { Traits::has_rendezvous } -> std::convertible_to<bool>;
   { Traits::has_symmetric_memory } -> std::convertible_to<bool>;
 };
 
@@ -64,6 +69,8 @@ class Engine : public HostDevice, public Traits {
   ~Engine();
 
   static std::unique_ptr<Engine> connect(const Options& options, const Site& site);
+  static std::unique_ptr<Engine> connect(const JobConfig& job, const Options& options, const Site& site)
+    requires Traits::has_rendezvous;
   std::unique_ptr<Engine> split(const CommInfo* child, int color, const Options& options, const Site& site);
   [[nodiscard]] const CommInfo& info() const { return info_; }
 

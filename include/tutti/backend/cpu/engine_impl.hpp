@@ -28,6 +28,14 @@ auto Engine<Traits>::connect(const Options& options, const Site& site) -> std::u
 }
 
 template <TransportTraits Traits>
+auto Engine<Traits>::connect(const JobConfig& job, const Options& options, const Site& site)
+    -> std::unique_ptr<Engine>
+  requires Traits::has_rendezvous
+{
+  return std::make_unique<Engine>(TransportType::connect(job, options, site));
+}
+
+template <TransportTraits Traits>
 auto Engine<Traits>::split(const CommInfo* child, int color, const Options& options, const Site& site)
     -> std::unique_ptr<Engine> {
   scheduler_->queue().drain();

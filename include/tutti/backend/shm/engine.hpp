@@ -11,6 +11,7 @@ struct ShmTraits {
   using TransportType = ShmTransport;
   using NativeHandle = void;
   static constexpr bool can_shrink = true;
+  static constexpr bool has_rendezvous = true;
   static constexpr bool has_symmetric_memory = true;
 };
 

@@ -42,8 +42,12 @@ class ShmTransport {
   }
 
   [[gnu::cold]] static std::unique_ptr<ShmTransport> connect(const Options& options, const Site& site) {
+    return connect(JobConfig{options, site}, options, site);
+  }
+
+  [[gnu::cold]] static std::unique_ptr<ShmTransport> connect(JobConfig job, const Options& options,
+                                                             const Site& site) {
     const bool asks_for_check = cpu::asks_for_check(options);
-    JobConfig job{options, site};
     if (job.size > max_ranks)
       refuse("init", site,
              {job.size_source, " is ", job.size, ", but Host takes at most ", max_ranks, " ranks"});
