@@ -22,11 +22,6 @@ struct LoadProgress {
 
 namespace detail {
 
-template <class T>
-concept ComplexFloat = requires(const T number) {
-  { number.imag() } -> std::same_as<float>;
-};
-
 /// The name in safetensors of an element type that has no DType; empty if there is none.
 template <Object T>
 constexpr std::string_view stored_name_of() {

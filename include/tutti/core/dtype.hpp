@@ -80,7 +80,8 @@ consteval DType builtin_dtype() {
 
 }  // namespace detail
 
-/// Specialise this to register an element type that consists of one or more values of a dtype.
+/// Specialise this to register an element type that consists of one or more values of a dtype. For one that
+/// only checkpoints know, add `static constexpr const char* stored_dtype`, like "F8_E8M0" or "F4".
 template <detail::Object T>
 struct dtype_traits {
   /// The dtype of the values that a `T` consists of; `opaque` if it has none.
@@ -96,6 +97,28 @@ template <class T>
 concept Reducible = dtype_v<T> != DType::opaque && sizeof(T) % size_of(dtype_v<T>) == 0;
 
 namespace detail {
+
+/// What a checkpoint calls elements that have no DType.
+struct StoredAs {
+  const char* declared = nullptr;        ///< the name in safetensors that their type implies, if any
+  bool is_byte = false;                  ///< they take any dtype as it is stored
+  mutable const char* loaded = nullptr;  ///< the dtype of the tensor that a parameter was last loaded from
+};
+
+template <class T>
+concept ComplexFloat = requires(const T number) {
+  { number.imag() } -> std::same_as<float>;
+};
+
+template <Object Element>
+constexpr StoredAs stored_as() {
+  using T = std::remove_cv_t<Element>;
+  if constexpr (requires { dtype_traits<T>::stored_dtype; }) return {dtype_traits<T>::stored_dtype};
+  if constexpr (std::same_as<T, bool>) return {"BOOL"};
+  if constexpr (std::integral<T> && sizeof(T) == 2) return {std::is_signed_v<T> ? "I16" : "U16"};
+  if constexpr (ComplexFloat<T>) return {"C64"};
+  return {.is_byte = std::same_as<T, std::byte>};
+}
 
 /// A container that does not own its elements: a span or a string view, but not a `std::array`.
 template <class T>
