@@ -103,9 +103,6 @@ class Runner {
     for (std::size_t index = 0; index < program_.steps.size(); ++index) {
       Step step = program_.steps[index];
       if (rank_ == fault_.victim && index == fault_.step) inject(step);
-      // MPI_Comm_split cannot be given a time limit, so on Mpi the signal comes before a split, not inside
-      // it.
-      if (on_mpi && awaits_signal && index >= fault_.step && step.calls.empty()) break;
       step.calls.empty() ? split(step) : launch(step);
       // An asynchronous launch stays under way beside the next step.
       while (checked_ + (step.asynchronous ? 1 : 0) < launches_.size()) check(launches_[checked_++]);

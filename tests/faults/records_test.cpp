@@ -3,6 +3,8 @@
 #include <fstream>
 #include <map>
 
+#include <sys/resource.h>
+
 #include <nlohmann/json.hpp>
 #include <tutti/os/descriptor.hpp>
 
@@ -29,6 +31,20 @@ class TraceFile {
 
   /// To be called in a rank.
   void ask_for() const { setenv("TUTTI_TRACE", path_.c_str(), 1); }
+
+  [[nodiscard]] const char* path() const { return path_.c_str(); }
+
+  [[nodiscard]] std::string contents() const {
+    std::ostringstream bytes;
+    bytes << std::ifstream{path_}.rdbuf();
+    return bytes.str();
+  }
+
+  /// To be called in a rank, whose errors are then appended to this file.
+  void take_errors() const {
+    const tutti::detail::Descriptor file{open(path(), O_WRONLY | O_APPEND)};
+    REQUIRE(dup2(file.get(), STDERR_FILENO) >= 0);
+  }
 
   /// The events with this name, of one rank.
   [[nodiscard]] std::vector<TraceEvent> events(const char* name, int rank) const {
@@ -146,8 +162,63 @@ TEST_CASE("a trace is whole after a rank is killed", "[faults]") {
   CHECK(file.events("process_name", 1).size() == 1);
 }
 
+TEST_CASE("a trace keeps the events of a world that one rank makes first, and the other ranks'", "[faults]") {
+  SKIP_UNLESS(!on_mpi, "MPI decides which ranks init gives");
+  const TraceFile file;
+  tutti::on_ranks(2, [&] {
+    file.ask_for();
+    if (const std::string job = getenv("TUTTI_JOB_ID"); tutti::detail::env_string("RANK") == "0") {
+      setenv("TUTTI_JOB_ID", "another", 1);  // as by hand, where no launcher names the run
+      tutti::barrier(start({.rank = 0, .size = 1}));
+      setenv("TUTTI_JOB_ID", job.c_str(), 1);
+    }
+    tutti::barrier(start(with_long_timeout()));
+  });
+  CHECK(file.events("barrier", 0).size() == 2);
+  CHECK(file.events("barrier", 1).size() == 1);
+}
+
+TEST_CASE("a trace that fills its disk stays valid, with one warning, and the job goes on", "[faults]") {
+  SKIP_UNLESS(on_host, "NCCL's own files would meet the limit that stands for the disk");
+  const TraceFile file;
+  const TraceFile log;
+  const Gate gate;
+  tutti::on_ranks(2, [&] {
+    file.ask_for();
+    const Comm world = start(with_long_timeout());
+    tutti::barrier(world.split(0));  // whose events are written as it ends
+    gate.meet(2);
+    log.take_errors();
+    const rlim_t room = file.contents().size() + 1000;
+    const rlimit full{room, room};
+    REQUIRE(setrlimit(RLIMIT_FSIZE, &full) == 0);
+    for (int call = 0; call < 1000; ++call) CHECK(tutti::all_reduce_value(world, 1) == 2);
+  });
+  for (int rank = 0; rank < 2; ++rank) CHECK(file.events("barrier", rank).size() == 1);
+  CHECK(file.events("tutti_run", -1).at(0).at("/args/complete") == "0");
+  const std::string errors = log.contents();
+  check_mentions(errors, {"tutti: TUTTI_TRACE is incomplete: File too large"});
+  CHECK(errors.find("TUTTI_TRACE") == errors.rfind("TUTTI_TRACE"));
+}
+
 TEST_CASE("a trace that cannot be written is an error at the start", "[faults]") {
-  tutti::on_ranks(1, [] {
+  const TraceFile log;
+  tutti::on_ranks(1, [&] {
+    int ends[2]{};
+    REQUIRE(pipe(ends) == 0);
+    setenv("TUTTI_TRACE", ("/dev/fd/" + std::to_string(ends[1])).c_str(), 1);
+    check_throws<tutti::ArgumentError>([] { start(); }, {"TUTTI_TRACE", "not a regular file"});
+
+    log.take_errors();
+    for (const char* path : {"/dev/stderr", log.path()}) {
+      setenv("TUTTI_TRACE", path, 1);
+      check_throws<tutti::ArgumentError>([] { start(); }, {path, "the program's output goes there"});
+    }
+    CHECK(log.contents().starts_with("left over"));
+
+    setenv("TUTTI_TRACE", "/dev/null", 1);
+    tutti::barrier(start());
+
     setenv("TUTTI_TRACE", "/dev/null/trace.json", 1);
     check_throws<tutti::BackendError>([] { start(); }, {"TUTTI_TRACE \"/dev/null/trace.json\""});
   });

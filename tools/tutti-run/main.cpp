@@ -5,6 +5,7 @@
 
 #include <fcntl.h>
 
+#include <tutti/comm/trace_file.hpp>
 #include "check/machine_check.hpp"
 #include "command_line.hpp"
 #include "launcher.hpp"
@@ -22,12 +23,22 @@ void reset_inherited_state() {
   }
 }
 
+/// The ranks refuse a trace in their own output, but cannot see where tutti-run's goes.
+void expect_trace_apart_from_output() {
+  const std::string path{env_string("TUTTI_TRACE").value_or("")};
+  struct stat file{};
+  if (::stat(path.c_str(), &file) != 0) return;
+  if (const char* reason = reason_against_trace(file))
+    raise(ErrorKind::backend, {"cannot write to TUTTI_TRACE ", in_quotes(path), ": ", reason});
+}
+
 int run(std::span<const char* const> words) {
   CommandLine command{words.subspan(words.empty() ? 0 : 1)};
   if (command.help) return std::fputs(usage, stdout) < 0 ? 1 : 0;
   reset_inherited_state();
   if (command.check) return MachineCheck{command}.run();
   if (command.config.local_size == 0) command.set_local_size(count_ranks(command.per));
+  expect_trace_apart_from_output();
   return launch(command);
 }
 

@@ -6,13 +6,14 @@
 #include <memory>
 #include <mutex>
 #include <string>
-#include <string_view>
 
 #include <tutti/core/comm_info.hpp>
 #include <tutti/core/config.hpp>
 #include <tutti/core/op.hpp>
 
 namespace tutti::detail {
+
+class TraceFile;
 
 /// One rank's calls on one communicator, as a track of the timeline that `TUTTI_TRACE` names.
 /// All ranks append to one file of Chrome's trace events, which is valid JSON after every write.
@@ -21,7 +22,7 @@ class Trace {
   /// Null unless a trace is asked for.
   TUTTI_INLINE static std::unique_ptr<Trace> open(const CommInfo& info);
 
-  TUTTI_INLINE Trace(std::string_view path, const CommInfo& info);
+  TUTTI_INLINE Trace(std::shared_ptr<TraceFile> file, const CommInfo& info);
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
   TUTTI_INLINE ~Trace();
@@ -56,16 +57,15 @@ class Trace {
   }
 
   TUTTI_INLINE void add(const Span& span);
-  /// Appends the buffered events to the file. False on an error, with `errno` set.
-  TUTTI_INLINE bool write();
+  /// Appends the buffered events to the file. They may stay buffered if this is not the `last` time.
+  TUTTI_INLINE void write(bool last);
 
   std::mutex mutex_;
-  std::string path_;
-  std::string header_;
+  std::shared_ptr<TraceFile> file_;
   std::string track_;
   std::string events_;
+  std::size_t write_at_bytes_ = 0;  // of events, or at `next_write_` if that is sooner
   Deadline next_write_{Milliseconds{0}};
-  bool warned_ = false;
 };
 
 }  // namespace tutti::detail

@@ -1,19 +1,15 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdio>
 #include <exception>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
 
-#include <fcntl.h>
-#include <sys/file.h>
-
 #include <tutti/comm/trace.hpp>
+#include <tutti/comm/trace_file.hpp>
 #include <tutti/core/signature.hpp>
-#include <tutti/os/backoff.hpp>
-#include <tutti/os/descriptor.hpp>
 #include <tutti/os/environment.hpp>
 
 namespace tutti::detail {
@@ -53,59 +49,47 @@ inline std::string as_microseconds(std::int64_t nanoseconds) {
 }
 
 [[gnu::cold]] TUTTI_INLINE std::unique_ptr<Trace> Trace::open(const CommInfo& info) {
-  const std::string_view path = env_string("TUTTI_TRACE").value_or("");
-  return path.empty() ? nullptr : std::make_unique<Trace>(path, info);
+  const std::string path{env_string("TUTTI_TRACE").value_or("")};
+  std::shared_ptr<TraceFile> file = path.empty() ? nullptr : TraceFile::open(path, info.id);
+  return file ? std::make_unique<Trace>(std::move(file), info) : nullptr;
 }
 
-[[gnu::cold]] TUTTI_INLINE Trace::Trace(std::string_view path, const CommInfo& info) : path_{path} {
-  // The first communicator's id identifies the run. A file with another header is an earlier run's.
-  static const std::uint64_t run = info.id;
-  header_ = text({R"([{"ph":"M","name":"tutti_run","pid":0,"args":{"id":")", run, "\"}}"});
+[[gnu::cold]] TUTTI_INLINE Trace::Trace(std::shared_ptr<TraceFile> file, const CommInfo& info)
+    : file_{std::move(file)} {
   const int world_rank = info.world_ranks[to_size(info.rank)];
   track_ = text({"\"pid\":", world_rank + 1, ",\"tid\":", mix(info.id, to_size(world_rank)) % 1'000'000'000});
   append(events_, {",\n", R"({"ph":"M","name":"process_name",)", track_, R"(,"args":{"name":"rank )",
                    world_rank, "\"}}", ",\n", R"({"ph":"M","name":"thread_name",)", track_,
                    R"(,"args":{"name":)", utf8_json_string(info.name), "}}"});
-  if (!write()) raise_errno({"write to TUTTI_TRACE ", in_quotes(path_)});
+  write(false);
 }
 
 TUTTI_INLINE Trace::~Trace() { flush(); }
 
 [[gnu::cold]] TUTTI_INLINE void Trace::flush() {
   const std::lock_guard lock{mutex_};
-  if (events_.empty() || write()) return;
-  if (!std::exchange(warned_, true)) std::perror("tutti: TUTTI_TRACE is incomplete");
+  if (!events_.empty()) write(true);
 }
 
 [[gnu::cold]] TUTTI_INLINE void Trace::add(const Span& span) {
   const std::int64_t end = now();
   const Op& op = span.first_;
-  std::unique_lock lock{mutex_};
+  const std::lock_guard lock{mutex_};
   append(events_, {",\n", R"({"ph":"X","name":")", span.calls_ == 1 ? name_of(op.kind) : "group", "\",",
                    track_, ",\"ts\":", as_microseconds(span.start_),
                    ",\"dur\":", as_microseconds(std::max<std::int64_t>(end - span.start_, 0)),
                    R"(,"args":{"call":")", describe(Signature{op, span.ranks_}), R"(","calls":)", span.calls_,
                    ",\"site\":", utf8_json_string(text({file_of(op.site), ":", op.site.line()})), "}}"});
-  const bool due = events_.size() > 65'536 || next_write_.passed() || std::uncaught_exceptions() != 0;
-  lock.unlock();
-  if (due) flush();
+  if (events_.size() > write_at_bytes_ || next_write_.passed() || std::uncaught_exceptions() != 0)
+    write(false);
 }
 
-[[gnu::cold]] TUTTI_INLINE bool Trace::write() {
-  constexpr std::string_view closing = "\n]\n";
-  const std::string events = std::exchange(events_, {});
+[[gnu::cold]] TUTTI_INLINE void Trace::write(bool last) {
+  constexpr std::size_t batch_bytes = 65'536;
+  constexpr std::size_t most_bytes = std::size_t{64} << 20;
+  if (file_->append(events_, !last && events_.size() < most_bytes)) events_.clear();
+  write_at_bytes_ = 2 * events_.size() + batch_bytes;
   next_write_ = Deadline{std::chrono::seconds{1}};
-  const Descriptor file{::open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)};
-  // A rank that is stopped while it holds the lock must not hold up the others.
-  for (Backoff backoff; file && ::flock(file.get(), LOCK_EX | LOCK_NB) != 0; backoff.pause()) {
-    if (errno != EWOULDBLOCK || next_write_.passed()) return false;
-  }
-  std::string found(header_.size(), '\0');
-  if (!file || ::read(file.get(), found.data(), found.size()) < 0) return false;
-  const bool begun = found == header_;
-  if (!begun && ::ftruncate(file.get(), 0) != 0) return false;
-  ::lseek(file.get(), begun ? -static_cast<off_t>(closing.size()) : 0, SEEK_END);
-  return file.write(text({begun ? "" : header_, events, closing}));
 }
 
 }  // namespace tutti::detail

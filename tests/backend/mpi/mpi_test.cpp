@@ -22,6 +22,15 @@ namespace {
 
 std::atomic<int> largest_send{0};
 std::atomic<bool> next_send_fails{false};
+/// The name of the MPI function at whose next call this process stops.
+std::atomic<const char*> stops_in{nullptr};
+
+void stop_if_asked(std::string_view function) {
+  if (const char* asked = stops_in; asked != nullptr && asked == function) {
+    stops_in = nullptr;
+    std::raise(SIGSTOP);
+  }
+}
 
 /// Initialises MPI as a program would. Returns the rank.
 int start_own_mpi(int level) {
@@ -99,8 +108,55 @@ void check_calls_of(Comm& world, std::size_t count) {
 // NOLINTNEXTLINE(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
 extern "C" int MPI_Isend(const void* data, int count, MPI_Datatype type, int peer, int tag, MPI_Comm comm,
                          MPI_Request* request) {
+  stop_if_asked("MPI_Isend");
   largest_send = std::max(largest_send.load(), count);
   return PMPI_Isend(data, next_send_fails.exchange(false) ? -1 : count, type, peer, tag, comm, request);
+}
+
+// NOLINTNEXTLINE(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+extern "C" int MPI_Comm_split(MPI_Comm comm, int color, int key, MPI_Comm* part) {
+  stop_if_asked("MPI_Comm_split");
+  return PMPI_Comm_split(comm, color, key, part);
+}
+
+// NOLINTNEXTLINE(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+extern "C" int MPI_Comm_idup(MPI_Comm comm, MPI_Comm* copy, MPI_Request* request) {
+  stop_if_asked("MPI_Comm_idup");
+  return PMPI_Comm_idup(comm, copy, request);
+}
+
+TEST_CASE("a rank that stops inside split is a timeout for the others", "[mpi]") {
+  const auto stop_in = [](const char* function) {
+    const Gate ended;
+    const auto body = [&](Comm& world) {
+      if (world.rank() == 1) stops_in = function;
+      check_throws<tutti::TimeoutError>([&] { static_cast<void>(world.split(0, 0, with_long_timeout())); },
+                                        {"not all ranks of", within_short_timeout(), "in split"});
+      check_throws<tutti::TimeoutError>([&] { tutti::barrier(world); }, {within_short_timeout()});
+      ended.meet(2);
+    };
+    on_world(3, body, with_short_timeout(), {.casualties = {1}});
+  };
+  concurrently({[&] { stop_in("MPI_Comm_split"); }, [&] { stop_in("MPI_Comm_idup"); }});
+}
+
+TEST_CASE("what a late rank sends does not reach the buffers of a call that has thrown", "[mpi]") {
+  const Shared<std::atomic<pid_t>> late;
+  const auto body = [&](Comm& world) {
+    Comm comm = world.split(0, 0, with_short_timeout());
+    std::vector<int> values(100'000, 1);
+    if (world.rank() == 1) {
+      *late = getpid();
+      stops_in = "MPI_Isend";
+    }
+    check_throws<tutti::TimeoutError>([&] { tutti::all_reduce(comm, values); }, {"rank 1 of"});
+    std::ranges::fill(values, 7);
+    if (world.rank() == 0) REQUIRE(kill(*late, SIGCONT) == 0);
+    tutti::barrier(world);
+    check_throws<tutti::TimeoutError>([&] { comm.synchronize(); });  // which receives all that has come
+    CHECK((values == std::vector(100'000, 7)));
+  };
+  on_world(2, body, with_long_timeout());
 }
 
 TEST_CASE("a borrowed MPI_Comm keeps its messages and its error handler", "[mpi]") {
@@ -158,6 +214,14 @@ TEST_CASE("ranks that MPI's own launcher has not started are not taken for world
     check_throws<ArgumentError>([] { static_cast<void>(tutti::init<tutti::Mpi>()); },
                                 {"WORLD_SIZE is 2", "MPI sees this process alone", "mpirun"});
     CHECK(tutti::init<tutti::Mpi>({.size = 1}).size() == 1);
+    for (const char* name : {"RANK", "WORLD_SIZE"}) unsetenv(name);
+    CHECK(tutti::init<tutti::Mpi>().size() == 1);  // whatever MPI_Init has put in the environment
+    for (const char* name : {"PMI_ID", "PALS_RANKID", "PET_NNODES"}) {
+      setenv(name, "2", 1);
+      check_throws<ArgumentError>([] { static_cast<void>(tutti::init<tutti::Mpi>()); },
+                                  {name, "MPI sees this process alone"});
+      unsetenv(name);
+    }
     MPI_Finalize();
   });
 }

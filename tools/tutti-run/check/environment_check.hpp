@@ -7,6 +7,7 @@
 #include <fcntl.h>
 
 #include <tutti/bootstrap/job_config.hpp>
+#include <tutti/comm/trace_file.hpp>
 #include "report.hpp"
 
 namespace tutti_run {
@@ -19,19 +20,21 @@ inline std::string launcher_name(const LauncherVariables& launcher) {
   return env_string("TUTTI_JOB_ID") ? "tutti-run" : launcher.name;
 }
 
-/// Whether a job could write its timeline there, found without touching an earlier one. If not, sets `errno`.
-inline bool can_write_trace(const std::string& path) {
-  if (Descriptor{::open(path.c_str(), O_RDWR | O_CLOEXEC)}) return true;
+/// Why a job could not write its timeline there, found without touching an earlier one. Null if it could.
+inline const char* trace_problem(const std::string& path) {
+  if (struct stat file{}; ::stat(path.c_str(), &file) == 0) {
+    if (const char* reason = reason_against_trace(file)) return reason;
+  }
+  if (Descriptor{::open(path.c_str(), O_RDWR | O_CLOEXEC)}) return nullptr;
   const std::string folder = path.substr(0, path.rfind('/') + 1) + ".";
-  return errno == ENOENT && ::access(folder.c_str(), W_OK | X_OK) == 0;
+  return errno == ENOENT && ::access(folder.c_str(), W_OK | X_OK) == 0 ? nullptr : std::strerror(errno);
 }
 
 /// Reports what `init` would make of this process's environment. It connects to nobody.
 inline void check_environment(Report& report) {
   constexpr const char* topic = "launcher";
-  if (const std::string trace{env_string("TUTTI_TRACE").value_or("")};
-      !trace.empty() && !can_write_trace(trace)) {
-    const char* reason = std::strerror(errno);
+  const std::string trace{env_string("TUTTI_TRACE").value_or("")};
+  if (const char* reason = trace.empty() ? nullptr : trace_problem(trace)) {
     report.problem(topic, {"cannot write to TUTTI_TRACE ", in_quotes(trace), ": ", reason},
                    {"Name a file in a folder that you may write to, or unset it."});
   }

@@ -17,6 +17,8 @@
 
 namespace tutti::detail::mpi {
 
+class Transfer;
+
 /// The MPI communicators beneath one of tutti's.
 struct CommHandles {
   MPI_Comm native = MPI_COMM_NULL;    ///< for the user's own calls
@@ -41,6 +43,7 @@ class MpiContext {
     std::size_t to_acknowledge = 0;      ///< bytes received from it
     std::uint64_t transfers_begun[2]{};  ///< sends, then receives
     std::uint64_t transfers_finished[2]{};
+    Transfer* next_to_link[2]{};  ///< only while a TransferSet is made
   };
 
   /// The first byte of a control message. There follow a number of bytes that the sender has consumed, an
@@ -58,12 +61,15 @@ class MpiContext {
   PeerState& peer(int rank) { return peers_[to_size(rank)]; }
   [[nodiscard]] MPI_Comm native() const { return is_closed_ ? MPI_COMM_NULL : handles_.native; }
 
-  /// These four need no mutex.
+  /// These five need no mutex.
   [[nodiscard]] const std::atomic<std::uint32_t>& failure_word() const { return failed_; }
   [[nodiscard]] bool has_failed() const { return failed_.load(std::memory_order_acquire) != 0; }
   void check(std::string_view what, const Site& site) const {
     if (has_failed()) [[unlikely]]
-      info.raise(failure_.kind, what, site, {failure_.message});
+      raise_failure(what, site);
+  }
+  [[noreturn]] void raise_failure(std::string_view what, const Site& site) const {
+    info.raise(failure_.kind, what, site, {failure_.message});
   }
   void check(const Op& op) const { check(name_of(op), op.site); }
 
@@ -99,7 +105,7 @@ class MpiContext {
   [[noreturn]] void fail_in(const Op& op, const Failure& failure) {
     poll_until_idle();
     fail(failure);
-    info.raise(failure_.kind, name_of(op), op.site, {failure_.message});
+    raise_failure(name_of(op), op.site);
   }
 
   /// `number` is the collective's; 0 in a send or a receive.
@@ -141,12 +147,16 @@ class MpiContext {
   bool try_to_close() {
     if (!is_leaving_) return false;
     poll();
-    if (leave_messages_ != info.size || messages.has_pending() || !may_call_mpi()) return false;
+    if (keeps_handles_ || leave_messages_ != info.size || messages.has_pending() || !may_call_mpi())
+      return false;
     MPI_Comm_free(&handles_.internal);
     if (handles_.owns_native) MPI_Comm_free(&handles_.native);
     is_closed_ = true;
     return true;
   }
+
+  /// An abandoned call of MPI's uses the handles, so they must never be freed.
+  void keep_handles() { keeps_handles_ = true; }
 
   /// MPI is about to end, so the handles must not be used again.
   void abandon_handles() { is_closed_ = true; }
@@ -229,6 +239,7 @@ class MpiContext {
   bool is_leaving_ = false;
   bool has_sent_leave_ = false;
   bool is_closed_ = false;
+  bool keeps_handles_ = false;
   int leave_messages_ = 0;
 };
 

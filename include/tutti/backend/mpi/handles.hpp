@@ -1,11 +1,10 @@
 #pragma once
 
-#include <algorithm>
-#include <cstring>
 #include <memory>
 #include <numeric>
 #include <string>
 
+#include <tutti/backend/mpi/foreign_launcher.hpp>
 #include <tutti/backend/mpi/runtime.hpp>
 #include <tutti/bootstrap/job_config.hpp>
 
@@ -34,6 +33,12 @@ class ErrorsReturnScope {
   MPI_Errhandler handler_ = MPI_ERRHANDLER_NULL;
 };
 
+/// For a collective call of MPI's that makes a communicator.
+inline Failure creation_timeout(const CommInfo& info) {
+  return {ErrorKind::timeout, text({"not all ranks of ", info.label(), " came within ", to_text(info.timeout),
+                                    "; MPI does not tell which are missing"})};
+}
+
 /// Collective. A communicator of the same ranks, whose messages no other sees and whose errors are returned.
 inline MPI_Comm duplicate_comm(MpiRuntime& runtime, MPI_Comm comm, const CommInfo& info, const char* call,
                                const Site& site) {
@@ -54,38 +59,22 @@ inline MPI_Comm duplicate_comm(MpiRuntime& runtime, MPI_Comm comm, const CommInf
     return *finished;
   }
   runtime.never_finalise();
-  info.raise(ErrorKind::timeout, call, site,
-             {"not all ranks of ", info.label(), " came within ", to_text(info.timeout),
-              "; MPI does not tell which are missing"});
+  info.raise(ErrorKind::timeout, call, site, {creation_timeout(info).message});
 }
 
-/// Collective, and it blocks. The part has the error handler that the user gave `model`.
-inline MPI_Comm split_comm(ThreadSupport& threads, MPI_Comm whole, MPI_Comm model, int color, int key) {
-  const auto serialized = threads.serialize();
+/// Collective, and it blocks.
+inline MPI_Comm split_comm(MPI_Comm whole, int color, int key) {
   MPI_Comm part = MPI_COMM_NULL;
   expect_success(MPI_Comm_split(whole, color, key, &part), "MPI_Comm_split");
-  if (part == MPI_COMM_NULL) return part;
-  MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
-  expect_success(MPI_Comm_get_errhandler(model, &handler), "MPI_Comm_get_errhandler");
-  MPI_Comm_set_errhandler(part, handler);
-  MPI_Errhandler_free(&handler);
   return part;
 }
 
-/// A process that another launcher than its MPI's has started takes itself for a whole world.
-inline void expect_own_launcher(const char* call, const Site& site) {
-  const LauncherVariables* launcher = detect_launcher();
-  const int launched = launcher == nullptr ? 1 : env_int(launcher->size, 1).value_or(1);
-  if (launched == 1) return;
-  char version[MPI_MAX_LIBRARY_VERSION_STRING + 1]{};
-  int length = 0;
-  MPI_Get_library_version(version, &length);
-  std::string name{version, std::strcspn(version, ",\n")};
-  std::ranges::replace(name, '\t', ' ');
-  refuse(call, site,
-         {launcher->size, " is ", launched, ", but MPI sees this process alone: its launcher (",
-          launcher->name, ") does not speak to the MPI that it is linked with (", name,
-          "); start it with that MPI's mpirun, or set Options::size to 1 to run alone"});
+inline void copy_error_handler(ThreadSupport& threads, MPI_Comm from, MPI_Comm to) {
+  const auto serialized = threads.serialize();
+  MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
+  expect_success(MPI_Comm_get_errhandler(from, &handler), "MPI_Comm_get_errhandler");
+  MPI_Comm_set_errhandler(to, handler);
+  MPI_Errhandler_free(&handler);
 }
 
 /// The CommInfo of a user's MPI communicator, as yet without an id.

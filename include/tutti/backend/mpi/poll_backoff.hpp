@@ -2,43 +2,49 @@
 
 #include <algorithm>
 #include <chrono>
+#include <optional>
 #include <thread>
 
 #include <unistd.h>
 
-#include <tutti/bootstrap/job_config.hpp>
+#include <tutti/bootstrap/launcher_choice.hpp>
 #include <tutti/core/deadline.hpp>
-#include <tutti/os/environment.hpp>
-#include <tutti/os/parse.hpp>
+#include <tutti/os/cpu_quota.hpp>
 
 namespace tutti::detail::mpi {
 
-/// Whether the launcher has put more ranks on this machine than it has cores.
-inline bool is_oversubscribed() {
-  static const bool oversubscribed = [] {
-    const LauncherVariables* launcher = detect_launcher();
-    return launcher != nullptr &&
-           parse_int(env_string(launcher->local_size).value_or("")) > ::sysconf(_SC_NPROCESSORS_ONLN);
-  }();
-  return oversubscribed;
-}
+/// Whether the launcher has put more ranks on this machine than can run all the time.
+struct Oversubscription {
+  bool of_cores = false;
+  bool of_quota = false;
+
+  [[gnu::cold]] static Oversubscription find() {
+    const std::optional<Launcher> launcher = LauncherChoice{}.launcher;
+    const int ranks = launcher ? launcher->local_size.value_or(1) : 1;
+    const std::optional<CpuQuota>& quota = own_cpu_quota();
+    return {ranks > ::sysconf(_SC_NPROCESSORS_ONLN), quota && ranks > quota->cpus};
+  }
+};
 
 /// The pauses between the polls of one wait. MPI has nothing to sleep on, so they spin, or yield if ranks
-/// share cores, and then sleep for a small share of the time waited.
+/// share cores, and then sleep for a small share of the time waited. Spins and yields both use up a CPU
+/// quota, so under one they end sooner.
 class PollBackoff {
  public:
   void pause() {
     constexpr int untimed_polls = 16;
-    constexpr Clock::duration busy_period = std::chrono::microseconds{300};
     constexpr Clock::duration longest_sleep = Milliseconds{2};
-    if (is_oversubscribed() && waited_ < busy_period) std::this_thread::yield();
+    constexpr Clock::duration longest_step = Milliseconds{100};  // the rest of a longer one was spent stopped
+    static const Oversubscription oversubscription = Oversubscription::find();
+    const std::chrono::microseconds busy_period{oversubscription.of_quota ? 20 : 300};
+    if (oversubscription.of_cores && waited_ < busy_period) std::this_thread::yield();
     if (polls_ < untimed_polls) {
       ++polls_;
       return;
     }
     const Clock::time_point now = Clock::now();
-    if (began_at_ == Clock::time_point{}) began_at_ = now;
-    waited_ = now - began_at_;
+    if (last_pause_ != Clock::time_point{}) waited_ += std::min(now - last_pause_, longest_step);
+    last_pause_ = now;
     if (waited_ >= busy_period) std::this_thread::sleep_for(std::min(waited_ / 32, longest_sleep));
   }
 
@@ -46,7 +52,7 @@ class PollBackoff {
 
  private:
   int polls_ = 0;
-  Clock::time_point began_at_{};
+  Clock::time_point last_pause_{};
   Clock::duration waited_{};
 };
 

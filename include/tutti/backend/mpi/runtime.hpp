@@ -28,6 +28,9 @@ class MpiRuntime {
     return *runtime;
   }
 
+  /// How long a rank that has failed waits for the others.
+  static constexpr Milliseconds grace{10'000};
+
   ThreadSupport threads;
 
   std::shared_ptr<MpiContext> add_context(CommInfo info, const CommHandles& handles) {
@@ -52,9 +55,6 @@ class MpiRuntime {
   void never_finalise() { misses_a_rank_ = true; }
 
  private:
-  /// How long a rank that has failed waits for the others to leave.
-  static constexpr Milliseconds grace{10'000};
-
   explicit MpiRuntime(bool owns_mpi) {
     if (!owns_mpi) return;
 #ifdef __GLIBC__
@@ -112,6 +112,7 @@ class MpiRuntime {
   }
 
   void on_finalize() {
+    if (!threads.is_own_process()) return;
     if (!is_drained_) drain(false);
     const std::lock_guard lock{mutex_};
     for (const std::shared_ptr<MpiContext>& context : contexts_) {

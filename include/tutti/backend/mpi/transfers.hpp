@@ -66,6 +66,10 @@ class Transfer {
   }
 
  private:
+  friend class TransferSet;
+
+  [[nodiscard]] Transfer*& next_to_link() const { return context_->peer(op_->root).next_to_link[direction_]; }
+
   bool finish_if_acknowledged(MpiContext::PeerState& peer) {
     if (peer.unacknowledged != 0) {
       if (peer.has_left) context_->fail_for_leaver(*op_, op_->root, header_, 0);
@@ -119,23 +123,43 @@ class Transfer {
   std::size_t done_ = 0;
   bool synchronous_;
   bool is_posted_ = false;  // whether MPI has a synchronous send's last chunk
+  Transfer* next_in_chain_ = nullptr;
+  Transfer* next_chain_ = nullptr;  // kept by the first unfinished transfer of each
 };
 
-/// The sends and receives of one launch, which advance together.
+/// The sends and receives of one launch, which advance together. Those in one direction between two ranks
+/// form a chain. Only the first unfinished one of each can move, so a poll costs the same however long it is.
 class TransferSet {
  public:
-  explicit TransferSet(std::span<Transfer> transfers) : open_{transfers} {}
+  explicit TransferSet(std::span<Transfer> transfers) : open_{transfers} {
+    for (auto transfer = transfers.rbegin(); transfer != transfers.rend(); ++transfer)
+      transfer->next_in_chain_ = std::exchange(transfer->next_to_link(), &*transfer);
+    Transfer** link = &first_chain_;
+    for (Transfer& transfer : transfers) {
+      if (std::exchange(transfer.next_to_link(), nullptr) == nullptr) continue;
+      *link = &transfer;
+      link = &transfer.next_chain_;
+    }
+  }
 
   /// True if any of them moved.
   bool advance() {
     bool moved = false;
     const MpiContext* polled = nullptr;
-    for (Transfer& transfer : open_) {
-      if (transfer.finished()) continue;
+    for (Transfer** link = &first_chain_; *link != nullptr;) {
+      Transfer& transfer = **link;
       MpiContext& context = transfer.context();
       const std::lock_guard lock{context.mutex};
       if (std::exchange(polled, &context) != &context) context.poll();
       moved = transfer.advance() || moved;
+      if (!transfer.finished()) {
+        link = &transfer.next_chain_;
+      } else if (transfer.next_in_chain_ == nullptr) {
+        *link = transfer.next_chain_;
+      } else {
+        *link = transfer.next_in_chain_;
+        (*link)->next_chain_ = transfer.next_chain_;
+      }
     }
     while (!open_.empty() && open_.front().finished()) open_ = open_.subspan(1);
     return moved;
@@ -156,6 +180,7 @@ class TransferSet {
 
  private:
   std::span<Transfer> open_;
+  Transfer* first_chain_ = nullptr;
 };
 
 }  // namespace tutti::detail::mpi

@@ -13,6 +13,7 @@
 
 #include <tutti/backend/cpu/order_check.hpp>
 #include <tutti/backend/mpi/algorithms.hpp>
+#include <tutti/backend/mpi/background_split.hpp>
 #include <tutti/backend/mpi/handles.hpp>
 #include <tutti/os/random.hpp>
 
@@ -51,17 +52,19 @@ class MpiTransport {
   std::unique_ptr<MpiTransport> split(const CommInfo* child, int color, const Options& options,
                                       const Site& site) {
     const bool checks = commit_to_split(color, options.check.value_or(checks_order()), site);
-    const MPI_Comm native =
-        split_comm(runtime_.threads, context_->messages.comm(), context_->native(),
-                   child != nullptr ? color : MPI_UNDEFINED, child != nullptr ? child->rank : 0);
+    const MPI_Comm native = split_within_timeout(child != nullptr ? color : MPI_UNDEFINED,
+                                                 child != nullptr ? child->rank : 0, site);
     if (child == nullptr) return nullptr;
+    copy_error_handler(runtime_.threads, context_->native(), native);
+    CommInfo members = *child;
+    members.timeout = info().timeout;  // this is still a call on the parent
     try {
-      const MPI_Comm internal = duplicate_comm(runtime_, native, *child, "split", site);
+      const MPI_Comm internal = duplicate_comm(runtime_, native, members, "split", site);
       auto transport = std::make_unique<MpiTransport>(runtime_, *child, CommHandles{native, internal, true});
       transport->context_->checks_order = checks;
       return transport;
-    } catch (const TimeoutError& error) {  // the child has no context yet on which to report it
-      fail(failures::cannot_go_on(info(), reason_of(error)));
+    } catch (const TimeoutError&) {  // the child has no context yet on which to report it
+      fail(creation_timeout(members));
       throw;
     }
   }
@@ -160,6 +163,28 @@ class MpiTransport {
     for (const int peer : rounds.peers())
       checks = checks || std::memcmp(rounds.recv_buffer(peer), request_with_check, sizeof request) == 0;
     return checks;
+  }
+
+  /// Below MPI_THREAD_MULTIPLE no other thread may stay inside MPI, so there the wait has no limit.
+  MPI_Comm split_within_timeout(int color, int key, const Site& site) {
+    const MPI_Comm whole = context_->messages.comm();
+    if (!runtime_.threads.is_multiple()) {
+      const auto serialized = runtime_.threads.serialize();
+      return split_comm(whole, color, key);
+    }
+    BackgroundSplit call{whole, color, key};
+    for (Deadline deadline{info().timeout}; !deadline.passed();) {
+      if (call.finishes_within(Milliseconds{20})) return call.take();
+      look_for_failure();
+      // A rank may have failed after it has done its part.
+      if (context_->has_failed()) deadline = deadline.or_after(MpiRuntime::grace);
+    }
+    runtime_.never_finalise();
+    with_control_flush([&] {
+      context_->keep_handles();
+      context_->fail(creation_timeout(info()));
+    });
+    context_->raise_failure("split", site);
   }
 
   /// Runs `step` under the context's mutex. If it sends control messages, MPI gets a moment to deliver them,
