@@ -42,3 +42,20 @@ if has_cuda and nvcc.found() and get_option('tests') == 'all'
     build_by_default: false,
   )
 endif
+
+fast_math_kernels = static_library(
+  'fast_math_kernels',
+  'cpu/fast_math_kernels.cpp',
+  cpp_args: ['-ffast-math', '-march=native'],
+  dependencies: tutti_dep,
+)
+test(
+  'fast-math',
+  executable(
+    'fast_math_test',
+    'cpu/fast_math_test.cpp',
+    link_with: fast_math_kernels,
+    dependencies: tutti_dep,
+    override_options: quickly,
+  ),
+)

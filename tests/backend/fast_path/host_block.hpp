@@ -65,6 +65,9 @@ struct HostBlock {
   }
   static void pause() { std::this_thread::sleep_for(100us); }
 
+  static float add(float left, float right) { return left + right; }
+  static float multiply(float left, float right) { return left * right; }
+  static float divide(float left, float right) { return left / right; }
   static float from_float16(std::uint16_t bits) { return std::bit_cast<tutti::float16>(bits); }
   static std::uint16_t to_float16(float value) { return tutti::float16{value}.bits; }
 };

@@ -163,6 +163,18 @@ TEST_CASE("the fast path rounds to bfloat16 as the type does") {
   CHECK(fast_path::bits_of<DType::bfloat16>(HostBlock{}, std::bit_cast<float>(0x7FFF'FFFF)) == 0x7FFF);
 }
 
+TEST_CASE("the fast path's average of finite values is finite") {
+  fast_path::KernelArgs args{};
+  args.plan.averages = true;
+  args.comm.ranks = 4;
+  const std::uint32_t large = tutti::bfloat16{1e38F}.bits;
+  fast_path::Pack packs[fast_path::max_ranks]{};
+  for (fast_path::Pack& pack : packs) pack = {{large << 16 | large, 0x7F7F'0001, 0xFF80'3F80, 0x7F7F'0000}};
+  const fast_path::Pack average = fast_path::sum_of<DType::bfloat16>(HostBlock{}, args, packs);
+  CHECK(std::ranges::equal(average.words, packs[0].words));
+  CHECK(fast_path::sum_of<DType::float32>(HostBlock{}, args, packs).words[3] == packs[0].words[3]);
+}
+
 TEST_CASE("a kernel that fails has failed its communicator by the time that it ends, and written nothing") {
   CaseMemory layout{{.counts = {50}}, 3, 1};
   const std::vector<Bytes> untouched = layout.before;

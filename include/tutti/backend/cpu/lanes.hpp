@@ -1,16 +1,17 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <tuple>
 #include <type_traits>
 
+#include <tutti/backend/cpu/strict_float.hpp>
 #include <tutti/core/dtype.hpp>
 
 // How the kernels load each dtype into SIMD lanes, and store it again. `width` is a vector's size in bytes,
-// or 0 for scalar code. Vectors pass by reference only, since by value their ABI would depend on the
-// instruction set.
+// or 0 for scalar code.
 namespace tutti::detail::cpu {
 
 /// The C++ type of a dtype's elements.
@@ -20,17 +21,14 @@ using Stored = std::tuple_element_t<
     std::tuple<std::int8_t, std::uint8_t, std::int32_t, std::uint32_t, std::int64_t, std::uint64_t, float16,
                float, double, bfloat16, float8_e4m3, float8_e5m2>>;
 
-template <class T>
-concept Number = std::is_arithmetic_v<T>;
-
-template <Number T, std::size_t width>
-struct VectorOf {
-  // NOLINTNEXTLINE(modernize-use-using): g++ drops the attribute from an alias
-  typedef T Type __attribute__((vector_size(width)));
-};
-
-template <Number T, std::size_t width>
-using Vector = typename VectorOf<T, width>::Type;
+/// The bits of the `float` for each 8-bit float.
+template <DType dtype>
+inline constexpr std::array<std::uint32_t, 256> widened_float8 = [] {
+  std::array<std::uint32_t, 256> table{};
+  for (std::uint32_t bits = 0; bits < table.size(); ++bits)
+    table[bits] = widen_bits(bits, float_format_v<Stored<dtype>>);
+  return table;
+}();
 
 /// How `step` bytes of a dtype become `count` values to compute with, and back. This one is for any dtype,
 /// an element at a time.
@@ -41,14 +39,51 @@ struct Lanes {
   static constexpr std::size_t count = 1;
   static constexpr std::size_t step = sizeof(Stored<dtype>);
 
-  static void load(Value* values, const std::byte* from) {
-    Stored<dtype> element;
-    std::memcpy(&element, from, step);
-    *values = element;
+  [[gnu::always_inline]] static void load(Value* values, const std::byte* from) {
+    if constexpr (Number<Stored<dtype>>) {
+      std::memcpy(values, from, step);
+    } else {
+      Stored<dtype> element;
+      std::memcpy(&element, from, step);
+      std::uint32_t bits = 0;
+      if constexpr (is_float8(dtype)) {
+        bits = widened_float8<dtype>[element.bits];
+      } else {
+        bits = widen_bits(element.bits, float_format_v<Stored<dtype>>);
+      }
+      hide(bits);
+      std::memcpy(values, &bits, sizeof bits);
+    }
   }
-  static void store(std::byte* to, const Value* values) {
-    const Stored<dtype> element = *values;
-    std::memcpy(to, &element, step);
+
+  /// A NaN is stored as the canonical one.
+  [[gnu::always_inline]] static void store(std::byte* to, const Value* values) {
+    if constexpr (Number<Stored<dtype>>) {
+      std::memcpy(to, values, step);
+      if constexpr (std::is_floating_point_v<Value>) {
+        if (has_nan<Value>(*values)) [[unlikely]]
+          std::memcpy(to, &BitsOf<Value>::magnitude, step);
+      }
+    } else {
+      std::uint32_t bits = 0;
+      std::memcpy(&bits, values, sizeof bits);
+      hide(bits);
+      const auto element =
+          static_cast<decltype(Stored<dtype>::bits)>(narrow_bits(bits, float_format_v<Stored<dtype>>));
+      std::memcpy(to, &element, step);
+    }
+  }
+
+  /// Replaces each NaN in [first, last) of `out` and, unless it is null, of `copy`, which is equal to it.
+  [[gnu::noinline]] static void make_nans_canonical(std::byte* out, std::byte* copy, std::size_t first,
+                                                    std::size_t last) {
+    for (; first < last; first += step) {
+      Value value;
+      load(&value, out + first);
+      if (!has_nan<Value>(value)) continue;
+      store(out + first, &value);
+      if (copy != nullptr) store(copy + first, &value);
+    }
   }
 };
 
@@ -70,6 +105,31 @@ struct Lanes<dtype, width> {
   }
 };
 
+/// Rounds floats to bfloat16, ties to even, and interleaves them. A NaN needs no case of its own: one that
+/// comes of bfloat16 values has no low bits to carry from.
+template <Object Words>
+[[gnu::always_inline]] inline void round_to_pairs(Words& pairs, const Words& even, const Words& odd) {
+  pairs = (even + 0x7FFFU + (even >> 16 & 1U)) >> 16 | ((odd + 0x7FFFU + (odd >> 16 & 1U)) & 0xFFFF'0000U);
+}
+
+#if defined(__x86_64__)
+/// The same in fewer instructions: it interleaves first, and rounds all at once.
+[[gnu::target("avx2,f16c")]] inline void round_to_pairs(Vector<std::uint32_t, 32>& pairs,
+                                                        const Vector<std::uint32_t, 32>& even,
+                                                        const Vector<std::uint32_t, 32>& odd) {
+  using Halves = Vector<short, 32>;
+  using Unsigned = Vector<std::uint16_t, 32>;
+  const auto kept = reinterpret_cast<Unsigned>(
+      __builtin_ia32_pblendw256(reinterpret_cast<Halves>(even >> 16), reinterpret_cast<Halves>(odd), 0xAA));
+  auto dropped = reinterpret_cast<Unsigned>(
+      __builtin_ia32_pblendw256(reinterpret_cast<Halves>(even), reinterpret_cast<Halves>(odd << 16), 0xAA));
+  const Unsigned is_even = ~kept & 1;
+  // It saturates at 0, so the top bit is then set above a half, and at a half if `kept` is odd.
+  asm("vpsubusw {%1, %0, %0|%0, %0, %1}" : "+x"(dropped) : "x"(is_even));
+  pairs = reinterpret_cast<Vector<std::uint32_t, 32>>(kept + (dropped >> 15));
+}
+#endif
+
 /// The even and the odd elements are widened apart, which takes no shuffle.
 template <std::size_t width>
   requires(width != 0)
@@ -86,12 +146,9 @@ struct Lanes<DType::bfloat16, width> {
     values[0] = reinterpret_cast<Value>(pairs << 16);
     values[1] = reinterpret_cast<Value>(pairs & 0xFFFF'0000U);
   }
-  // A NaN needs no case of its own: one that comes of bfloat16 values has no low bits to carry from.
-  static void store(std::byte* to, const Value* values) {
-    const auto even = reinterpret_cast<Words>(values[0]);
-    const auto odd = reinterpret_cast<Words>(values[1]);
-    const Words pairs =
-        (even + 0x7FFFU + (even >> 16 & 1U)) >> 16 | ((odd + 0x7FFFU + (odd >> 16 & 1U)) & 0xFFFF'0000U);
+  [[gnu::always_inline]] static void store(std::byte* to, const Value* values) {
+    Words pairs;
+    round_to_pairs(pairs, reinterpret_cast<Words>(values[0]), reinterpret_cast<Words>(values[1]));
     std::memcpy(to, &pairs, width);
   }
 };

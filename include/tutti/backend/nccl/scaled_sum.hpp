@@ -1,6 +1,8 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
+#include <cstdint>
 
 #include <tutti/backend/nccl/dtype.hpp>
 #include <tutti/core/comm_info.hpp>
@@ -12,9 +14,10 @@ namespace tutti::detail::nccl {
 inline ncclResult_t enqueue_scaled_sum(const Op& op, const CommInfo& info, ncclComm_t comm,
                                        cudaStream_t stream) {
   double wide = op.kernel.scaling->factor;
-  auto single = static_cast<float>(wide);
-  float16 half = single;
-  bfloat16 bf16 = single;
+  const auto bits = std::bit_cast<std::uint64_t>(wide);
+  std::uint32_t single = narrow_bits(bits, float32_format);
+  float16 half = wide;
+  bfloat16 bf16 = wide;
   void* factor = &wide;
   if (op.dtype == DType::float32) factor = &single;
   if (op.dtype == DType::float16) factor = &half;

@@ -63,6 +63,24 @@ struct CudaThreadBlock {
 
   __device__ void pause() const {}
 
+  __device__ float add(float left, float right) const {
+    float value;
+    asm("add.rn.f32 %0, %1, %2;" : "=f"(value) : "f"(left), "f"(right));
+    return value;
+  }
+
+  __device__ float multiply(float left, float right) const {
+    float value;
+    asm("mul.rn.f32 %0, %1, %2;" : "=f"(value) : "f"(left), "f"(right));
+    return value;
+  }
+
+  __device__ float divide(float left, float right) const {
+    float value;
+    asm("div.rn.f32 %0, %1, %2;" : "=f"(value) : "f"(left), "f"(right));
+    return value;
+  }
+
   __device__ float from_float16(std::uint16_t bits) const {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

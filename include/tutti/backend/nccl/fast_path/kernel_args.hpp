@@ -103,6 +103,10 @@ concept ThreadBlock = requires(const B& block, std::uint64_t* word, std::uint64_
   { block.nanoseconds() } -> std::same_as<std::uint64_t>;
   block.pause();
 
+  // These round to nearest and keep subnormal numbers, under --use_fast_math too.
+  { block.add(number, number) } -> std::same_as<float>;
+  { block.multiply(number, number) } -> std::same_as<float>;
+  { block.divide(number, number) } -> std::same_as<float>;
   { block.from_float16(std::uint16_t{}) } -> std::same_as<float>;
   { block.to_float16(number) } -> std::same_as<std::uint16_t>;
 };

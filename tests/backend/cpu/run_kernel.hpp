@@ -1,0 +1,29 @@
+#pragma once
+
+#include <tutti/backend/cpu/scaled_sum.hpp>
+
+#include "kernel_call.hpp"
+
+namespace kernel_checks {
+
+/// The kernels of one dtype, compiled with the flags of the file that includes this.
+template <tutti::Reducible T>
+void run_kernel(const Call& call) {
+  constexpr tutti::DType dtype = tutti::dtype_v<T>;
+  if constexpr (!std::is_integral_v<T>) {
+    if (call.scale != nullptr)
+      return cpu::ScaledSumKernel<dtype>::run(*call.scale, call.sources, call.out, call.copy, call.bytes);
+  }
+  cpu::ReduceKernel<dtype>::run(call.width, call.op, call.sources, call.out, call.copy, call.bytes);
+}
+
+inline FloatKernels float_kernels() {
+  return {run_kernel<float>,
+          run_kernel<double>,
+          run_kernel<tutti::bfloat16>,
+          run_kernel<tutti::float16>,
+          run_kernel<tutti::float8_e4m3>,
+          run_kernel<tutti::float8_e5m2>};
+}
+
+}  // namespace kernel_checks
