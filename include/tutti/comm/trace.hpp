@@ -65,7 +65,7 @@ class Trace {
   std::string track_;
   std::string events_;
   std::size_t write_at_bytes_ = 0;  // of events, or at `next_write_` if that is sooner
-  Deadline next_write_{Milliseconds{0}};
+  Clock::time_point next_write_{};
 };
 
 }  // namespace tutti::detail

@@ -80,7 +80,7 @@ TUTTI_INLINE Trace::~Trace() { flush(); }
                    ",\"dur\":", as_microseconds(std::max<std::int64_t>(end - span.start_, 0)),
                    R"(,"args":{"call":")", describe(Signature{op, span.ranks_}), R"(","calls":)", span.calls_,
                    ",\"site\":", utf8_json_string(text({file_of(op.site), ":", op.site.line()})), "}}"});
-  if (events_.size() > write_at_bytes_ || next_write_.passed() || std::uncaught_exceptions() != 0)
+  if (events_.size() > write_at_bytes_ || Clock::now() >= next_write_ || std::uncaught_exceptions() != 0)
     write(false);
 }
 
@@ -89,7 +89,7 @@ TUTTI_INLINE Trace::~Trace() { flush(); }
   constexpr std::size_t most_bytes = std::size_t{64} << 20;
   if (file_->append(events_, !last && events_.size() < most_bytes)) events_.clear();
   write_at_bytes_ = 2 * events_.size() + batch_bytes;
-  next_write_ = Deadline{std::chrono::seconds{1}};
+  next_write_ = Clock::now() + std::chrono::seconds{1};
 }
 
 }  // namespace tutti::detail

@@ -5,7 +5,6 @@
 #include <cstring>
 #include <string>
 
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/statvfs.h>
 
@@ -20,12 +19,6 @@ inline void check_shared_memory(Report& report, int gpus) {
   if (!file) {
     return report.problem(topic, {"memfd_create fails: ", std::strerror(errno)},
                           {"Host needs that system call. Allow it in the container's seccomp profile."});
-  }
-  const std::string path = text({"/proc/", ::getpid(), "/fd/", file.get()});
-  if (!Descriptor{::open(path.c_str(), O_RDWR | O_CLOEXEC)}) {
-    return report.problem(
-        topic, {"cannot open ", path, ": ", std::strerror(errno)},
-        {"Host's ranks reach each other's memory there. Mount this process namespace's /proc."});
   }
   struct statvfs space{};
   const bool usable = ::access("/dev/shm", W_OK) == 0 && ::statvfs("/dev/shm", &space) == 0;

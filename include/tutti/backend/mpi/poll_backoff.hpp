@@ -34,7 +34,6 @@ class PollBackoff {
   void pause() {
     constexpr int untimed_polls = 16;
     constexpr Clock::duration longest_sleep = Milliseconds{2};
-    constexpr Clock::duration longest_step = Milliseconds{100};  // the rest of a longer one was spent stopped
     static const Oversubscription oversubscription = Oversubscription::find();
     const std::chrono::microseconds busy_period{oversubscription.of_quota ? 20 : 300};
     if (oversubscription.of_cores && waited_ < busy_period) std::this_thread::yield();
@@ -42,9 +41,9 @@ class PollBackoff {
       ++polls_;
       return;
     }
-    const Clock::time_point now = Clock::now();
-    if (last_pause_ != Clock::time_point{}) waited_ += std::min(now - last_pause_, longest_step);
-    last_pause_ = now;
+    const WaitClock::TimePoint now = WaitClock::now();
+    if (!began_at_) began_at_ = now;
+    waited_ = now - *began_at_;
     if (waited_ >= busy_period) std::this_thread::sleep_for(std::min(waited_ / 32, longest_sleep));
   }
 
@@ -52,7 +51,7 @@ class PollBackoff {
 
  private:
   int polls_ = 0;
-  Clock::time_point last_pause_{};
+  std::optional<WaitClock::TimePoint> began_at_;
   Clock::duration waited_{};
 };
 

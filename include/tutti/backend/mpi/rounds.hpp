@@ -102,10 +102,11 @@ class RoundProtocol {
     complete_round();
   }
 
-  /// The same, if that takes no wait.
-  void try_to_complete_round_in(const Op& op) {
+  /// The same, if that takes no wait. True if the round is then complete.
+  bool try_to_complete_round_in(const Op& op) {
     op_ = &op;
     if (PeerWait unused; !is_collected_) try_to_collect(unused, OnFailure::throw_at_once);
+    return is_collected_;
   }
 
   /// Waits until all of this rank's sends have completed, as MPI moves messages only while it is called.

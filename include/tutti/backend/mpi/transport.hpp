@@ -91,6 +91,12 @@ class MpiTransport {
   }
   void run_checked(const Op& op, bool followed) { algorithms_.run(op, followed); }
   void complete_round() { algorithms_.rounds.complete_round(); }
+  bool try_complete_round(const Op& op) {
+    expect_allowed_thread(op);
+    look_for_failure();
+    context_->check(op);
+    return algorithms_.rounds.try_to_complete_round_in(op);
+  }
   void flush(const Op& op) { algorithms_.rounds.flush(op); }
 
   void synchronize(const Op& op) {
