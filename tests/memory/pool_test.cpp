@@ -71,6 +71,30 @@ TEST_CASE("the pool does not hand out a block that a call still uses") {
   });
 }
 
+TEST_CASE("a view or a registration of a temporary request keeps its block alive") {
+  on_world(1, [](Comm& world) {
+    Pool& pool = Pool::instance();
+    const auto is_alive = [](const int* data) {
+      const std::span element{data, 1};
+      return tutti::detail::keep_alive(tutti::detail::region_of(element)) != nullptr;
+    };
+    const int* addresses[4]{};
+    {
+      const auto shaped = tutti::view(pool.get<int>("shaped", 6), {2, 3});
+      const auto whole = tutti::view(pool.get<int>("whole", 6));
+      const auto part = pool.get<int>("part", 6).subview(2, 3);
+      const std::span registered{pool.get<int>("registered", 6).data(), 6};
+      const tutti::Registration registration = tutti::register_buffer(world, registered);
+      CHECK((shaped.shape() == tutti::Shape{2, 3} && whole.size() == 6 && part.size() == 3));
+      std::ranges::copy(std::vector{shaped.data(), whole.data(), part.data(), registered.data()}, addresses);
+      static_cast<void>(pool.get<int>("shaped", 1000));
+      pool.release();
+      CHECK(std::ranges::all_of(addresses, is_alive));
+    }
+    CHECK(std::ranges::none_of(addresses, is_alive));
+  });
+}
+
 TEST_CASE("a target's pooled memory is its rank's, on all of its communicators") {
   on_world(2, [](Comm& world) {
     Pool& pool = Pool::instance();

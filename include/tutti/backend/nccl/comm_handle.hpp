@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstdint>
 #include <cstdlib>
+#include <exception>
 #include <memory>
 #include <utility>
 
@@ -163,7 +164,7 @@ class CommHandle : public std::enable_shared_from_this<CommHandle> {
   }
 
   template <std::invocable Ending>
-  void end(const Deadline& deadline, Ending ending) {
+  void end(const Deadline& deadline, Ending ending) try {
     if (is_ending_.exchange(true)) return;
     DetachedCall{[self = shared_from_this(), ending, teardown = BackgroundTeardowns::instance().begin()] {
       cudaSetDevice(self->device_);
@@ -172,6 +173,8 @@ class CommHandle : public std::enable_shared_from_this<CommHandle> {
       self->has_ended_ = true;
       return 0;
     }}.await(deadline);
+  } catch (const std::exception&) {  // there is no thread or memory for it, and destructors call this
+    is_ending_ = false;
   }
 
   void release_borrowed() {
