@@ -56,7 +56,7 @@ struct [[gnu::visibility("default")]] UnwaitedLaunch::Table {
       listing.spare.mapped() = entry;
       listing.place = entries.insert(std::move(listing.spare));
     } else {
-      listing.place = entries.insert({key, entry});
+      listing.place = entries.emplace(key, entry);
     }
     ++launch.used_listings_;
     any_listed_region.store(true, std::memory_order_relaxed);

@@ -21,7 +21,10 @@ class Copier {
     finish();
   }
 
-  void operator()(const Copy& copy) const { state_of(route_).copy(copy, route_.stream(), what_, site_); }
+  void operator()(const Copy& copy) const {
+    if constexpr (Blocking<To>) state_of(route_).await_unwaited(footprint_of(copy), what_, site_);
+    state_of(route_).copy(copy, route_.stream(), what_, site_);
+  }
 
   void finish() const {
     state_of(route_).check(what_, site_);
