@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
 #include <exception>
 #include <memory>
 #include <mutex>
@@ -22,6 +23,14 @@
 
 namespace tutti::detail {
 
+/// An engine whose calls may return before they are compared with the peers'. `find_mismatch` compares them,
+/// waiting briefly, and returns the message of a MismatchError that has failed the communicator, or nothing.
+/// Without this, `leave` reports one itself.
+template <class E>
+concept DeferringEngine = requires(E& engine) {
+  { engine.find_mismatch() } -> std::same_as<std::string>;
+};
+
 /// What a Communicator owns. Targets point here, so they survive its being moved.
 template <Backend B>
 class CommState : public std::enable_shared_from_this<CommState<B>> {
@@ -30,6 +39,9 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   using Stream = typename B::Stream;
 
   explicit CommState(std::unique_ptr<Engine> engine) : engine_{engine.release()} {}
+  CommState(const CommState&) = delete;
+  CommState& operator=(const CommState&) = delete;
+  ~CommState() { report_unnoticed_mismatch(); }
 
   [[nodiscard]] Engine& engine() const { return *engine_; }
   [[nodiscard]] const CommInfo& info() const { return engine_->info(); }
@@ -234,6 +246,23 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
     }
   }
 
+  /// No call is left to throw it.
+  [[gnu::cold]] void report_unnoticed_mismatch() noexcept {
+    if constexpr (DeferringEngine<Engine>) {
+      if (!is_own_process() || std::uncaught_exceptions() > exceptions_ ||
+          is_failure_reported_.exchange(true) || !try_enter())
+        return;
+      if (const std::string message = engine_->find_mismatch(); !message.empty())
+        std::fprintf(stderr, "%s\n", message.c_str());
+      busy_ = false;
+    }
+  }
+
+  static void leave_at_exit(void* state) {
+    static_cast<CommState*>(state)->report_unnoticed_mismatch();
+    static_cast<CommState*>(state)->engine_->leave();
+  }
+
   bool try_enter() {
     if (busy_.exchange(true)) return false;
     if constexpr (LockingEngine<Engine, Stream>) {
@@ -254,7 +283,8 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   std::vector<std::weak_ptr<CommState>> children_;
   std::vector<std::unique_ptr<AsyncLaunch>> free_launches_;
   std::size_t launches_ = 0;  // free or not
-  ExitHook leave_at_exit_{[](void* own) { static_cast<Engine*>(own)->leave(); }, engine_.get()};
+  int exceptions_ = std::uncaught_exceptions();
+  ExitHook exit_hook_{&leave_at_exit, this};
 };
 
 }  // namespace tutti::detail

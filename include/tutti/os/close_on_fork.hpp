@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include <tutti/os/descriptor.hpp>
 
@@ -43,11 +44,15 @@ class CloseOnFork {
     return all;
   }
 
-  /// A placeholder takes each number, since the child's copy of its owner may still close it.
+  /// A placeholder takes each number, since the child's copy of its owner may still close it. Closing comes
+  /// first, since the process may have no other number free.
   static void close_in_child(Registry& all) {
     for (const int descriptor : all.descriptors) {
-      const Descriptor placeholder{::eventfd(0, EFD_CLOEXEC)};
-      ::dup3(placeholder.get(), descriptor, O_CLOEXEC);
+      ::close(descriptor);
+      const int placeholder = ::eventfd(0, EFD_CLOEXEC);
+      if (placeholder == descriptor) continue;
+      ::dup3(placeholder, descriptor, O_CLOEXEC);
+      ::close(placeholder);
     }
     all.mutex.unlock();
   }

@@ -79,12 +79,13 @@ class DeferredDestroy {
   /// After `begin_destroy`, at exit. This rank's last data may still be with NCCL's proxy thread. It has been
   /// delivered once the destroy has ended, or once no rank has unfinished calls, which can be sooner: the
   /// destroy also waits for the other ranks of this machine to leave.
-  void await_delivery(Clock::time_point start) const {
+  void await_delivery(WaitClock::TimePoint start) const {
     constexpr Milliseconds before_asking{250};  // the ranks of a job that ends together ask nothing
-    const Deadline deadline{info_.timeout - std::chrono::duration_cast<Milliseconds>(Clock::now() - start)};
+    const Deadline deadline{info_.timeout -
+                            std::chrono::duration_cast<Milliseconds>(WaitClock::now() - start)};
     Backoff backoff;
     for (int rank = 0; rank < info_.size && !handle_->has_ended() && !deadline.passed();) {
-      if (Clock::now() - start > before_asking && has_finished(rank)) {
+      if (WaitClock::now() - start > before_asking && has_finished(rank)) {
         ++rank;
       } else {
         backoff.pause();
@@ -172,7 +173,7 @@ class DeferredDestroys {
   }
 
   void destroy_at_exit() {
-    const Clock::time_point start = Clock::now();
+    const WaitClock::TimePoint start = WaitClock::now();
     std::list<DeferredDestroy> all = take();
     for (DeferredDestroy& deferred : all) deferred.begin_destroy();
     for (const DeferredDestroy& deferred : all) deferred.await_delivery(start);

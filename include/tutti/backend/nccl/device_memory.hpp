@@ -29,19 +29,19 @@ bool call_when_idle(int device, Call call) noexcept try {
   if (std::ranges::none_of(comms, is_busy)) return on_device() == cudaSuccess;
 
   const DetachedCall detached{on_device};
-  const Clock::time_point start = Clock::now();
-  Clock::time_point all_healthy_at = start;
+  const WaitClock::TimePoint start = WaitClock::now();
+  WaitClock::TimePoint all_healthy_at = start;
   bool connecting = false;
   for (Backoff backoff{Milliseconds{1}}; !detached.done() || connecting; backoff.pause()) {
     bool can_end = false;
     for (const auto& comm : comms) {
       if (!is_busy(comm)) continue;
-      if (comm->has_outlasted_timeout(Clock::now() - start)) comm->fail_for_stall();
+      if (comm->has_outlasted_timeout(WaitClock::now() - start)) comm->fail_for_stall();
       can_end = can_end || !comm->failure_state.has_failed();
     }
-    if (can_end) all_healthy_at = Clock::now();
+    if (can_end) all_healthy_at = WaitClock::now();
     // An abort takes a moment. Only its owner may abort a borrowed communicator.
-    if (Clock::now() - all_healthy_at > std::chrono::seconds{2}) break;
+    if (WaitClock::now() - all_healthy_at > std::chrono::seconds{2}) break;
     connecting = MonitoredComm::advance_connectors();
   }
   return detached.result() == cudaSuccess;

@@ -39,7 +39,7 @@ class FirstCallDeadlockDetector {
 
   /// For the watchdog. True once a second while the same launch stays blocked.
   bool tick(bool in_launch, std::uint64_t launch) {
-    const Clock::time_point now = Clock::now();
+    const WaitClock::TimePoint now = WaitClock::now();
     if (std::exchange(launch_, launch) != launch || !in_launch || threads() != 1) {
       is_blocked_ = false;
       since_ = now;
@@ -92,7 +92,7 @@ class FirstCallDeadlockDetector {
   const LastCalls& last_calls_;
   std::atomic<bool> is_blocked_{false};
   std::uint64_t launch_ = 0;
-  Clock::time_point since_ = Clock::now();
+  WaitClock::TimePoint since_ = WaitClock::now();
 };
 
 }  // namespace tutti::detail::nccl

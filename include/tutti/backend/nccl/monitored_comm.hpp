@@ -88,11 +88,11 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
   /// Blocks the host until `ready`, or until the communicator fails.
   template <std::predicate Ready>
   void await(std::string_view what, const Site& site, const Ready& ready) {
-    const Clock::time_point start = Clock::now();
+    const WaitClock::TimePoint start = WaitClock::now();
     Backoff backoff{Milliseconds{1}};
     for (bool done = ready(), connecting = false; !done || connecting; done = done || ready()) {
       failure_state.check(what, site);
-      const auto waited = Clock::now() - start;
+      const auto waited = WaitClock::now() - start;
       if (has_outlasted_timeout(waited)) fail_for_stall();
       if (waited < std::chrono::microseconds{500} && !connecting) {
         std::this_thread::yield();
@@ -208,7 +208,7 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
   std::optional<PeerMonitor> peer_monitor_;
   std::optional<FirstCallDeadlockDetector> deadlock_detector_;
   std::uint64_t progress_ = 0;
-  Clock::time_point in_call_since_ = Clock::now();
+  WaitClock::TimePoint in_call_since_ = WaitClock::now();
   PollingThread watchdog_;
 };
 

@@ -53,8 +53,8 @@ TUTTI_INLINE void MonitoredComm::look_for_failure() {
   const std::uint64_t ended = timed_calls_ended_;
   const bool in_call = timed_calls_begun_ != ended || !handle->try_lock();
   const std::uint64_t progress = launches.made + ended;
-  if (!in_call || std::exchange(progress_, progress) != progress) in_call_since_ = Clock::now();
-  if (!has_outlasted_timeout(Clock::now() - in_call_since_)) return;
+  if (!in_call || std::exchange(progress_, progress) != progress) in_call_since_ = WaitClock::now();
+  if (!has_outlasted_timeout(WaitClock::now() - in_call_since_)) return;
   fail_for_stall();
   for (const auto& other : all(device())) {
     if (other->launches.may_be_unfinished()) other->fail_for_stall();

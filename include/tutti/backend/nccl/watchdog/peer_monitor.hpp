@@ -75,11 +75,11 @@ class PeerMonitor {
   /// How long one call has been the oldest that is unconfirmed.
   struct StallTimer {
     std::uint64_t call = UINT64_MAX;
-    Clock::time_point since{};
+    WaitClock::TimePoint since{};
 
     bool has_lasted(std::uint64_t oldest, Milliseconds timeout, Milliseconds margin) {
-      if (std::exchange(call, oldest) != oldest) since = Clock::now();
-      return std::chrono::duration_cast<Milliseconds>(Clock::now() - since) - margin >= timeout;
+      if (std::exchange(call, oldest) != oldest) since = WaitClock::now();
+      return std::chrono::duration_cast<Milliseconds>(WaitClock::now() - since) - margin >= timeout;
     }
   };
 
