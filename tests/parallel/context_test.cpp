@@ -163,6 +163,27 @@ TEST_CASE("dropout differs where activations are sharded, agrees where not, and 
     CHECK(dropout_mask(rng) == inside);
     const RngScope everywhere{rng, RngTracker::global};
     CHECK(is_equal_on(world, dropout_mask(rng)));
+
+    // A run with another seed resumes from its own stored states, but not from those of rank 0.
+    const auto own = rng.save();
+    auto first = own;
+    tutti::broadcast_object(world, first, 0);
+    CHECK((first == own) == (world.rank() == 0));
+    for (const std::uint64_t seed : {1234U, 99U}) {
+      RngTracker resumed{seed, ctx};
+      const auto before = resumed.save();
+      if (world.rank() != 0) {
+        check_throws<ArgumentError>(
+            [&] { resumed.restore(first); },
+            {world.rank() == 1 ? "\"sharded\"" : "\"replicated\"", "place in the mesh"});
+      }
+      CHECK(resumed.save() == before);
+      resumed.restore(tutti::parse_rng_states(to_string(own)));
+      CHECK(resumed.save() == own);
+    }
+    RngTracker placeless{0};
+    placeless.restore(own);
+    CHECK(placeless.save() == own);
   });
 }
 
@@ -199,4 +220,14 @@ TEST_CASE("a tracker counts offsets, unwinds scopes and refuses misuse", "[paral
   const RngScope noise{resumed, "noise"};
   check_throws<ArgumentError>([&] { static_cast<void>(resumed.take(UINT64_MAX - 12)); }, {"past the end"});
   CHECK(resumed.take(0) == RngState{77, 12});
+}
+
+TEST_CASE("random states are stored as text, and damaged text is refused", "[parallel]") {
+  const std::vector<tutti::NamedRngState> states{{"two\nlines ", {UINT64_MAX, 8}}, {"", {1, 0}}};
+  const std::string stored = to_string(states);
+  CHECK(stored == "18446744073709551615 8 10 two\nlines \n1 0 0 \n");
+  CHECK(tutti::parse_rng_states(stored) == states);
+  for (const char* damaged :
+       {"", "1 2 3 ab\n", "1 2 1 ab\n", "-1 2 1 a\n", "1 2 1 a\n3", "18446744073709551616 0 1 a\n"})
+    check_throws<ArgumentError>([&] { tutti::parse_rng_states(damaged); }, {"not as to_string writes it"});
 }

@@ -58,5 +58,8 @@ TEST_CASE("reduce_gradients takes one launch for each group, and no allocation o
     parameters.mark_sequence_parallel("norm");
     tutti::initial_sync(parameters);
     CHECK(cost_of([&] { tutti::reduce_gradients(parameters); }) == doubled::Counters{0, 0, 2, 13});
+    parameters.mark_sharded("other.9", ctx.dp(), {.split_dim = 0});
+    tutti::reduce_gradients(parameters);
+    CHECK(cost_of([&] { tutti::reduce_gradients(parameters); }) == doubled::Counters{0, 0, 3, 13});
   });
 }

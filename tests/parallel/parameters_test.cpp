@@ -1,54 +1,18 @@
 // Marking parameters, keeping their copies equal, and moving them to and from whole tensors.
 #include <cmath>
-#include <deque>
 #include <string>
 
-#include "support/suite.hpp"
+#include "parallel/model.hpp"
 
 using namespace support;
 using tutti::ArgumentError;
 using tutti::MismatchError;
 using tutti::Shape;
+using Model = MarkedModel;
 using Floats = std::vector<float>;
 using Names = std::vector<std::string>;
 
 namespace {
-
-/// Float parameters in which every value, and every gradient, starts as 2 to the power of the world rank.
-struct Model {
-  Model(const Comm& comm, const tutti::Mesh& mesh) : world{comm}, ctx{comm, mesh} {}
-
-  void add(const std::string& name, const Shape& shape) {
-    const Floats start(element_count(shape), static_cast<float>(1 << world.rank()));
-    auto& values = memory.emplace_back(upload(world, start));
-    parameters.add(name, view(values, shape), memory.emplace_back(upload(world, start)));
-  }
-
-  static std::span<float> floats(std::span<std::byte> bytes) {
-    return {reinterpret_cast<float*>(bytes.data()), bytes.size() / sizeof(float)};
-  }
-  [[nodiscard]] Floats values(const char* name) const {
-    return download(world, floats(parameters.at(name).bytes));
-  }
-  [[nodiscard]] Floats gradient(const char* name) const {
-    return download(world, floats(parameters.at(name).gradient_bytes));
-  }
-  void set(const char* name, const Floats& values) const {
-    copy(world, values, floats(parameters.at(name).bytes));
-  }
-
-  /// The sum of the starting values of these world ranks.
-  static float total(std::initializer_list<int> ranks) {
-    int sum = 0;
-    for (const int rank : ranks) sum += 1 << rank;
-    return static_cast<float>(sum);
-  }
-
-  const Comm& world;
-  tutti::ParallelContext<Backend> ctx;
-  std::deque<Array<float>> memory;
-  tutti::Parameters<Backend> parameters{ctx};
-};
 
 /// On pp = dp = tp = 2, where a rank is 4 pp + 2 dp + tp.
 void add_every_kind(Model& model) {
@@ -136,15 +100,31 @@ TEST_CASE("a whole module is marked at once, biases included", "[parallel]") {
       parameters.mark_all_sharded("mlp.1", ctx.tp(), {.split_dim = dim});
       CHECK(shapes() == "[4][4, 6][4][4, 3]");
     }
+    parameters.mark_linear("mlp.1", ctx.tp(), tutti::Linear::column);
+    parameters.mark_linear("mlp.10", ctx.tp(), tutti::Linear::row);
+    CHECK(shapes() == "[8][8, 3][4][4, 6]");
+    // With an output of 3, the vectors of 4 are no biases.
     parameters.mark_linear("mlp.1", ctx.tp(), tutti::Linear::column, tutti::WeightLayout::in_out);
     parameters.mark_linear("mlp.10", ctx.tp(), tutti::Linear::row, tutti::WeightLayout::in_out);
-    CHECK(shapes() == "[8][4, 6][4][8, 3]");
+    CHECK(shapes() == "[4][4, 6][4][8, 3]");
+
+    // Beside a matrix of [3, 8], only a vector of 3 is a bias. Beside one of [8, 8], its name must say so.
+    for (const char* name : {"fused.weight", "square.fc1_weight"}) model.add(name, {*name == 'f' ? 3 : 8, 8});
+    for (const char* name : {"fused.b3", "fused.norm.weight"}) model.add(name, {3});
+    for (const char* name : {"fused.layer_norm_weight", "square.fc1_bias"}) model.add(name, {8});
+    for (const char* module : {"fused", "square"})
+      parameters.mark_linear(module, ctx.tp(), tutti::Linear::column);
+    CHECK(shapes() == "[6][8][3][6, 8][4][4, 3][4][4, 3][16][16, 8]");
+    model.add("square.layer_norm_bias", {8});
+    check_throws<ArgumentError>(
+        [&model] { model.parameters.mark_linear("square", model.ctx.tp(), tutti::Linear::column); },
+        {"\"square.layer_norm_bias\"", "both the output and the input"});
 
     model.add("mlp.odd", {5, 3});
     check_throws<ArgumentError>(
-        [&model] { model.parameters.mark_all_sharded("", model.ctx.tp(), {.granule = 2}); },
+        [&model] { model.parameters.mark_all_sharded("mlp", model.ctx.tp(), {.granule = 2}); },
         {"\"mlp.odd\"", "dimension 0", "[5, 3]", "granule"});
-    CHECK(shapes() == "[4][4, 3][4][4, 3][5, 3]");
+    CHECK(shapes() == "[3][8][3][3, 8][4][4, 3][4][4, 3][5, 3][8][8, 8][8]");
   });
 }
 
@@ -174,6 +154,10 @@ TEST_CASE("wrong parameters and marks are refused by name", "[parallel]") {
     refused([&] { set.mark_linear("norm", tp, tutti::Linear::row); }, {"no matrix"});
     const tutti::ShardedInfo outside{{2}, {8}, tutti::SlicesPair{{tutti::Slice{}}, {tutti::Slice{7, 9}}}};
     refused([&] { set.mark_sharded("norm", tp, outside); }, {"\"norm\"", "do not fit"});
+    const tutti::SlicesPair first{{tutti::Slice{}}, {tutti::Slice{0, 2}}};
+    const tutti::SlicesPair second{{tutti::Slice{1, 2}}, {tutti::Slice{5, 6}}};
+    refused([&] { set.mark_sharded("norm", tp, tutti::ShardedInfo{{2}, {8}, {first, second}}); },
+            {"\"norm\"", "overlap in the shard"});
     CHECK((set.size() == 2 && !set.at("kv").sharding && !set.at("norm").sharding));
 
     set.mark_sharded("kv", tp, {.split_dim = 0});
@@ -183,6 +167,8 @@ TEST_CASE("wrong parameters and marks are refused by name", "[parallel]") {
     refused([&] { set.mark_tied("kv", model.ctx.pp(), {.key = "norm"}); }, {"\"norm\" has the key"});
     refused([&] { set.mark_sequence_parallel("kv"); }, {"differ along tp"});
     refused([&] { set.mark_sequence_parallel("norm"); }, {"twice"});
+    set.mark_replicated("norm");
+    set.mark_tied("kv", model.ctx.pp(), {.key = "norm"});
   });
 }
 
@@ -218,7 +204,7 @@ TEST_CASE("initial_sync and reduce_gradients use each parameter's own groups", "
     CHECK(model.gradient("plain") == Floats{own(stage + tp)});
     CHECK(model.gradient("cut") == Floats{own(stage + tp)});
     CHECK(model.gradient("norm") == Floats{own(stage) + own(stage + 1)});
-    CHECK(model.gradient("zero") == Floats{Model::total({world.rank()})});
+    CHECK(model.gradient("zero") == Floats{Model::total({world.rank()}) / (over_dp ? 2.0F : 1.0F)});
     CHECK(model.gradient(embedding) == Floats{own(tp) + own(4 + tp)});
 
     // One stage changes its set, which the other need not know.
@@ -233,7 +219,7 @@ TEST_CASE("initial_sync and reduce_gradients use each parameter's own groups", "
   });
 }
 
-TEST_CASE("cp averages gradients, ep does not, and a tie may leave them alone", "[parallel]") {
+TEST_CASE("cp averages gradients, and a tie across ep may leave them alone", "[parallel]") {
   on_world(4, [](Comm& world) {
     Model model{world, {.ep = 2, .cp = 2}};
     model.add("router", {1});

@@ -37,14 +37,15 @@ class ParallelContext {
   ParallelContext(const Communicator<B>& world, const Mesh& mesh, const MeshOptions& options = {},
                   Site site = Site::current())
       : world_{&world}, mesh_{mesh} {
-    create_groups(options, site);
+    detail::state_at(world, site).collective_step("ParallelContext", site, [&] {
+      create_groups(options, site);
+    });
   }
 
   /// The same, taking `world` over.
   ParallelContext(Communicator<B>&& world, const Mesh& mesh, const MeshOptions& options = {},
                   Site site = Site::current())
-      : world_{&world}, mesh_{mesh} {
-    create_groups(options, site);
+      : ParallelContext{std::as_const(world), mesh, options, site} {
     own_world_ = std::make_unique<Communicator<B>>(std::move(world));
     world_ = own_world_.get();
   }

@@ -23,12 +23,11 @@ inline bool are_same_for_split(const Options& left, const Options& right) {
 
 /// A bit for each axis along which the group's members differ. Groups with the same bits are equal.
 constexpr unsigned spanned_axes(const Mesh& mesh, std::size_t group) {
-  const int extents[] = {mesh.ep, mesh.pp, mesh.dp, mesh.cp, mesh.tp};
   unsigned bits = 0;
   for (const Axis axis : all_axes) {
     const std::size_t index = axis_index(axis);
     const bool spanned = group == mp_group ? axis != Axis::dp && axis != Axis::cp : group == index;
-    if (spanned && extents[index] > 1) bits |= 1U << index;
+    if (spanned && extent_of(mesh, axis) > 1) bits |= 1U << index;
   }
   return bits;
 }

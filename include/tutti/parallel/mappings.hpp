@@ -30,13 +30,13 @@ template <Unrecorded To>
 auto copy_locally(const To& to, Op op, const char* call) {
   const auto route = Access::route(to, op.site);
   auto& comm = state_of(route);
-  comm.engine().check(call, op.site);
+  comm.check(call, op.site);
   Validation{op, comm.info()}.run();
   comm.inspect(op);
   const std::size_t width = op.out.bytes / op.in.rows;
   const std::size_t offset = op.kind == Kind::scatter ? width * to_size(op.root) : 0;
-  comm.engine().copy({op.out.data, op.in.data + offset, width, op.in.rows, width, op.in.bytes / op.in.rows},
-                     route.stream(), call, op.site);
+  comm.copy({op.out.data, op.in.data + offset, width, op.in.rows, width, op.in.bytes / op.in.rows},
+            route.stream(), call, op.site);
   if constexpr (mode_of<To> == Mode::overlapped) {
     if (BackendOf<To>::memory == Memory::host) return Work{};
     // An empty transfer to itself yields a Work that follows the copy, for other streams to wait on.

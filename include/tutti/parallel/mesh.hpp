@@ -53,6 +53,27 @@ inline constexpr std::int64_t too_many_ranks = std::int64_t{1} << 31;
 
 constexpr std::size_t axis_index(Axis axis) { return static_cast<std::size_t>(axis); }
 
+constexpr int extent_of(const Mesh& mesh, Axis axis) {
+  const int extents[] = {mesh.ep, mesh.pp, mesh.dp, mesh.cp, mesh.tp};
+  return extents[axis_index(axis)];
+}
+
+/// How far apart the ranks of neighbours along `axis` are.
+constexpr int stride_of(const Mesh& mesh, Axis axis) {
+  int stride = 1;
+  for (const Axis inner : all_axes) stride *= inner > axis ? extent_of(mesh, inner) : 1;
+  return stride;
+}
+
+constexpr int coordinate_of(const Mesh& mesh, int rank, Axis axis) {
+  return rank / stride_of(mesh, axis) % extent_of(mesh, axis);
+}
+
+/// The rank that differs from `rank` only in having `coordinate` along `axis`.
+constexpr int moved_along(const Mesh& mesh, int rank, Axis axis, int coordinate) {
+  return rank + (coordinate - coordinate_of(mesh, rank, axis)) * stride_of(mesh, axis);
+}
+
 /// The product of the extents: 0 if one is not positive, and at most `too_many_ranks`.
 constexpr std::int64_t ranks_in(const Mesh& mesh) {
   std::int64_t product = 1;

@@ -6,13 +6,16 @@
 #include <cstdio>
 #include <initializer_list>
 #include <iterator>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include <tutti/comm/communicator.hpp>
 #include <tutti/comm/group.hpp>
+#include <tutti/comm/holds.hpp>
 #include <tutti/comm/region_set.hpp>
+#include <tutti/parameters/scalable.hpp>
 
 namespace tutti {
 
@@ -39,18 +42,12 @@ class Gradient {
       : region_{detail::region_of(buffer)},
         dtype_{dtype_v<ElementOf<T>>},
         contiguous_{detail::is_contiguous(buffer)},
-        kernel_{detail::kernel_for<Async<B>, T>()} {
-    constexpr DType dtype = dtype_v<ElementOf<T>>;
-    if constexpr (is_scalable(dtype)) scaling_.kernel = detail::scaled_kernel_of<B, dtype>();
-  }
+        kernel_{detail::kernel_for<Async<B>, T>()},
+        scaling_{.kernel = detail::scaled_kernel_for<B, T>()},
+        block_{detail::keep_alive(region_)} {}
 
  private:
   friend GradientBuckets<B>;
-
-  static constexpr bool is_scalable(DType dtype) {
-    return dtype == DType::float16 || dtype == DType::bfloat16 || dtype == DType::float32 ||
-           dtype == DType::float64;
-  }
 
   [[nodiscard]] detail::Op all_reduce(Reduction reduction, const Site& site) const {
     detail::Op op{.kind = detail::Kind::all_reduce,
@@ -71,11 +68,12 @@ class Gradient {
   bool contiguous_;
   detail::Kernel kernel_;
   detail::Scaling scaling_;
+  std::shared_ptr<void> block_;  // keeps pooled memory alive
 };
 
 /// All-reduces many gradients in place, in a few launches that run beside the work that produces the rest.
 /// In each step, call `ready` as each gradient is produced, and then `finish`. Buckets launch in their order,
-/// whatever the order of `ready`. The gradients and the communicator must outlive it.
+/// whatever the order of `ready`. The communicator must outlive it, as must gradients that are not pooled.
 template <Backend B>
 class GradientBuckets {
  public:
@@ -89,18 +87,20 @@ class GradientBuckets {
   GradientBuckets(const To& to, List&& gradients, const BucketOptions& options = {},
                   Site site = Site::current())
       : target_{detail::Access::route(to, site).async()}, options_{options} {
-    for (auto&& gradient : gradients) gradients_.emplace_back(gradient);
-    expect_usable(site);
-    for (std::size_t index = 0, bytes = 0; index < gradients_.size(); ++index) {
-      bytes += gradients_[index].region_.bytes;
-      if (bytes < options.bucket_bytes && index + 1 < gradients_.size()) continue;
-      ends_.push_back(index + 1);
-      bytes = 0;
-    }
-    is_ready_.resize(gradients_.size());
-    works_.reserve(ends_.size());
-    set_scale(options.scale, site);
-    expect_same_gradients_everywhere(site);
+    state_of(target_).collective_step(origin.name, site, [&] {
+      for (auto&& gradient : gradients) gradients_.emplace_back(gradient);
+      expect_usable(site);
+      for (std::size_t index = 0, bytes = 0; index < gradients_.size(); ++index) {
+        bytes += gradients_[index].region_.bytes;
+        if (bytes < options.bucket_bytes && index + 1 < gradients_.size()) continue;
+        ends_.push_back(index + 1);
+        bytes = 0;
+      }
+      is_ready_.resize(gradients_.size());
+      works_.reserve(ends_.size());
+      set_scale(options.scale, site);
+      expect_same_gradients_everywhere(site);
+    });
   }
 
   GradientBuckets(GradientBuckets&&) noexcept = default;
@@ -219,7 +219,7 @@ class GradientBuckets {
       refuse(site, {"a scale goes with the sum, but the reduction is ", name_of(options_.reduction)});
     for (std::size_t index = 0; index < size(); ++index) {
       const DType dtype = gradients_[index].dtype_;
-      if (!Gradient<B>::is_scalable(dtype))
+      if (!detail::is_scalable(dtype))
         refuse(site,
                {"gradient ", index, " is ", name_of(dtype), ", but a scale needs floats of 16 bits or more"});
       double rounded = dtype == DType::float64 ? scale : static_cast<float>(scale);

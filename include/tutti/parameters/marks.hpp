@@ -1,6 +1,7 @@
 #pragma once
 
-#include <algorithm>
+#include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -10,17 +11,6 @@
 #include <tutti/sharding/boxes.hpp>
 
 namespace tutti::detail {
-
-/// Whether two of this rank's groups have another rank in common.
-template <Backend B>
-bool share_a_peer(const Communicator<B>& left, const Communicator<B>& right) {
-  const std::vector<int>& others = right.global_ranks();
-  const int own = left.global_rank(left.rank());
-  for (const int member : left.global_ranks()) {
-    if (member != own && std::find(others.begin(), others.end(), member) != others.end()) return true;
-  }
-  return false;
-}
 
 template <Backend B>
 ParameterState<B> unmarked(std::string_view name, const Shape& shape, const UntypedBuffer& values,
@@ -48,11 +38,12 @@ class MarkTransaction {
 
   /// Selects the parameter named `module`, and all whose names continue it after a dot.
   std::vector<ParameterState<B>>& select_module(std::string_view module) {
-    for (auto next = set_.parameters.lower_bound(module);
-         next != set_.parameters.end() && next->name.starts_with(module); ++next) {
-      if (module.empty() || next->name.size() == module.size() || next->name[module.size()] == '.')
-        selected_.push_back(*next);
-    }
+    if (const auto exact = set_.parameters.find(module); exact != set_.parameters.end())
+      selected_.push_back(*exact);
+    const std::string prefix = module.empty() ? "" : text({module, "."});
+    for (auto next = set_.parameters.lower_bound(prefix);
+         next != set_.parameters.end() && next->name.starts_with(prefix); ++next)
+      selected_.push_back(*next);
     if (selected_.empty()) refuse(module, {"no parameter or module has this name"});
     return selected_;
   }
@@ -72,11 +63,10 @@ class MarkTransaction {
              {needs_whole ? "a padded, uneven or replicated split needs mark_sharded with the unsharded shape"
                           : reason.substr(0, reason.find('\n'))});
     }
-    shard(parameter, group, info, config.replicate);
+    shard(parameter, group, info);
   }
 
-  void shard(ParameterState<B>& parameter, const Communicator<B>& group, const ShardedInfo& info,
-             bool may_share_boxes) const {
+  void shard(ParameterState<B>& parameter, const Communicator<B>& group, const ShardedInfo& info) const {
     const Shape& shape = parameter.shape;
     if (parameter.sharding) refuse(parameter.name, {"it is sharded already; mark_replicated takes that off"});
     if (shape.size() > 1 ? shape != info.local_shape
@@ -87,20 +77,40 @@ class MarkTransaction {
     }
     element_count(info.unsharded_shape, site_);
     if (const std::string reason = slices_error(info); !reason.empty()) refuse(parameter.name, {reason});
+    parameter.shard_members = &members_of(group, parameter.name);
     parameter.shape = info.local_shape;
-    parameter.sharding = Sharding{info, group.global_ranks()};
+    parameter.sharding = stored_once(info, group);
     parameter.shard_group = &group;
-    parameter.may_share_boxes = may_share_boxes;
     for (const Axis axis : all_axes)
-      parameter.sharded_along[axis_index(axis)] = share_a_peer(group, set_.along(axis));
+      parameter.sharded_along[axis_index(axis)] = parameter.shard_members->along(axis) > 1;
+  }
+
+  /// Where the ranks of `group` are in the mesh.
+  const MeshMembers& members_of(const Communicator<B>& group, std::string_view name) const {
+    const CommInfo& info = state_at(group, site_).info();
+    if (const auto known = set_.members.find(info.id); known != set_.members.end()) return known->second;
+    std::map<int, int> in_mesh;
+    for (int rank = 0; const int world_rank : set_.world->global_ranks()) in_mesh[world_rank] = rank++;
+    std::vector<int> ranks;
+    for (const int world_rank : info.world_ranks) {
+      const auto found = in_mesh.find(world_rank);
+      if (found == in_mesh.end())
+        refuse(name, {info.label(), " has world rank ", world_rank, ", which is outside the context's mesh"});
+      ranks.push_back(found->second);
+    }
+    return set_.members.try_emplace(info.id, set_.mesh, set_.world->rank(), std::move(ranks)).first->second;
   }
 
   void commit() {
     for (const ParameterState<B>& parameter : selected_) expect_compatible_marks(parameter);
-    ++set_.revision;
-    // The name, which orders the set, stays as it is.
-    for (ParameterState<B>& parameter : selected_)
-      const_cast<ParameterState<B>&>(*set_.parameters.find(parameter.name)) = std::move(parameter);
+    set_.note_change(selected_.front().name);
+    for (ParameterState<B>& parameter : selected_) {
+      // The name, which orders the set, stays as it is.
+      auto& stored = const_cast<ParameterState<B>&>(*set_.parameters.find(parameter.name));
+      if (stored.tie) set_.names_by_tie_key.erase(stored.tie->key);
+      if (parameter.tie) set_.names_by_tie_key[parameter.tie->key] = parameter.name;
+      stored = std::move(parameter);
+    }
   }
 
   [[noreturn]] void refuse(std::string_view name, TextParts reason) const {
@@ -108,13 +118,20 @@ class MarkTransaction {
   }
 
  private:
+  OptionalSharding stored_once(const ShardedInfo& info, const Communicator<B>& group) const {
+    auto& stored = set_.shardings[text({state_at(group, site_).info().id, to_string(info.local_shape),
+                                        to_string(info.unsharded_shape), to_string(info.slices_pairs)})];
+    if (!stored) stored = OptionalSharding{std::make_shared<Sharding>(Sharding{info, group.global_ranks()})};
+    return stored;
+  }
+
   void expect_compatible_marks(const ParameterState<B>& parameter) const {
-    if (parameter.sharding && parameter.tie && share_a_peer(*parameter.shard_group, *parameter.tie_group))
+    if (parameter.sharding && parameter.tie && parameter.shard_members->shares_a_peer(*parameter.tie_members))
       refuse(parameter.name, {"it would be tied to a rank that holds another shard of it"});
     if (!parameter.sequence_parallel) return;
     if (parameter.is_sharded_along(Axis::tp) || parameter.is_distinct_along(Axis::tp))
       refuse(parameter.name, {"it would differ along tp, but a sequence-parallel parameter is equal there"});
-    if (parameter.tie && parameter.tie->gradient && share_a_peer(*parameter.tie_group, set_.along(Axis::tp)))
+    if (parameter.tie && parameter.tie->gradient && parameter.tie_members->along(Axis::tp) > 1)
       refuse(parameter.name,
              {"its gradient would be reduced along tp twice: as tied and as sequence-parallel"});
   }

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <tutti/core/op.hpp>
@@ -17,11 +19,35 @@ struct Sharding : ShardedInfo {
   std::vector<int> global_ranks{};  ///< in the order of the group
 };
 
+/// Reads like a `const std::optional<Sharding>`. A Sharding takes kilobytes, so equal ones are stored once.
+class OptionalSharding {
+ public:
+  /// Empty.
+  OptionalSharding() = default;
+  explicit OptionalSharding(std::shared_ptr<const Sharding> sharding) : sharding_{std::move(sharding)} {}
+
+  /// Whether there is one.
+  [[nodiscard]] bool has_value() const { return sharding_ != nullptr; }
+  explicit operator bool() const { return has_value(); }
+  bool operator==(std::nullopt_t /*none*/) const { return !has_value(); }
+
+  /// The Sharding. If there is none, `value` throws `std::bad_optional_access`.
+  [[nodiscard]] const Sharding& value() const {
+    return has_value() ? **this : throw std::bad_optional_access{};
+  }
+  const Sharding& operator*() const { return *sharding_; }
+  const Sharding* operator->() const { return sharding_.get(); }
+
+ private:
+  std::shared_ptr<const Sharding> sharding_;
+};
+
 /// How the copies of a tied parameter belong together.
 struct TieOptions {
   /// What all of its ranks call it, where their names for it differ. The parameter's name by default.
   std::string key{};
-  /// How the copies' gradients are combined; `std::nullopt` if they are equal already.
+  /// How the gradients of the copies that see the same data are combined; `std::nullopt` if they are equal
+  /// already. Over ranks with other data the result is averaged once, whether or not the tie spans them.
   std::optional<Reduction> gradient = Reduction::sum;
 };
 
@@ -45,7 +71,7 @@ struct Parameter {
   /// Its gradient; empty if it has none.
   std::span<std::byte> gradient_bytes{};
   /// Empty unless it is marked as sharded.
-  std::optional<Sharding> sharding{};
+  OptionalSharding sharding{};
   /// Empty unless it is marked as tied.
   std::optional<Tie> tie{};
   /// Whether each tp rank applies it to a part of the sequence.
@@ -63,6 +89,8 @@ struct UntypedBuffer {
   DType dtype = DType::opaque;
   std::size_t element_bytes = 1;
   Kernel kernel = nullptr;
+  ScaledKernel scaled_kernel = nullptr;
+  std::shared_ptr<void> block{};  ///< keeps pooled memory alive
 };
 
 /// All that is known of a parameter, apart from what depends on the back end.
@@ -71,7 +99,6 @@ struct ParameterInfo : Parameter {
   UntypedBuffer gradient{};
   bool sharded_along[axis_count]{};   ///< another rank along this axis holds another shard
   bool distinct_along[axis_count]{};  ///< as `mark_distinct` says
-  bool may_share_boxes = false;       ///< other shards may hold some of the same elements
 
   [[nodiscard]] bool has_gradient() const { return gradient_dtype != DType::opaque; }
   [[nodiscard]] bool is_sharded_along(Axis axis) const { return sharded_along[axis_index(axis)]; }

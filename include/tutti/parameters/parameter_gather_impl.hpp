@@ -22,6 +22,12 @@ class ShardGatherScatter {
                      const std::optional<WholeTensor>& whole, std::optional<int> root, const UserCall& call)
       : set_{set}, parameter_{parameter}, whole_{whole}, root_{root}, call_{call} {}
 
+  void run(CopyDirection direction) {
+    comm().collective_step(call_.name(), call_.site,
+                           [&] { direction == CopyDirection::to_whole ? gather() : scatter(); });
+  }
+
+ private:
   void gather() {
     if (!parameter_.sharding) {
       if (const std::string reason = whole_tensor_error(); !reason.empty()) refuse({reason});
@@ -56,11 +62,10 @@ class ShardGatherScatter {
     finish();
   }
 
- private:
   [[nodiscard]] const Communicator<B>& group() const { return *parameter_.shard_group; }
   [[nodiscard]] bool holds_whole() const { return whole_.has_value(); }
-  [[nodiscard]] typename B::Engine& engine() const {
-    return state_at(parameter_.sharding ? group() : *set_.world, call_.site).engine();
+  [[nodiscard]] CommState<B>& comm() const {
+    return state_at(parameter_.sharding ? group() : *set_.world, call_.site);
   }
 
   [[noreturn]] void refuse(TextParts reason) const {
@@ -139,11 +144,13 @@ class ShardGatherScatter {
   }
 
   void copy(const Copy& strided) const {
-    finish();  // CUDA's copies of pageable memory wait for the stream with no deadline
-    engine().copy(strided, set_.stream, call_.name(), call_.site);
+    // CUDA's copies of pageable memory wait for the stream with no deadline.
+    comm().await_unwaited(footprint_of(strided), call_.name(), call_.site);
+    finish();
+    comm().engine().copy(strided, set_.stream, call_.name(), call_.site);
   }
 
-  void finish() const { engine().finish(set_.stream, call_.name(), call_.site); }
+  void finish() const { comm().engine().finish(set_.stream, call_.name(), call_.site); }
 
   const ParameterSet<B>& set_;
   const ParameterState<B>& parameter_;
@@ -157,13 +164,15 @@ class ShardGatherScatter {
 template <Backend B>
 void gather_shards(const ParameterSet<B>& set, const ParameterState<B>& parameter,
                    const std::optional<WholeTensor>& whole, std::optional<int> root, const Site& site) {
-  ShardGatherScatter<B>{set, parameter, whole, root, {origin_named<"gather_parameter">(), site}}.gather();
+  ShardGatherScatter<B>{set, parameter, whole, root, {origin_named<"gather_parameter">(), site}}.run(
+      CopyDirection::to_whole);
 }
 
 template <Backend B>
 void scatter_shards(const ParameterSet<B>& set, const ParameterState<B>& parameter,
                     const std::optional<WholeTensor>& whole, int root, const Site& site) {
-  ShardGatherScatter<B>{set, parameter, whole, root, {origin_named<"scatter_parameter">(), site}}.scatter();
+  ShardGatherScatter<B>{set, parameter, whole, root, {origin_named<"scatter_parameter">(), site}}.run(
+      CopyDirection::to_shard);
 }
 
 }  // namespace tutti::detail

@@ -1,13 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
-#include <optional>
 #include <set>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include <tutti/comm/communicator.hpp>
+#include <tutti/parameters/mesh_members.hpp>
 #include <tutti/parameters/parameter.hpp>
 
 namespace tutti::detail {
@@ -20,13 +22,30 @@ struct SharedBox {
   Allocation scratch;  ///< room for a contiguous copy; null if the box is contiguous already
 };
 
+/// The ranks along an axis that hold the same shard as this one, where a shard group has only a part of it.
+template <Backend B>
+struct AxisSubgroup {
+  Communicator<B> holders;
+  std::vector<int> first_copies;  ///< for each coordinate, the first that holds the same shard
+};
+
+/// What a rank has learnt from the others about a sharded parameter.
+template <Backend B>
+struct ShardPeers {
+  const AxisSubgroup<B>* subgroups[axis_count]{};
+  std::vector<SharedBox<B>> shared_boxes{};
+  bool shards_overlap = false;  ///< some ranks of the group, if not this one, have shared boxes
+  bool is_known = false;
+};
+
 /// A parameter with the communicators that its marks name.
 template <Backend B>
 struct ParameterState : ParameterInfo {
   const Communicator<B>* shard_group = nullptr;
   const Communicator<B>* tie_group = nullptr;
-  /// Found by the first collective call that needs them.
-  mutable std::optional<std::vector<SharedBox<B>>> shared_boxes{};
+  const MeshMembers* shard_members = nullptr;
+  const MeshMembers* tie_members = nullptr;
+  mutable ShardPeers<B> peers{};
 };
 
 struct ByName {
@@ -37,19 +56,28 @@ struct ByName {
 };
 
 template <Backend B>
-class ReplicaPlanner;
+class Layout;
 
 /// The contents of a Parameters.
 template <Backend B>
 struct ParameterSet {
   const Communicator<B>* world;
   typename B::Stream stream;
+  Mesh mesh;
   const Communicator<B>* axes[axis_count];
   /// Made by the first call that needs it. Unlike a unique_ptr, a shared_ptr can destroy an incomplete type.
-  std::shared_ptr<ReplicaPlanner<B>> planner{};
+  mutable std::shared_ptr<Layout<B>> layout{};
   std::set<ParameterState<B>, ByName> parameters{};
-  /// Counts the changes to `parameters`.
-  std::uint64_t revision = 0;
+  std::map<std::string, std::string> names_by_tie_key{};
+  std::map<std::string, OptionalSharding> shardings{};  ///< each that a mark has made, by its description
+  std::map<std::uint64_t, MeshMembers> members{};       ///< of each group that a mark has named, by its id
+  std::uint64_t revision = 0;                           ///< counts the changes to `parameters`
+  std::string last_changed{};
+
+  void note_change(std::string_view name) {
+    ++revision;
+    last_changed = name;
+  }
 
   [[nodiscard]] const Communicator<B>& along(Axis axis) const { return *axes[axis_index(axis)]; }
 

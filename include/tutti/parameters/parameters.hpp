@@ -3,11 +3,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <string>
 #include <string_view>
 
+#include <tutti/comm/holds.hpp>
 #include <tutti/parallel/context.hpp>
+#include <tutti/parallel/host_gather.hpp>
 #include <tutti/parameters/linear.hpp>
 #include <tutti/parameters/parameter_set.hpp>
+#include <tutti/parameters/scalable.hpp>
 
 namespace tutti {
 namespace detail {
@@ -19,14 +23,14 @@ concept ParameterBuffer = WritableOn<T, Communicator<B>> && BorrowedBuffer<T>;
 }  // namespace detail
 
 /// This rank's parameters by name. It borrows the buffers, the context and the groups that marks name, which
-/// must all outlive it. A parameter is replicated until it is marked: equal on all ranks of its pipeline
-/// stage. Adding and marking are local, and change nothing if they throw.
+/// must all outlive it; pooled buffers it keeps alive. A parameter is replicated until it is marked: equal on
+/// all ranks of its pipeline stage. Adding and marking are local, and change nothing if they throw.
 template <Backend B>
 class Parameters {
  public:
   /// Calls on the set go on `stream`.
   explicit Parameters(const ParallelContext<B>& ctx, typename B::Stream stream = B::default_stream())
-      : set_{&ctx.world(), stream, {&ctx.ep(), &ctx.pp(), &ctx.dp(), &ctx.cp(), &ctx.tp()}} {}
+      : set_{&ctx.world(), stream, ctx.mesh(), {&ctx.ep(), &ctx.pp(), &ctx.dp(), &ctx.cp(), &ctx.tp()}} {}
   explicit Parameters(const ParallelContext<B>&&, typename B::Stream = {}) = delete;
   Parameters(Parameters&&) noexcept = default;
   Parameters& operator=(Parameters&&) noexcept = default;
@@ -41,7 +45,9 @@ class Parameters {
   template <detail::ParameterBuffer<B> Values, detail::ParameterBuffer<B> Gradient>
     requires Reducible<ElementOf<Gradient>>
   void add(std::string_view name, Values&& values, Gradient&& gradient, Site site = Site::current()) {
-    insert(name, shape_of(values), untyped(name, values, site), untyped(name, gradient, site), site);
+    detail::UntypedBuffer scalable = untyped(name, gradient, site);
+    scalable.scaled_kernel = detail::scaled_kernel_for<B, Gradient>();
+    insert(name, shape_of(values), untyped(name, values, site), scalable, site);
   }
 
   /// The number of parameters on this rank.
@@ -64,7 +70,7 @@ class Parameters {
   void mark_sharded(std::string_view name, const Communicator<B>& group, const SplitConfig& config,
                     const Shape& unsharded_shape, Site site = Site::current());
 
-  /// The same from explicit slice pairs. Ranks that name the same box of the whole hold copies of it.
+  /// The same from explicit slice pairs. Ranks whose boxes of the whole overlap hold copies of the overlap.
   void mark_sharded(std::string_view name, const Communicator<B>& group, const ShardedInfo& info,
                     Site site = Site::current());
 
@@ -73,8 +79,8 @@ class Parameters {
   void mark_all_sharded(std::string_view module, const Communicator<B>& group, SplitConfig config,
                         Site site = Site::current());
 
-  /// Marks the matrices and biases of `module` as linear layers cut among `group`. A row-parallel layer's
-  /// bias stays as it is.
+  /// Marks the matrices and biases of `module` as linear layers cut among `group`. A bias is a vector beside
+  /// a matrix, of the size of its output. Other vectors, and a row-parallel layer's bias, stay as they are.
   void mark_linear(std::string_view module, const Communicator<B>& group, Linear mode,
                    WeightLayout layout = WeightLayout::out_in, Site site = Site::current());
 
@@ -95,11 +101,19 @@ class Parameters {
   friend detail::ParameterSet<B>& set_of(Parameters& parameters) { return parameters.set_; }
   friend const detail::ParameterSet<B>& set_of(const Parameters& parameters) { return parameters.set_; }
 
+  /// Collective over the world, and fails no communicator. Why the layout does not add up or which copies
+  /// differ, the same on all ranks; empty if all is well.
+  friend std::string replica_error(const Parameters& parameters, const detail::UserCall& call) {
+    return parameters.find_replica_error(call);
+  }
+  [[nodiscard]] std::string find_replica_error(const detail::UserCall& call) const;
+
   template <Buffer T>
   detail::UntypedBuffer untyped(std::string_view name, T& buffer, const Site& site) const {
     if (!detail::is_contiguous(buffer)) set_.refuse(name, "Parameters::add", site, {detail::strided_buffer});
     detail::UntypedBuffer result{detail::region_of(buffer), dtype_v<ElementOf<T>>, sizeof(ElementOf<T>)};
     if constexpr (Reducible<ElementOf<T>>) result.kernel = detail::kernel_for<Communicator<B>, T>();
+    result.block = detail::keep_alive(result.region);
     return result;
   }
 

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <string>
 #include <string_view>
 #include <utility>
 
+#include <tutti/parameters/linear_biases.hpp>
 #include <tutti/parameters/marks.hpp>
 #include <tutti/parameters/parameters.hpp>
+#include <tutti/parameters/replica_check.hpp>
 
 namespace tutti {
 
@@ -38,7 +41,7 @@ void Parameters<B>::insert(std::string_view name, const Shape& shape, const deta
   for (const Region& region : {values.region, gradient.region}) {
     if (region.bytes != 0) owners_by_end_[region.last()] = &added;
   }
-  ++set_.revision;
+  set_.note_change(name);
 }
 
 template <Backend B>
@@ -61,7 +64,7 @@ template <Backend B>
 void Parameters<B>::mark_sharded(std::string_view name, const Communicator<B>& group, const ShardedInfo& info,
                                  Site site) {
   detail::MarkTransaction<B> marks{set_, "mark_sharded", site};
-  marks.shard(marks.select(name), group, info, /*may_share_boxes=*/true);
+  marks.shard(marks.select(name), group, info);
   marks.commit();
 }
 
@@ -90,12 +93,23 @@ void Parameters<B>::mark_linear(std::string_view module, const Communicator<B>& 
   const auto is_matrix = [](const Parameter& parameter) { return parameter.shape.size() == 2; };
   if (std::none_of(selected.begin(), selected.end(), is_matrix))
     marks.refuse(module, {"it has no matrix; tutti::view gives a buffer a shape"});
+  detail::LinearBiases biases;
   for (auto& parameter : selected) {
-    const bool is_bias = parameter.shape.size() == 1;
-    if (!is_bias && !is_matrix(parameter))
+    if (parameter.shape.size() == 1) continue;
+    if (!is_matrix(parameter))
       marks.refuse(parameter.name, {to_string(parameter.shape), " is neither a matrix nor a bias"});
-    if (!is_bias || mode == Linear::column)
-      marks.shard(parameter, group, SplitConfig{.split_dim = is_bias ? 0 : split_axis(mode, layout)});
+    biases.add_matrix(parameter, layout);
+    marks.shard(parameter, group, SplitConfig{.split_dim = split_axis(mode, layout)});
+  }
+  for (auto& parameter : selected) {
+    if (mode == Linear::row || is_matrix(parameter) || !biases.fits_an_output(parameter)) continue;
+    if (group.size() > 1 && biases.is_ambiguous(parameter)) {
+      marks.refuse(parameter.name,
+                   {to_string(parameter.shape),
+                    " fits both the output and the input of a matrix, so it may be a bias or a "
+                    "norm's; mark the matrix and its bias with mark_sharded"});
+    }
+    marks.shard(parameter, group, SplitConfig{});
   }
   marks.commit();
 }
@@ -108,12 +122,11 @@ void Parameters<B>::mark_tied(std::string_view name, const Communicator<B>& grou
   if (parameter.tie)
     marks.refuse(name, {"it is tied already; tie it once, across all ranks that hold a copy"});
   if (options.key.empty()) options.key = name;
-  for (const Parameter& other : set_.parameters) {
-    if (other.tie && other.tie->key == options.key) {
-      marks.refuse(name, {detail::in_quotes(other.name), " has the key ", detail::in_quotes(options.key),
-                          " too; layers of one rank share one buffer, which is added once"});
-    }
+  if (const auto other = set_.names_by_tie_key.find(options.key); other != set_.names_by_tie_key.end()) {
+    marks.refuse(name, {detail::in_quotes(other->second), " has the key ", detail::in_quotes(options.key),
+                        " too; layers of one rank share one buffer, which is added once"});
   }
+  parameter.tie_members = &marks.members_of(group, name);
   parameter.tie = Tie{std::move(options), group.global_ranks()};
   parameter.tie_group = &group;
   marks.commit();
@@ -141,6 +154,15 @@ void Parameters<B>::mark_replicated(std::string_view module, Site site) {
   for (auto& parameter : marks.select_module(module))
     parameter = detail::unmarked<B>(parameter.name, parameter.shape, parameter.values, parameter.gradient);
   marks.commit();
+}
+
+template <Backend B>
+std::string Parameters<B>::find_replica_error(const detail::UserCall& call) const {
+  return detail::step_on(set_, call, [&] {
+    detail::Layout<B>& layout = detail::Layout<B>::of(set_);
+    const std::string error = layout.prove_on_all_ranks(set_, call);
+    return error.empty() ? detail::describe_differences(set_, layout, call) : error;
+  });
 }
 
 }  // namespace tutti

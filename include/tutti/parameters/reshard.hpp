@@ -43,7 +43,9 @@ void reshard(To&& to, const Shape& unsharded_shape, const SplitConfig& from, In&
   const auto route = Access::route(to, site);
   const ShardedInfo before = shard_of(from, unsharded_shape, route.rank(), route.size(), site);
   const ShardedInfo after = shard_of(into, unsharded_shape, route.rank(), route.size(), site);
-  reshard_splits(route, unsharded_shape, from, into, checked_buffers(before, in, after, out, site), site);
+  const ReshardBuffers buffers = checked_buffers(before, in, after, out, site);
+  state_of(route).collective_step("reshard", site,
+                                  [&] { reshard_splits(route, unsharded_shape, from, into, buffers, site); });
 }
 
 /// The same between explicit slice pairs, which the ranks first tell each other. The old shards must make up
@@ -54,7 +56,8 @@ void reshard(To&& to, const ShardedInfo& from, In&& in, const ShardedInfo& into,
              Site site = Site::current()) {
   using namespace detail;
   const auto route = Access::route(to, site);
-  reshard_slices(route, from, into, checked_buffers(from, in, into, out, site), site);
+  const ReshardBuffers buffers = checked_buffers(from, in, into, out, site);
+  state_of(route).collective_step("reshard", site, [&] { reshard_slices(route, from, into, buffers, site); });
 }
 
 }  // namespace tutti

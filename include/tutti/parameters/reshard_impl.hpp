@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,7 +24,7 @@ class Resharding {
              const Site& site)
       : route_{route}, from_{from}, into_{into}, own_{to_size(route.rank())}, site_{site} {
     for (std::size_t rank = 0; rank < from.size(); ++rank) {
-      for (const SlicesPair& pair : from[rank].slices_pairs) add_source(rank, pair);
+      for (const SlicesPair& pair : from[rank].slices_pairs) sources_[key_of(pair)].push_back({rank, &pair});
     }
   }
 
@@ -63,22 +64,10 @@ class Resharding {
   }
 
  private:
-  /// A box of the whole, and the ranks that have it: more than one where heads are replicated.
-  struct SourceBox {
-    struct Holder {
-      std::size_t rank;
-      const SlicesPair* pair;
-    };
-    Slices box;
-    std::vector<Holder> holders;
-
-    /// The rank itself if it is a holder; otherwise the receivers are spread over the holders.
-    [[nodiscard]] const Holder& sender_for(std::size_t rank) const {
-      for (const Holder& holder : holders) {
-        if (holder.rank == rank) return holder;
-      }
-      return holders[rank % holders.size()];
-    }
+  /// A rank that has a box of the whole. A box has several where heads are replicated.
+  struct Holder {
+    std::size_t rank;
+    const SlicesPair* pair;
   };
 
   /// Local slices in the receiver's new shard, and global ones in the sender's old shard.
@@ -89,21 +78,25 @@ class Resharding {
 
   [[nodiscard]] const Shape& whole() const { return from_[own_].unsharded_shape; }
 
-  void add_source(std::size_t rank, const SlicesPair& pair) {
-    const Slices box = with_explicit_stops(pair.global_slices, whole());
-    auto source = std::find_if(sources_.begin(), sources_.end(), [&](auto& one) { return one.box == box; });
-    if (source == sources_.end()) source = sources_.insert(source, {box, {}});
-    source->holders.push_back({rank, &pair});
+  [[nodiscard]] std::string key_of(const SlicesPair& pair) const {
+    return to_string(with_explicit_stops(pair.global_slices, whole()));
+  }
+
+  /// Where `receiver` gets a box from: itself if it is a holder; the others are spread over the holders.
+  [[nodiscard]] const Holder& source_for(std::size_t receiver, const SlicesPair& pair) const {
+    const std::vector<Holder>& holders = sources_.at(key_of(pair));
+    const auto own = std::partition_point(holders.begin(), holders.end(),
+                                          [&](const Holder& holder) { return holder.rank < receiver; });
+    return own != holders.end() && own->rank == receiver ? *own : holders[receiver % holders.size()];
   }
 
   /// Returns the bytes that it has added.
   std::size_t add_pieces(std::size_t sender, std::size_t receiver, std::vector<Piece>& pieces) const {
     const std::size_t before = pieces.size();
-    for (const SourceBox& source : sources_) {
-      const auto& holder = source.sender_for(receiver);
-      if (holder.rank != sender) continue;
+    for (const SlicesPair& held : from_[sender].slices_pairs) {
+      if (source_for(receiver, held).pair != &held) continue;
       for (const SlicesPair& wanted : into_[receiver].slices_pairs) {
-        if (const auto common = overlap_of(wanted, *holder.pair, whole()))
+        if (const auto common = overlap_of(wanted, held, whole()))
           pieces.push_back({*common, extents_of(common->local_slices, whole())});
       }
     }
@@ -116,9 +109,7 @@ class Resharding {
     return bytes;
   }
 
-  void copy(const Copy& copy) const {
-    state_of(route_).engine().copy(copy, route_.stream(), "reshard", site_);
-  }
+  void copy(const Copy& copy) const { state_of(route_).copy(copy, route_.stream(), "reshard", site_); }
 
   void copy_box(std::byte* to, const Shape& to_shape, const Slices& to_box, std::byte* from,
                 const Shape& from_shape, const Slices& from_box) const {
@@ -133,7 +124,7 @@ class Resharding {
   std::size_t own_;
   Site site_;
   std::size_t element_bytes_ = 1;
-  std::vector<SourceBox> sources_;
+  std::map<std::string, std::vector<Holder>> sources_;  // by box, in rank order
 };
 
 template <Backend B>
@@ -152,13 +143,13 @@ template <Backend B>
 void reshard_slices(const OnStream<B>& route, const ShardedInfo& from, const ShardedInfo& into,
                     const ReshardBuffers& buffers, const Site& site) {
   const CommInfo& info = state_of(route).info();
-  for (const std::string& reason : {slices_error(from), slices_error(into)}) {
-    if (!reason.empty()) info.refuse("reshard", site, {reason});
-  }
   const auto before = gather_values(state_of(route), from, origin_named<"reshard">(), site);
   const auto after = gather_values(state_of(route), into, origin_named<"reshard">(), site);
   const Shape& whole = before[0].unsharded_shape;
   for (std::size_t rank = 0; rank < before.size(); ++rank) {
+    for (const std::string& reason : {slices_error(before[rank]), slices_error(after[rank])}) {
+      if (!reason.empty()) info.refuse("reshard", site, {"on rank ", rank, ", ", reason});
+    }
     if (before[rank].unsharded_shape == whole && after[rank].unsharded_shape == whole) continue;
     info.refuse("reshard", site,
                 {"rank 0 has a shard of ", to_string(whole), ", but rank ", rank, " reshards ",

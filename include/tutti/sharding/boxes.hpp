@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -69,6 +70,16 @@ constexpr bool has_padding(const ShardedInfo& info) {
   return covered < element_count(info.local_shape);
 }
 
+/// Whether two boxes that fit in `shape` have an element in common.
+constexpr bool intersect(const Slices& left, const Slices& right, const Shape& shape) {
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (std::max(left[axis].start, right[axis].start) >=
+        std::min({left[axis].stop, right[axis].stop, shape[axis]}))
+      return false;
+  }
+  return true;
+}
+
 /// What is wrong with slice pairs that a user wrote; empty if they are valid.
 inline std::string slices_error(const ShardedInfo& info) {
   for (const SlicesPair& pair : info.slices_pairs) {
@@ -84,6 +95,12 @@ inline std::string slices_error(const ShardedInfo& info) {
     const Shape global = extents_of(pair.global_slices, info.unsharded_shape);
     if (local != global)
       return text({"a pair joins a box of ", to_string(local), " to one of ", to_string(global)});
+    for (const SlicesPair* earlier = info.slices_pairs.begin(); earlier != &pair; ++earlier) {
+      if (intersect(earlier->local_slices, pair.local_slices, info.local_shape)) {
+        return text({"the slices ", to_string(earlier->local_slices), " and ", to_string(pair.local_slices),
+                     " overlap in the shard"});
+      }
+    }
   }
   return {};
 }

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include <tutti/core/config.hpp>
 #include <tutti/sharding/boxes.hpp>
@@ -31,6 +32,22 @@ constexpr std::optional<SlicesPair> overlap_of(const SlicesPair& first, const Sl
   }
   return common;
 }
+
+/// A box of a tensor that lies wholly inside or wholly outside each of some other boxes.
+struct Cell {
+  Slices box;
+  std::vector<std::size_t> inside;  ///< the indices of the boxes that contain it, rising
+};
+
+/// Cuts what `boxes` cover of a tensor into cells, none of them empty. The boxes have explicit stops.
+TUTTI_INLINE std::vector<Cell> cells_of(std::span<const Slices> boxes);
+
+/// Says how much of a tensor these cells cover, unless that is all of it.
+TUTTI_INLINE std::string gap_error(std::span<const Cell> cells, const Shape& whole);
+
+/// The pairs of a valid `info`, sorted, joined where they continue each other, and with no empty ones and no
+/// open stops, so that two ways to write one shard compare equal.
+TUTTI_INLINE std::vector<SlicesPair> canonical_pairs(const ShardedInfo& info);
 
 /// Why these shards do not make up their whole tensor; empty if they do.
 TUTTI_INLINE std::string coverage_error(std::span<const ShardedInfo> shards);
