@@ -91,6 +91,7 @@ struct UntypedBuffer {
   Kernel kernel = nullptr;
   ScaledKernel scaled_kernel = nullptr;
   std::shared_ptr<void> block{};  ///< keeps pooled memory alive
+  StoredAs stored{};
 };
 
 /// All that is known of a parameter, apart from what depends on the back end.

@@ -113,6 +113,7 @@ class Parameters {
     if (!detail::is_contiguous(buffer)) set_.refuse(name, "Parameters::add", site, {detail::strided_buffer});
     detail::UntypedBuffer result{detail::region_of(buffer), dtype_v<ElementOf<T>>, sizeof(ElementOf<T>)};
     if constexpr (Reducible<ElementOf<T>>) result.kernel = detail::kernel_for<Communicator<B>, T>();
+    result.stored = detail::stored_as<ElementOf<T>>();
     result.block = detail::keep_alive(result.region);
     return result;
   }
