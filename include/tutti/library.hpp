@@ -17,6 +17,7 @@
 #include <tutti/collectives/send_recv.hpp>
 #include <tutti/collectives/uneven.hpp>
 #include <tutti/comm/communicator.hpp>
+#include <tutti/comm/embedding.hpp>
 #include <tutti/comm/group.hpp>
 #include <tutti/core/view.hpp>
 #include <tutti/memory/array.hpp>

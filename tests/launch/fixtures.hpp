@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdlib>
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <string_view>
@@ -42,6 +43,17 @@ class ReservedPort {
   tutti::detail::Descriptor socket_;
 };
 
+/// An empty folder that goes with this object.
+struct ScratchFolder {
+  ScratchFolder() { std::filesystem::create_directory(path); }
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder() { std::filesystem::remove_all(path); }
+
+  std::filesystem::path path =
+      std::filesystem::temp_directory_path() / ("tutti-test-" + std::to_string(tutti::detail::random_u64()));
+};
+
 /// A client of the store at `at`, once it is there.
 inline tutti::detail::StoreClient connect_client(const tutti::detail::Endpoint& at,
                                                  std::string_view token = "") {
@@ -50,7 +62,7 @@ inline tutti::detail::StoreClient connect_client(const tutti::detail::Endpoint& 
     client = {at, tutti::detail::Deadline{long_timeout}};
     return client.is_open();
   });
-  client.begin_auth(token);
+  client.begin_auth(tutti::detail::Key{token});
   client.finish_auth();
   return client;
 }

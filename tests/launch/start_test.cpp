@@ -2,13 +2,11 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
-#include <sstream>
 #include <thread>
 
 #include <tutti/bootstrap/rank_processes.hpp>
-#include <tutti/bootstrap/rendezvous.hpp>
 
-#include "fixtures.hpp"
+#include "by_hand.hpp"
 
 using namespace support;
 using namespace std::chrono_literals;
@@ -20,68 +18,14 @@ using tutti::detail::text;
 
 namespace {
 
-/// Replaces the whole environment with "NAME=value|NAME=value". For a forked process only.
-void set_environment(const std::string& settings) {
-  ::clearenv();
-  std::istringstream list{settings};
-  for (std::string name, value; std::getline(list, name, '='); ::setenv(name.c_str(), value.c_str(), 1)) {
-    value.clear();
-    std::getline(list, value, '|');
-  }
-}
-
-/// Runs `body` in `count` processes, numbered from 0, whose environments are empty.
-void on_bare_processes(int count, const std::function<void(int)>& body,
-                       const tutti::TestOptions& options = {}) {
-  const auto numbered = [&] {
-    const int number = std::atoi(std::getenv("RANK"));
-    set_environment("");
-    body(number);
-  };
-  tutti::on_ranks(count, numbered, options);
-}
-
-std::string variables_for(int rank, int size, const ReservedPort& port) {
-  return text(
-      {"RANK=", rank, "|WORLD_SIZE=", size, "|MASTER_ADDR=", port.at.host, "|MASTER_PORT=", port.at.port});
-}
-
-void join(int rank, int size, const tutti::Options& options = {}) {
-  Comm world = start(options);
-  check_world(world, rank, size);
-}
-
-/// Returns once the store holds the key, such as "peer/1" when rank 1 has joined.
-std::string wait_for_key(const ReservedPort& port, const char* key, std::string_view token = "") {
-  auto store = connect_client(port.at, token);
-  store.begin_wait(key);
-  return store.finish_wait(key);
-}
-
 pid_t process_of(const ReservedPort& port, int rank) {
-  const std::string peer = wait_for_key(port, text({"peer/", rank}).c_str());
+  const tutti::detail::Key key{""};
+  const auto identity = tutti::detail::JobIdentity::unseal(key, wait_for_key(port, "identity/0")).value();
+  const std::string peer =
+      key.unseal(identity.peer_context(rank), wait_for_key(port, text({"peer/", rank}))).value();
   const pid_t process = tutti::detail::ByteReader{peer}.take<tutti::detail::PeerInfo>().process;
   REQUIRE(process > 0);
   return process;
-}
-
-/// Stands in for torchrun's agent, whose store asks for no token and lives through restarts.
-void serve_as_agent(const Descriptor& listener) {
-  tutti::detail::StoreHandler handler{""};
-  std::vector<tutti::detail::StoreHandler::Client> clients;
-  std::vector<int> sockets;
-  for (;; ::usleep(200)) {
-    if (const int socket = ::accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK); socket >= 0) {
-      sockets.push_back(socket);
-      clients.push_back({.authenticated = true});
-    }
-    for (std::size_t i = 0; i < sockets.size(); ++i) {
-      for (char byte = 0; ::read(sockets[i], &byte, 1) == 1;) clients[i].input += byte;
-      handler.serve(clients[i]);
-      const std::string output = std::exchange(clients[i].output, {});
-      ::send(sockets[i], output.data(), output.size(), MSG_NOSIGNAL);
-    }
-  }
 }
 
 }  // namespace
@@ -297,7 +241,8 @@ TEST_CASE("other jobs and programs are rejected, and the job goes on", "[launch]
         set_environment(own + change);
         check_throws<ArgumentError>([] { start(); }, {reason});
       };
-      check_refused("TUTTI_TOKEN=theirs", "has another TUTTI_TOKEN");
+      check_refused("TUTTI_TOKEN=theirs",
+                    "has another key than this rank\n  rank 2 has its key from TUTTI_TOKEN");
       check_refused("WORLD_SIZE=4", "WORLD_SIZE is 4 on rank 2, but 3 on rank 0");
       check_refused("RANK=1", "two processes have RANK 1");
       check_refused("RANK=0", "a second process whose RANK is 0");
@@ -395,7 +340,8 @@ TEST_CASE("the rendezvous works at the store of torchrun's agent, whatever earli
     tutti::detail::StoreClient store{port.at, Deadline{long_timeout}};
     const auto round = store.increment("tutti//0/rounds/0");
     REQUIRE(round > 1);
-    if (latest == 0) store.set_if_absent(text({"tutti//", round, "/size/0"}), "2");
+    const std::string identity = tutti::detail::JobIdentity{.size = 2}.seal(tutti::detail::Key{""});
+    if (latest == 0) store.set_if_absent(text({"tutti//", round, "/identity/0"}), identity);
     attempt(2, 0);
   }
 }

@@ -1,6 +1,7 @@
 // The rendezvous' store, with clients that behave and clients that do not.
 #include <random>
 
+#include <malloc.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -17,7 +18,7 @@ namespace {
 
 struct Store {
   ReservedPort port;
-  StoreServer server{listen_at(port.at), "ours"};
+  StoreServer server{listen_at(port.at), Key{"ours"}};
 
   [[nodiscard]] StoreClient client() const { return connect_client(port.at, "ours"); }
   [[nodiscard]] Descriptor raw_connection() const { return connect_to(port.at, Deadline{long_timeout}); }
@@ -81,12 +82,12 @@ TEST_CASE("set_on_disconnect sets a key that has no value", "[launch]") {
   CHECK(waiter.get("set") == "first");
 }
 
-TEST_CASE("without the token nothing can be read or written", "[launch]") {
+TEST_CASE("without the key nothing can be read or written", "[launch]") {
   Store store;
   store.server.set("key", "secret");
   for (const char* token : {"", "our", "ourS", "ours2"}) {
     StoreClient client = connect_client(store.port.at, token);
-    CHECK(client.status() == StoreClient::Status::wrong_token);
+    CHECK(client.status() == StoreClient::Status::wrong_key);
   }
   for (const std::string& bytes : {request(Opcode::get, {"key"}), request(Opcode::set, {"key", "changed"})}) {
     const Descriptor socket = store.raw_connection();
@@ -101,10 +102,11 @@ TEST_CASE("garbage and silence do not disturb the store", "[launch]") {
   StoreClient established = store.client();
   std::mt19937 random{1};
   for (int round = 0; round < 200; ++round) {
-    std::string garbage = round % 2 == 0 ? request(Opcode::auth, {"ours"}) : "";
+    std::string garbage;
     for (auto count = random() % 64; count > 0; --count)
       garbage += static_cast<char>(random() % 3 == 0 ? random() : 0);
-    send_bytes(store.raw_connection(), garbage);
+    round % 2 == 0 ? send_bytes(store.client().socket(), garbage)
+                   : send_bytes(store.raw_connection(), garbage);
   }
   std::vector<Descriptor> silent;
   for (std::size_t count = 0; count < StoreServer::max_unauthenticated + 20; ++count)
@@ -118,7 +120,7 @@ TEST_CASE("silent connections cannot use up the store's descriptors", "[launch]"
   const ReservedPort port;
   tutti::on_ranks(2, [&] {
     if (std::atoi(std::getenv("RANK")) == 0) {
-      StoreServer server{listen_at(port.at), "ours"};
+      StoreServer server{listen_at(port.at), Key{"ours"}};
       const auto limit = static_cast<rlim_t>(::dup(STDERR_FILENO)) + 30;
       const rlimit few{limit, limit};
       REQUIRE(::setrlimit(RLIMIT_NOFILE, &few) == 0);
@@ -138,7 +140,7 @@ TEST_CASE("a store on a Unix socket is closed to other users", "[launch]") {
   SKIP_UNLESS(can_become(nobody), "only root can act as another user");
   const Endpoint at{text({"tutti-test-", random_u64()}), 0, true};
   tutti::on_ranks(1, [&] {
-    const StoreServer server{listen_at(at), ""};
+    const StoreServer server{listen_at(at), Key{""}};
     CHECK(connect_client(at).is_open());
     // The server's thread keeps its user, as the raw call changes this thread's alone.
     REQUIRE(::syscall(SYS_setresuid, -1, nobody, -1) == 0);
@@ -165,6 +167,33 @@ TEST_CASE("a client that does not read holds up nobody, and loses nothing", "[la
     if (count <= 0) FAIL(remaining << " bytes never came");
     remaining -= static_cast<std::size_t>(count);
   }
+}
+
+TEST_CASE("one cap holds for all clients' unfinished requests and unread replies", "[launch]") {
+  const auto heap_bytes = [] { return ::mallinfo2().uordblks + ::mallinfo2().hblkhd; };
+  Store store;
+  const std::string large(max_value_bytes, 'x');
+  store.server.set("large", large);
+  std::string unfinished = request(Opcode::set, {"key", large});
+  unfinished.pop_back();
+  const std::size_t before = heap_bytes();
+  std::vector<StoreClient> readers, writers;
+  for (int count = 0; count < 20; ++count) {
+    readers.emplace_back(store.client()).begin_get("large");
+    const Descriptor& socket = writers.emplace_back(store.client()).socket();
+    for (std::string_view rest = unfinished;
+         !rest.empty() && socket.wait_for(POLLOUT, Deadline{long_timeout});) {
+      const ssize_t sent = ::send(socket.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
+      rest.remove_prefix(sent < 0 ? rest.size() : static_cast<std::size_t>(sent));
+    }
+  }
+  CHECK(store.client().increment("count") == 1);
+  CHECK(heap_bytes() <= before + StoreTable::max_stored_bytes + 2 * max_value_bytes);
+  const auto was_dropped = [](const StoreClient& client) {
+    return client.socket().wait_for(POLLIN, Deadline{Milliseconds{0}});
+  };
+  wait_until([&] { return std::ranges::count_if(writers, was_dropped) >= 5; });
+  CHECK(readers.back().finish_get().size() == large.size());
 }
 
 TEST_CASE("the store refuses what is over its limits", "[launch]") {

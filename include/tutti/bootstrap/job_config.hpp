@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include <tutti/bootstrap/launcher_choice.hpp>
 #include <tutti/bootstrap/options.hpp>
-#include <tutti/bootstrap/store_protocol.hpp>
+#include <tutti/bootstrap/table_exchange.hpp>
 #include <tutti/bootstrap/timeout.hpp>
 #include <tutti/core/comm_info.hpp>
 #include <tutti/os/environment.hpp>
@@ -18,6 +20,9 @@ inline constexpr int max_world_size = 100'000;
 
 /// This rank's number, the size of its job, and the address of the rendezvous.
 struct JobConfig {
+  /// Whether all ranks are threads of this process. process_ranks.hpp decides a `maybe`.
+  enum class Threads { no, maybe, yes };
+
   int rank = 0;
   int size = 1;
   // The option or variable that each value came from, for messages.
@@ -25,7 +30,6 @@ struct JobConfig {
   const char* size_source = "Options::size";
   const char* address_source = "Options::address";
   const char* port_source = "Options::port";
-  const char* token_source = "Options::token";
   /// The launcher's name for the job, the same on all its machines. Empty if there is none.
   std::string job_id{};
   /// A last line for the rendezvous's errors, if another launcher's variables disagree with those taken.
@@ -36,35 +40,60 @@ struct JobConfig {
   /// Whether the launcher named several machines, but the address is a loopback one.
   bool kept_to_loopback = false;
   Endpoint master{};
-  std::string token{};
+  /// If not null, the ranks meet through this and not at `master`.
+  TableExchange* exchange = nullptr;
+  Threads threads = Threads::no;
+  /// Whether a launcher has started other processes beside this one.
+  bool has_sibling_processes = false;
+  std::string token{};  ///< `Options::token`; job_key.hpp has the other sources of a key
   /// Whether torchrun's agent, and not rank 0, hosts the store.
   bool uses_agent_store = false;
   Milliseconds timeout{};
   std::string name{};
 
   /// What `options` do not give comes from the environment. An ArgumentError names a wrong value's source.
-  [[gnu::cold]] explicit JobConfig(const Options& options, const Site& site = Site::current())
-      : timeout{timeout_of(options)}, name{options.name} {
-    if (name.empty()) name = "world";
+  [[gnu::cold]] explicit JobConfig(const Options& options, const Site& site = Site::current(),
+                                   TableExchange* through = nullptr)
+      : exchange{through}, token{options.token}, timeout{timeout_of(options)}, name{name_of(options)} {
     try {
       read_rank_and_size(options);
       if (size == 1) one_machine = true;
-      if (size == 1) return;
+      if (size == 1 || exchange != nullptr) return;
+      if (options.rank && options.address.empty() && !options.port) threads = Threads::maybe;
       read_address(options);
-      token = options.token.empty() ? env_nonempty(token_source = "TUTTI_TOKEN").value_or("") : options.token;
-      if (token.size() > max_key_bytes)
-        raise(ErrorKind::argument, {token_source, " is longer than ", max_key_bytes, " bytes"});
     } catch (const ArgumentError& error) {
       refuse("init", site, {reason_of(error)});
     }
   }
 
+  /// One rank of a world in this process, of which no launcher knows.
+  JobConfig(int own_rank, int ranks, const Options& options, TableExchange& through)
+      : rank{own_rank},
+        size{ranks},
+        size_source{"the number of ranks"},
+        one_machine{true},
+        exchange{&through},
+        threads{Threads::yes},
+        timeout{timeout_of(options)},
+        name{name_of(options)} {}
+
+  /// Moves the rendezvous to a socket and a key that only the threads of this process have.
+  [[gnu::cold]] void meet_in_process(std::uint64_t process, const std::string& secret) {
+    master = {text({"tutti-threads-", process, "-", std::hash<std::string_view>{}(name)}), 0, true};
+    token = secret;
+    one_machine = true;
+    kept_to_loopback = uses_agent_store = false;
+  }
+
  private:
+  static std::string name_of(const Options& options) { return options.name.empty() ? "world" : options.name; }
+
   [[gnu::cold]] void read_rank_and_size(const Options& options) {
     rank = options.rank.value_or(0);
     size = options.size.value_or(1);
     const bool stated = options.size && (options.rank || size == 1);
     const LauncherChoice choice;
+    has_sibling_processes = choice.launcher && choice.launcher->size > 1;
     if (!stated && choice.launcher) {
       if (!choice.conflict.empty()) raise(ErrorKind::argument, {choice.conflict});
       overruled = choice.overruled;
@@ -152,8 +181,9 @@ struct JobConfig {
     // Ranks given by Options::rank are threads of this process, unless a launcher started a job of this size.
     const LauncherVariables* launcher = detect_launcher();
     const bool launched = launcher != nullptr && env_string(launcher->size) == text({size});
-    const std::string id = launched ? launch_id() : options.rank ? text({"threads-", ::getpid()}) : "";
-    if (id.empty() || one_machine == false) {
+    if (!launched && options.rank) threads = Threads::yes;
+    const std::string id = launched ? launch_id() : "";
+    if ((id.empty() && threads != Threads::yes) || one_machine == false) {
       raise(ErrorKind::argument,
             {"the ", size, " ranks of this job do not know where to meet: set MASTER_ADDR to rank 0's ",
              "machine and MASTER_PORT to a free port on it"});
@@ -162,5 +192,11 @@ struct JobConfig {
     one_machine = true;
   }
 };
+
+[[noreturn, gnu::cold]] inline void fail_rendezvous(const JobConfig& job, const Site& site, ErrorKind kind,
+                                                    TextParts reason) {
+  raise(kind, {text(reason), job.overruled, "\n  in init at ", file_of(site), ":", site.line(), ", on rank ",
+               job.rank});
+}
 
 }  // namespace tutti::detail

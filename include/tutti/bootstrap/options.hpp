@@ -14,7 +14,8 @@ namespace tutti {
 struct Options {
   /// How long to wait for another rank, in place of `TUTTI_TIMEOUT` seconds or ten minutes.
   std::optional<std::chrono::milliseconds> timeout{};
-  /// The communicator's name in messages and traces.
+  /// The communicator's name in messages and traces. It also keeps apart the worlds of one process's threads,
+  /// and those of one store.
   std::string name{};
   /// This rank's number, in place of the launcher's.
   std::optional<int> rank{};
@@ -33,7 +34,8 @@ struct Options {
   /// The stricter checks, in place of `TUTTI_CHECK`; one rank turns them on for all. `Nccl` compares each
   /// call before its launch and inspects pointers; `Host` and `Mpi` refuse the orders that `Nccl` refuses.
   std::optional<bool> check{};
-  /// A secret that all ranks must show to join, in place of `TUTTI_TOKEN`.
+  /// The key that admits ranks to the job, in place of `TUTTI_TOKEN` or the user's key file. It is never
+  /// sent.
   std::string token{};
 };
 

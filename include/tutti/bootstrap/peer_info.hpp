@@ -15,9 +15,10 @@ namespace tutti::detail {
 struct PeerInfo {
   using BackendData = std::array<std::uint64_t, 3>;
 
-  std::uint64_t machine = 0;      ///< equal for the ranks of one machine
-  BackendData backend_data{};     ///< opaque: only the back end interprets it
-  std::uint64_t store_token = 0;  ///< of the rank's own store, if it runs one
+  std::uint64_t machine = 0;                    ///< equal for the ranks of one machine
+  BackendData backend_data{};                   ///< opaque: only the back end interprets it
+  std::uint64_t nonce = 0;                      ///< shows the rank that a peer table was made for it
+  std::array<std::uint64_t, 2> store_secret{};  ///< the key of the rank's own store, if it runs one
   std::int32_t store_port = 0;
   std::int32_t process = 0;
   char host[64]{};  ///< numeric; ranks on rank 0's machine leave it empty, and each reader fills it in

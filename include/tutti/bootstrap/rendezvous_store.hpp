@@ -6,7 +6,7 @@
 
 #include <sys/resource.h>
 
-#include <tutti/bootstrap/job_config.hpp>
+#include <tutti/bootstrap/job_key.hpp>
 #include <tutti/bootstrap/store_client.hpp>
 #include <tutti/os/backoff.hpp>
 
@@ -16,16 +16,23 @@ namespace tutti::detail {
 /// How long a store that is running may take to reply.
 inline constexpr Milliseconds store_reply_timeout{5000};
 
-[[noreturn]] inline void fail_rendezvous(const JobConfig& job, const Site& site, ErrorKind kind,
-                                         TextParts reason) {
-  raise(kind, {text(reason), "\n  in init at ", file_of(site), ":", site.line(), ", on rank ", job.rank});
-}
-
 /// The last line of a timeout's message, if the address may be the cause.
-inline std::string loopback_warning(const JobConfig& job) {
+[[gnu::cold]] inline std::string address_hint(const JobConfig& job) {
+  if (job.threads == JobConfig::Threads::yes) {
+    return text(
+        {"\n  with Options::rank and no port, the ranks are the threads of this process that give the name ",
+         in_quotes(job.name), "; for a world of several processes, set Options::port or MASTER_PORT"});
+  }
   if (!job.kept_to_loopback) return {};
   return text({"\n  ", job.address_source, " is a loopback address, which no other machine can reach; ",
                "give all machines the name or address of rank 0's"});
+}
+
+/// The end of a message about a rank that is taken.
+inline const char* two_sets_hint(const JobConfig& job) {
+  return job.threads == JobConfig::Threads::no
+             ? ""
+             : "; sets of threads that start at the same time need an Options::name each, or tutti::init_all";
 }
 
 /// A one-machine job uses loopback, whatever name it has for the machine.
@@ -53,20 +60,21 @@ inline Endpoint store_endpoint(const JobConfig& job) {
   const Endpoint at = job.one_machine == true ? store_endpoint(job) : Endpoint{"::", job.master.port};
   Descriptor listener = listen_at(at);
   if (!listener && errno == EADDRINUSE) {
-    fail_rendezvous(
-        job, site, ErrorKind::argument,
-        {at.is_unix ? at.label() : text({job.port_source, " ", at.port}),
-         " is taken, by another program or by a second process whose ", job.rank_source, " is 0"});
+    fail_rendezvous(job, site, ErrorKind::argument,
+                    {at.is_unix ? at.label() : text({job.port_source, " ", at.port}),
+                     " is taken, by another program or by a second process whose ", job.rank_source, " is 0",
+                     two_sets_hint(job)});
   }
   if (!listener) raise_errno({"listen on ", at.label()});
   return listener;
 }
 
 /// One attempt. The client's status says how it went.
-[[gnu::cold]] inline StoreClient try_connect_to_store(const JobConfig& job, const Deadline& deadline) {
+[[gnu::cold]] inline StoreClient try_connect_to_store(const JobConfig& job, const Key& key,
+                                                      const Deadline& deadline) {
   StoreClient store{store_endpoint(job), deadline};
   if (!job.uses_agent_store) {
-    store.begin_auth(job.token);
+    store.begin_auth(key);
     store.until(deadline.or_after(store_reply_timeout)).finish_auth();
   }
   store.until(Deadline{store_reply_timeout});
@@ -74,17 +82,17 @@ inline Endpoint store_endpoint(const JobConfig& job) {
 }
 
 /// Tries until the store is there, as ranks start in any order.
-[[gnu::cold]] inline StoreClient connect_to_store(const JobConfig& job, const Deadline& deadline,
-                                                  const Site& site) {
+[[gnu::cold]] inline StoreClient connect_to_store(const JobConfig& job, const JobKey& key,
+                                                  const Deadline& deadline, const Site& site) {
   using Status = StoreClient::Status;
   int hang_ups = 0;
   for (Backoff backoff{Milliseconds{100}};; backoff.pause()) {
-    StoreClient store = try_connect_to_store(job, deadline);
+    StoreClient store = try_connect_to_store(job, key.key, deadline);
     if (store.is_open()) return store;
-    if (store.status() == Status::wrong_token) {
+    if (store.status() == Status::wrong_key) {
       fail_rendezvous(
           job, site, ErrorKind::argument,
-          {"the job at ", job.master.label(), " has another ", job.token_source, " than this rank"});
+          {"the job at ", job.master.label(), " has another key than this rank", key.advice(job)});
     }
     // A store that is closing hangs up too, but only once.
     hang_ups = store.status() == Status::closed ? hang_ups + 1 : 0;
@@ -99,7 +107,7 @@ inline Endpoint store_endpoint(const JobConfig& job) {
       fail_rendezvous(job, site, ErrorKind::timeout,
                       {"rank 0 did not answer at ", job.master.label(), " within ", to_text(job.timeout),
                        error == nullptr ? "" : text({"; ", job.address_source, " does not resolve: ", error}),
-                       loopback_warning(job)});
+                       address_hint(job)});
     }
   }
 }

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -18,11 +19,11 @@ class StoreClient {
  public:
   enum class Status {
     open,
-    refused,      ///< nobody listens there
-    closed,       ///< the other side hung up
-    timed_out,    ///< the deadline passed
-    foreign,      ///< what answered is no store, or is another user's
-    wrong_token,  ///< the store is another job's
+    refused,    ///< nobody listens there
+    closed,     ///< the other side hung up
+    timed_out,  ///< the deadline passed
+    foreign,    ///< what answered is no store, is another user's, or only pretends to have the key
+    wrong_key,  ///< the store has another key
   };
 
   StoreClient() = default;
@@ -35,19 +36,26 @@ class StoreClient {
     request(Opcode::validate, {}, bytes_of(validation_magic));
   }
 
-  /// Sends the token to one of tutti's stores. Reading any later reply implies `finish_auth`.
-  void begin_auth(std::string_view token) {
-    request(Opcode::auth, {token});
-    auth_pending_ = true;
+  /// Begins the handshake with one of tutti's stores. Reading any later reply implies `finish_auth`. Requests
+  /// may come before that only if the store admits at the hello, and anyone who holds its port can read
+  /// those.
+  [[gnu::cold]] void begin_auth(const Key& key) {
+    key_ = key;
+    handshake_.client_nonce = random_bytes(nonce_bytes);
+    request(Opcode::hello, {handshake_.client_nonce, handshake_.hello(key)});
   }
 
-  /// Waits until the token is accepted or rejected.
+  /// Waits until the store has accepted the key, and proved that it has it too.
   [[gnu::cold]] void finish_auth() {
-    if (!std::exchange(auth_pending_, false)) return;
+    if (!key_) return;
+    const Key key = *std::exchange(key_, std::nullopt);
     const auto result = receive<AuthResult>();
-    if (is_open() && result != AuthResult::accepted) {
-      status_ = result == AuthResult::wrong_token ? Status::wrong_token : Status::foreign;
-    }
+    if (is_open() && result != AuthResult::accepted && result != AuthResult::challenge)
+      status_ = result == AuthResult::wrong_key ? Status::wrong_key : Status::foreign;
+    handshake_.server_nonce = receive_string(nonce_bytes);
+    const std::string proof = receive_string(Key::mac_bytes);
+    if (is_open() && !equal_in_constant_time(proof, handshake_.reply(key, result))) status_ = Status::foreign;
+    if (result == AuthResult::challenge) request(Opcode::confirm, {handshake_.confirm(key)});
   }
 
   [[nodiscard]] Status status() const { return status_; }
@@ -135,9 +143,9 @@ class StoreClient {
     return is_open() ? value : T{};
   }
 
-  [[gnu::cold]] std::string receive_string() {
+  [[gnu::cold]] std::string receive_string(std::size_t limit = max_value_bytes) {
     const auto length = receive<std::uint64_t>();
-    if (length > max_value_bytes) status_ = Status::foreign;
+    if (length > limit) status_ = Status::foreign;
     std::string value(is_open() ? length : 0, '\0');
     receive_bytes(value.data(), value.size());
     if (!is_open()) value.clear();
@@ -165,7 +173,8 @@ class StoreClient {
   Descriptor socket_;
   Deadline deadline_{Milliseconds{0}};
   Status status_ = Status::refused;
-  bool auth_pending_ = false;
+  std::optional<Key> key_;  // during the handshake
+  Handshake handshake_;
 };
 
 }  // namespace tutti::detail

@@ -20,16 +20,15 @@ namespace tutti::detail {
 /// Runs a store on a thread of its own. No client can block it: all its sockets are non-blocking.
 class StoreServer {
  public:
-  /// Connections that have not sent the token. Beyond this many, the oldest is dropped.
+  /// Connections that have sent no valid hello. Beyond this many, the oldest is dropped.
   static constexpr std::size_t max_unauthenticated = 256;
   static constexpr std::size_t max_connections = 131'072;
 
   /// Serves nobody until it is started.
-  explicit StoreServer(std::string token, StoreService* service = nullptr)
-      : handler_{std::move(token), service} {}
-  StoreServer(Descriptor listener, std::string token) : StoreServer{std::move(token)} {
-    start(std::move(listener));
-  }
+  explicit StoreServer(const Key& key, StoreService* service = nullptr,
+                       Admission admission = Admission::at_confirm)
+      : handler_{key, service, admission} {}
+  StoreServer(Descriptor listener, const Key& key) : StoreServer{key} { start(std::move(listener)); }
 
   ~StoreServer() {
     if (!started_) return;
@@ -86,6 +85,12 @@ class StoreServer {
     handler_.table.erase(key);
   }
 
+  /// Whether a client has been turned away for its key.
+  [[nodiscard]] bool has_seen_wrong_key() {
+    const std::lock_guard lock{mutex_};
+    return handler_.has_seen_wrong_key;
+  }
+
  private:
   struct Connection : StoreHandler::Client {
     Descriptor socket;
@@ -115,14 +120,14 @@ class StoreServer {
     *event++ = {wakeup_.get(), POLLIN, 0};
     *event++ = {listener_.get(), POLLIN, 0};
     for (const Connection& client : connections_)
-      *event++ = {client.socket.get(), static_cast<short>(client.output.empty() ? POLLIN : POLLOUT), 0};
+      *event++ = {client.socket.get(), static_cast<short>(client.unsent().empty() ? POLLIN : POLLOUT), 0};
     ::poll(watched.data(), watched.size(), -1);
     if (eventfd_t wakeups = 0; watched[0].revents != 0) ::eventfd_read(wakeup_.get(), &wakeups);
 
     const std::lock_guard lock{mutex_};
     event = watched.data() + 2;
     for (Connection& client : connections_) {
-      if ((event++)->revents != 0 && client.output.empty()) receive(client);
+      if ((event++)->revents != 0 && client.unsent().empty() && !client.closing) receive(client);
     }
     if (!listening_) listener_ = {};
     reply_and_drop(listening_ && watched[1].revents != 0 ? accept_some() : max_unauthenticated);
@@ -131,10 +136,25 @@ class StoreServer {
 
   [[gnu::cold]] void receive(Connection& client) {
     char bytes[16'384];
+    held_bytes_ -= client.held_bytes();
     const ssize_t count = ::recv(client.socket.get(), bytes, sizeof bytes, 0);
     if (count > 0) client.input.append(bytes, static_cast<std::size_t>(count));
     if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) client.closing = true;
     handler_.serve(client);
+    held_bytes_ += client.held_bytes();
+    if (held_bytes_ + handler_.table.stored_bytes() > StoreTable::max_stored_bytes) drop_largest();
+  }
+
+  /// Makes room at once, at the cost of the client that holds most.
+  [[gnu::cold]] void drop_largest() {
+    Connection* largest = &connections_.front();
+    for (Connection& client : connections_) {
+      if (client.held_bytes() > largest->held_bytes()) largest = &client;
+    }
+    held_bytes_ -= largest->held_bytes();
+    std::string{}.swap(largest->input);
+    largest->closing = true;
+    held_bytes_ += largest->held_bytes();
   }
 
   /// Accepts fewer than `max_unauthenticated` at a time, so that each is read before it can be the oldest.
@@ -159,26 +179,29 @@ class StoreServer {
   /// Comes after all input is read, since any client's request may end another's wait.
   [[gnu::cold]] void reply_and_drop(std::size_t unauthenticated_limit) {
     unauthenticated_ = 0;
+    held_bytes_ = 0;
     for (auto client = connections_.begin(); client != connections_.end();) {
       reply(*client);
-      if (client->closing || (!client->authenticated && unauthenticated_ == unauthenticated_limit)) {
+      if (client->closing || (!client->has_said_hello() && unauthenticated_ == unauthenticated_limit)) {
         if (handler_.disconnect(*client)) wake();
         client = connections_.erase(client);
       } else {
-        if (!client->authenticated) ++unauthenticated_;
+        if (!client->has_said_hello()) ++unauthenticated_;
+        held_bytes_ += client->held_bytes();
         ++client;
       }
     }
   }
 
   [[gnu::cold]] void reply(Connection& client) {
-    handler_.serve(client);
-    if (client.output.empty()) return;
-    const ssize_t sent =
-        ::send(client.socket.get(), client.output.data(), client.output.size(), MSG_NOSIGNAL);
-    if (sent > 0) client.output.erase(0, static_cast<std::size_t>(sent));
-    if (sent < 0 && errno != EAGAIN && errno != EINTR) client.closing = true;
-    handler_.serve(client);  // requests that were waiting for room in the output
+    // Requests may have been waiting for room in the output.
+    for (handler_.serve(client); !client.unsent().empty(); handler_.serve(client)) {
+      const std::string_view bytes = client.unsent();
+      const ssize_t sent = ::send(client.socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+      if (sent < 0 && errno != EAGAIN && errno != EINTR) client.closing = true;
+      if (sent <= 0) return;
+      client.mark_sent(static_cast<std::size_t>(sent));
+    }
   }
 
   std::mutex mutex_;
@@ -187,6 +210,7 @@ class StoreServer {
   StoreHandler handler_;
   std::list<Connection> connections_;  // newest first
   std::size_t unauthenticated_ = 0;
+  std::size_t held_bytes_ = 0;  // by all connections
   bool started_ = false;
   bool listening_ = true;
   bool stopping_ = false;

@@ -78,6 +78,20 @@ concept Engine =
       engine.leave();            // this rank will call nothing more
     };
 
+struct JobConfig;
+
+/// Its ranks meet in tutti's rendezvous. Without this, there is no `init_all`, nor an `init` through a store.
+template <class E>
+concept RendezvousEngine = requires(const JobConfig& job, const Options& options, const Site& site) {
+  { E::connect(job, options, site) } -> std::same_as<std::unique_ptr<E>>;
+};
+
+/// Each of its ranks needs a device of its own. Without this, a process may have any number of ranks.
+template <class E>
+concept MultiDeviceEngine = requires {
+  { E::device_count() } -> std::same_as<int>;
+};
+
 /// It can go on without a rank. Without this, `shrink` is refused, for the reason in `E::cannot_shrink`.
 template <class E>
 concept ShrinkingEngine = requires(E& engine, const Site& site) {

@@ -116,19 +116,20 @@ class Communicator {
   /// ranks.
   void synchronize(Site site = Site::current()) const {
     const typename detail::CommState<B>::CallGuard guard{state(site), "synchronize", site};
-    state_->engine().synchronize(site);
+    state_->collective_step("synchronize", site, [&] { state_->engine().synchronize(site); });
   }
 
   /// Throws if the communicator has failed, or the calls made so far disagree. It waits for no call.
   void check(Site site = Site::current()) const {
     state(site).look_for_failure();
-    state_->engine().check("check", site);
+    state_->check("check", site);
   }
 
   /// Fails the communicator. Its peers here, and in the communicators split from this one, get a PeerError
   /// with `reason`.
   void abort(std::string_view reason, Site site = Site::current()) const {
     constexpr std::size_t longest_reason = 1000;
+    state(site).expect_own_process("abort", site);
     const std::string message =
         detail::text({info().who(rank()), " of ", info().label(), " aborted at ", detail::file_of(site), ":",
                       site.line(), ": ", reason.substr(0, longest_reason)});
@@ -144,7 +145,11 @@ class Communicator {
       state_->look_for_failure();
       const std::string message = detail::text({info().who(rank()), " has begun to shrink ", info().label()});
       state_->fail_with_children({detail::ErrorKind::peer, message}, false);
-      return Communicator{state_->engine().shrink(site)};
+      return state_->collective_step("shrink", site, [&] {
+        Communicator shrunk{state_->engine().shrink(site)};
+        shrunk.state_->inherit_rank(*state_);
+        return shrunk;
+      });
     } else {
       state(site).info().refuse("shrink", site, {B::Engine::cannot_shrink});
     }
@@ -161,9 +166,14 @@ class Communicator {
   [[nodiscard]] const detail::CommInfo& info() const { return state().info(); }
   [[nodiscard]] OnStream<B> route(const Site& site) const { return {state(site), B::default_stream()}; }
 
-  std::optional<Communicator> create_child(detail::SplitRequest own, Options options,
-                                           const Site& site) const {
+  [[nodiscard]] std::optional<Communicator> create_child(const detail::SplitRequest& own,
+                                                         const Options& options, const Site& site) const {
     detail::expect_valid(options, "split", site);
+    return state(site).collective_step("split", site, [&] { return join_child(own, options, site); });
+  }
+
+  [[nodiscard]] std::optional<Communicator> join_child(detail::SplitRequest own, Options options,
+                                                       const Site& site) const {
     if (options.check) own.check = *options.check ? 1 : 0;
     own.max_ctas = options.max_ctas.value_or(INT_MAX);
     const std::vector<detail::SplitRequest> requests =
@@ -199,7 +209,7 @@ concept Blocking = std::same_as<std::remove_cvref_t<To>, Communicator<BackendOf<
 template <Backend B>
 [[nodiscard]] Communicator<B> init(const Options& options = {}, Site site = Site::current()) {
   detail::expect_valid(options, "init", site);
-  return Communicator<B>{B::Engine::connect(options, site)};
+  return detail::local_step("init", site, [&] { return Communicator<B>{B::Engine::connect(options, site)}; });
 }
 
 }  // namespace tutti

@@ -78,6 +78,7 @@ class ResolvedAddresses {
     hints.ai_socktype = SOCK_STREAM;
     addrinfo* list = nullptr;
     error_ = ::getaddrinfo(endpoint.host.c_str(), text({endpoint.port}).c_str(), &hints, &list);
+    WaitClock::count_gap();
     if (error_ != 0) return;
     for (const addrinfo* entry = list; entry != nullptr && count_ < std::size(found_);
          entry = entry->ai_next) {

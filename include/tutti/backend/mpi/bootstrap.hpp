@@ -7,11 +7,10 @@
 #include <string>
 #include <vector>
 
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <sys/stat.h>
 
 #include <tutti/backend/mpi/transport.hpp>
+#include <tutti/bootstrap/peer_address.hpp>
 #include <tutti/bootstrap/store_client.hpp>
 #include <tutti/bootstrap/store_server.hpp>
 #include <tutti/core/failure_texts.hpp>
@@ -19,9 +18,9 @@
 
 namespace tutti::detail::mpi {
 
-/// Agrees over MPI on the rendezvous address for another back end, so that its ranks need no MASTER_ADDR.
-/// Rank 0 listens on a free port with a temporary store, and broadcasts its addresses. The first one that all
-/// ranks can reach is chosen.
+/// Agrees over MPI on the key and the rendezvous address for another back end, so that its ranks need no
+/// setting. Rank 0 listens on a free port with a temporary store, and broadcasts its addresses. The first one
+/// that all ranks can reach is chosen.
 class MpiBootstrap {
  public:
   MpiBootstrap(MpiTransport& transport, const Site& site) : transport_{transport}, site_{site} {}
@@ -31,12 +30,18 @@ class MpiBootstrap {
     options.rank = transport_.info().rank;
     options.size = transport_.info().size;
     try {
-      if (options.size != 1 && options.address.empty()) choose_address(options);
+      if (options.size != 1) {
+        std::uint64_t token[] = {random_u64(), random_u64(), random_u64(), random_u64()};
+        broadcast(token);
+        if (options.token.empty()) options.token = bytes_of(token);
+        if (options.address.empty()) choose_address(options);
+      }
     } catch (const Error& error) {
       transport_.fail(failures::cannot_go_on(transport_.info(), reason_of(error)));
       throw;
     }
     JobConfig job{options, site_};
+    job.job_id.clear();  // the key keeps other jobs out, and one communicator can join several launches
     // The ranks may be only some of a machine's, and those of two communicators must not take the same
     // devices.
     if (const LauncherVariables* launcher = detect_launcher())
@@ -51,7 +56,6 @@ class MpiBootstrap {
   struct RootAddresses {
     std::uint64_t network = 0;
     std::uint64_t password = 0;  ///< for the trial connections, which may reach another program
-    std::uint64_t token[2]{};
     int port = 0;
     int count = 0;
     char addresses[max_addresses][INET6_ADDRSTRLEN]{};
@@ -66,24 +70,9 @@ class MpiBootstrap {
     return mix(std::hash<std::string>{}(boot), space.st_ino);
   }
 
-  /// IPv4's first. The machine's name would not do: it often resolves to loopback.
   static void list_addresses(RootAddresses& root) {
-    ifaddrs* first = nullptr;
-    if (::getifaddrs(&first) != 0) raise_errno({"list this machine's addresses"});
-    const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list{first, ::freeifaddrs};
-    for (const int family : {AF_INET, AF_INET6}) {
-      for (const ifaddrs* entry = first; entry != nullptr && root.count < max_addresses;
-           entry = entry->ifa_next) {
-        if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family ||
-            (entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP)
-          continue;
-        SocketAddress address{.length = family == AF_INET ? socklen_t{sizeof(sockaddr_in)}
-                                                          : socklen_t{sizeof(sockaddr_in6)}};
-        std::memcpy(&address.storage, entry->ifa_addr, address.length);
-        const std::string host = address.numeric().host;
-        if (host.find('%') == std::string::npos)
-          host.copy(root.addresses[root.count++], INET6_ADDRSTRLEN - 1);
-      }
+    for (const std::string& host : local_addresses("^=lo")) {
+      if (root.count < max_addresses) host.copy(root.addresses[root.count++], INET6_ADDRSTRLEN - 1);
     }
   }
 
@@ -92,8 +81,9 @@ class MpiBootstrap {
     transport_.flush(op);
   }
 
-  void broadcast(RootAddresses& root) {
-    const Region region{reinterpret_cast<std::byte*>(&root), sizeof root};
+  template <ByteCopyable T>
+  void broadcast(T& value) {
+    const Region region{reinterpret_cast<std::byte*>(&value), sizeof value};
     run({.kind = Kind::broadcast,
          .in = transport_.info().rank == 0 ? region : Region{},
          .out = region,
@@ -109,7 +99,7 @@ class MpiBootstrap {
 
   void choose_address(Options& options) {
     const std::uint64_t network = network_id();
-    RootAddresses root{network, random_u64(), {random_u64(), random_u64()}};
+    RootAddresses root{network, random_u64()};
     broadcast(root);
     const bool one_machine = all_true(root.network == network);
 
@@ -119,12 +109,11 @@ class MpiBootstrap {
       if (!listener) raise_errno({"listen for the other ranks"});
       root.port = SocketAddress::local_of(listener).numeric().port;
       if (!one_machine) list_addresses(root);
-      temporary_store.emplace(std::move(listener), text({root.password}));
+      temporary_store.emplace(std::move(listener), Key{bytes_of(root.password)});
     }
     broadcast(root);
     options.address = one_machine ? "127.0.0.1" : reachable_address(root);
     options.port = root.port;
-    if (options.token.empty()) options.token = text({root.token[0], root.token[1]});
     temporary_store.reset();
     all_true(true);  // no rank may take the temporary store for the job's
   }
@@ -134,7 +123,7 @@ class MpiBootstrap {
     for (const char* address : std::span{root.addresses, to_size(root.count)}) {
       StoreClient client{{address, root.port},
                          Deadline{std::min(Milliseconds{3000}, transport_.info().timeout / 2)}};
-      client.begin_auth(text({root.password}));
+      client.begin_auth(Key{bytes_of(root.password)});
       client.finish_auth();
       if (all_true(client.is_open())) return address;
       append(tried, {tried.empty() ? "" : ", ", address});

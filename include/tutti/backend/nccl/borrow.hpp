@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 #include <memory>
 #include <numeric>
 #include <string>
@@ -9,51 +8,13 @@
 #include <utility>
 #include <vector>
 
-#include <ifaddrs.h>
-#include <net/if.h>
-
 #include <tutti/backend/nccl/engine.hpp>
 #include <tutti/backend/nccl/peer_info.hpp>
+#include <tutti/bootstrap/peer_address.hpp>
 
 // The ranks of a borrowed communicator have had no rendezvous, so they tell each other where they listen
 // through NCCL itself.
 namespace tutti::detail::nccl {
-
-/// Whether a value of NCCL_SOCKET_IFNAME, such as "eth,ib", "=eth0" or "^docker", admits an interface.
-inline bool admits_interface(std::string_view list, std::string_view name) {
-  const bool excludes = list.starts_with('^');
-  list.remove_prefix(excludes ? 1 : 0);
-  const bool is_exact = list.starts_with('=');
-  list.remove_prefix(is_exact ? 1 : 0);
-  while (!list.empty()) {
-    const std::string_view item = list.substr(0, list.find(','));
-    if (!item.empty() && (is_exact ? name == item : name.starts_with(item))) return !excludes;
-    list.remove_prefix(std::min(item.size() + 1, list.size()));
-  }
-  return excludes;
-}
-
-/// This machine's address on an interface that NCCL may use for its sockets, IPv4 first.
-inline std::string address_for_peers() {
-  const std::string_view given = env_string("NCCL_SOCKET_IFNAME").value_or("");
-  ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0) raise_errno({"list this machine's addresses"});
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner{first, ::freeifaddrs};
-  for (const int family : {AF_INET, AF_INET6}) {
-    for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-      if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family ||
-          (entry->ifa_flags & IFF_UP) == 0 ||
-          !admits_interface(given.empty() ? "^docker,lo,virbr" : given, entry->ifa_name))
-        continue;
-      SocketAddress address{.length = family == AF_INET ? socklen_t{sizeof(sockaddr_in)}
-                                                        : socklen_t{sizeof(sockaddr_in6)}};
-      std::memcpy(&address.storage, entry->ifa_addr, address.length);
-      if (std::string host = address.numeric().host; host.find('%') == std::string::npos) return host;
-    }
-  }
-  raise(ErrorKind::backend,
-        {"no network interface has an address for the other ranks; name one in NCCL_SOCKET_IFNAME"});
-}
 
 /// Every rank's PeerInfo. The call is detached, since NCCL may block in it and the handle is not tutti's to
 /// abort.
@@ -110,13 +71,15 @@ TUTTI_INLINE std::unique_ptr<Engine> Engine::borrow(ncclComm_t comm, bool checke
   const bool one_machine = std::ranges::count(gather_peer_infos(*handle, info, own, site), own.machine,
                                               &PeerInfo::machine) == info.size;
   (one_machine ? "127.0.0.1" : address_for_peers()).copy(own.host, sizeof own.host - 1);
+  if (own.host[0] == '\0') raise(ErrorKind::backend, {no_address_for_peers});
+  own.nonce = random_u64();
   const auto plane = std::make_shared<ControlPlane>(one_machine, own);
   plane->peers = gather_peer_infos(*handle, info, own, site);
   for (PeerInfo& peer : plane->peers) {
     peer.host[sizeof peer.host - 1] = '\0';
     config.merge(peer);
   }
-  info.id = hash_of(bytes_of(plane->peers[0]));
+  info.id = plane->peers[0].nonce;
   auto engine = std::make_unique<Engine>(std::move(info), plane, handle, config);
   engine->map_logs(*engine->comm_, "borrow", site);
   // No rank goes on, and perhaps leaves, before all can answer requests and have mapped the logs.

@@ -21,6 +21,10 @@
 
 // NCCL tells a rank nothing about the others, so ranks also exchange requests over TCP. Each hosts a server
 // for them. No rank is special, so any may die.
+//
+// Each server has a random key, which the job's ranks have from the peer table. A request is sent before the
+// server has proved itself, so that a stopped rank gets it later. Since another program may have taken a dead
+// rank's port, a request that holds a secret is sealed.
 namespace tutti::detail::nccl {
 
 /// What a request is about. Each has one handler on a communicator.
@@ -46,6 +50,9 @@ enum class Topic : std::uint32_t {
   destroy_ready,
   destroy_commit,
 };
+
+/// The survivors' message has NCCL's id.
+constexpr bool holds_secret(Topic topic) { return topic == Topic::survivors; }
 
 struct RequestHeader {
   std::uint64_t communicator;
@@ -78,7 +85,9 @@ class ControlPlane final : StoreService {
   static constexpr Milliseconds request_timeout{300};
 
   /// Listens, and writes how to reach it into `own`.
-  ControlPlane(bool one_machine, PeerInfo& own) : server_{text({own.store_token = random_u64()}), this} {
+  ControlPlane(bool one_machine, PeerInfo& own)
+      : key_{bytes_of(own.store_secret = {random_u64(), random_u64()})},
+        server_{key_, this, Admission::at_hello} {
     Descriptor listener = listen_at({one_machine ? "127.0.0.1" : "::", 0});
     if (!listener) raise_errno({"listen for the other ranks"});
     own.store_port = SocketAddress::local_of(listener).numeric().port;
@@ -118,7 +127,7 @@ class ControlPlane final : StoreService {
   [[nodiscard]] StoreClient connect_to(int world_rank) const {
     const PeerInfo& peer = peers[to_size(world_rank)];
     StoreClient client{{peer.host, peer.store_port}, Deadline{request_timeout}};
-    client.begin_auth(text({peer.store_token}));
+    client.begin_auth(key_of(world_rank));
     return client;
   }
 
@@ -131,7 +140,7 @@ class ControlPlane final : StoreService {
     for (int attempt = 0; attempt < 2 && bytes.empty() && client.status() != StoreClient::Status::timed_out;
          ++attempt) {
       if (!client.is_open()) client = connect_to(world_rank);
-      client.begin_call(bytes_of(header), body);
+      client.begin_call(bytes_of(header), body_for(world_rank, header, body));
       bytes = client.finish_get();
     }
     if (!client.is_open())
@@ -146,7 +155,7 @@ class ControlPlane final : StoreService {
   bool post(int world_rank, const RequestHeader& header, std::string_view body) {
     StoreClient client = take_connection(world_rank);
     if (!client.is_open()) (client = connect_to(world_rank)).finish_auth();
-    client.post(bytes_of(header), body);
+    client.post(bytes_of(header), body_for(world_rank, header, body));
     if (!client.is_open()) return false;
     keep_connection(world_rank, std::move(client));
     return true;
@@ -158,7 +167,7 @@ class ControlPlane final : StoreService {
     for (; !world_ranks.empty(); world_ranks = world_ranks.subspan(std::min(at_once, world_ranks.size()))) {
       std::vector<StoreClient> clients;
       for (const int rank : world_ranks.first(std::min(at_once, world_ranks.size())))
-        clients.emplace_back(connect_to(rank)).begin_call(bytes_of(header), body);
+        clients.emplace_back(connect_to(rank)).begin_call(bytes_of(header), body_for(rank, header, body));
       for (const Deadline deadline{request_timeout}; StoreClient & client : clients)
         client.until(deadline).finish_get();
     }
@@ -171,8 +180,23 @@ class ControlPlane final : StoreService {
 
   using Connection = std::pair<int, StoreClient>;
 
+  [[nodiscard]] Key key_of(int world_rank) const {
+    return Key{bytes_of(peers[to_size(world_rank)].store_secret)};
+  }
+
+  [[nodiscard]] std::string body_for(int world_rank, const RequestHeader& header,
+                                     std::string_view body) const {
+    return holds_secret(header.topic) ? key_of(world_rank).seal(bytes_of(header), body) : std::string{body};
+  }
+
   std::string handle(std::string_view key, std::string_view body) override {
     const auto header = ByteReader{key}.take<RequestHeader>();
+    std::optional<std::string> unsealed;
+    if (holds_secret(header.topic)) {
+      unsealed = key_.unseal(key, body);
+      if (!unsealed) return "-";
+      body = *unsealed;
+    }
     const std::lock_guard lock{handlers_mutex_};
     if (const auto found = handlers_.find(header.communicator); found != handlers_.end())
       return handled + found->second(header, body);
@@ -206,6 +230,7 @@ class ControlPlane final : StoreService {
   std::atomic<std::size_t> communicators_{0};
   std::mutex connections_mutex_;
   std::deque<Connection> connections_;
+  Key key_;
   StoreServer server_;  // after what its thread uses
   std::optional<CloseOnFork> listener_;
 };

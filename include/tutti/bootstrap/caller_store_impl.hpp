@@ -1,0 +1,228 @@
+#pragma once
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstdint>
+#include <cstring>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <utility>
+
+#include <tutti/bootstrap/caller_store.hpp>
+#include <tutti/bootstrap/job_identity.hpp>
+#include <tutti/bootstrap/peer_address.hpp>
+
+// The rendezvous through the caller's store, which has only `set` and a `get` that waits. Its messages are
+// those of job_identity.hpp.
+//
+// A round is one rendezvous, and has a random number. Rank 0 sets the key "root" to that number and the job's
+// identity. Each other rank then sets a key of the round to its answer, and rank 0 sets the round's result.
+// So no key but "root" is set twice, and that one only when the store is used again. An answer and the result
+// name the ranks' nonces: a rank that misses its own has joined an old round, and waits for "root" to change.
+namespace tutti::detail {
+
+/// The caller's store with a deadline. Values are stored in hexadecimal, as some stores take only text.
+class TimedStore {
+ public:
+  TimedStore(const CallerStore& store, const JobConfig& job)
+      : store_{store},
+        prefix_{text({"tutti.", to_hex(Sha256{}.add(job.name).finish().substr(0, 8)), "."})},
+        deadline_{job.timeout} {}
+  TimedStore(const TimedStore&) = delete;
+  TimedStore& operator=(const TimedStore&) = delete;
+
+  ~TimedStore() {
+    {
+      const std::lock_guard lock{mutex_};
+      stopping_ = true;
+    }
+    stopped_.notify_one();
+    timer_.join();
+  }
+
+  void set(TextParts key, std::string_view value) const { store_.set(prefix_ + text(key), to_hex(value)); }
+
+  /// Empty if some rank's deadline has passed.
+  std::string get(TextParts key) {
+    const std::string name = prefix_ + text(key);
+    if (!set_awaited(name)) return {};
+    const std::string hex = store_.get(name);
+    set_awaited({});
+    std::string bytes(hex.size() / 2, '\0');
+    const auto digit = [&](std::size_t i) { return hex[i] - (hex[i] > '9' ? 'a' - 10 : '0'); };
+    for (std::size_t i = 0; i < bytes.size(); ++i)
+      bytes[i] = static_cast<char>(digit(2 * i) * 16 + digit(2 * i + 1));
+    return bytes;
+  }
+
+  [[nodiscard]] bool has_timed_out() const { return deadline_.passed(); }
+
+ private:
+  /// False if the timer has gone off.
+  bool set_awaited(std::string name) {
+    const std::lock_guard lock{mutex_};
+    awaited_ = std::move(name);
+    return !expired_;
+  }
+
+  /// The only way to end a `get` is to set its key.
+  void run_timer() noexcept try {
+    std::unique_lock lock{mutex_};
+    while (!stopping_ && !deadline_.passed())
+      stopped_.wait_for(lock, Milliseconds{deadline_.milliseconds_left()});
+    expired_ = true;
+    // A `get` of a key that is set returns by itself, and its value must stay.
+    stopped_.wait_for(lock, Milliseconds{100}, [this] { return stopping_; });
+    if (!stopping_ && !awaited_.empty()) store_.set(awaited_, "-");
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the key has been set meanwhile, or the `get` fails too
+  }
+
+  const CallerStore& store_;
+  const std::string prefix_;
+  const Deadline deadline_;
+  std::mutex mutex_;
+  std::condition_variable stopped_;
+  std::string awaited_;
+  bool expired_ = false;
+  bool stopping_ = false;
+  std::thread timer_{[this] { run_timer(); }};
+};
+
+/// One rank's side of the rendezvous.
+class CallerStoreRendezvous {
+ public:
+  CallerStoreRendezvous(const CallerStore& store, const JobConfig& job, const Site& site)
+      : job_{job}, site_{site}, key_{JobKey::find(job, site)}, store_{store, job} {}
+
+  /// Rank 0's part. Returns the peer table.
+  std::string lead(const PeerInfo& own, std::string_view table_header) {
+    const JobIdentity identity = JobIdentity::of(job_);
+    const std::uint64_t round = random_u64();
+    store_.set({"root"}, text({bytes_of(round), identity.seal(key_.key)}));
+    std::string table = text({table_header, bytes_of(own)});
+    std::string nonces{bytes_of(own.nonce)};
+    std::optional<Failure> failure;
+    for (int rank = 1; rank < job_.size; ++rank) {
+      const std::string bytes = store_.get({round, ".answer.", rank});
+      ByteReader in{bytes};
+      const auto answer = in.take<AnswerHeader>();
+      if (!in.ok()) {
+        if (!failure)
+          failure = {ErrorKind::timeout, text({"rank ", rank, " of ", job_.size, " did not join", within()})};
+        break;
+      }
+      put(nonces, answer.nonce);
+      const auto peer = key_.key.unseal(identity.peer_context(rank), in.rest());
+      if (peer) table += *peer;
+      if (!peer && !failure)
+        failure = {ErrorKind::argument, answer.is_refusal != 0 ? std::string{in.rest()} : forged()};
+      if (answer.size != job_.size) break;  // the remaining ranks may not exist
+    }
+    std::string result;
+    put_string(result, nonces);
+    result += failure ? text({failed, bytes_of(failure->kind), failure->message})
+                      : text({succeeded, key_.key.seal(identity.table_context(), table)});
+    store_.set({round, ".result"}, result);
+    if (failure) fail(failure->kind, {failure->message});
+    return table;
+  }
+
+  /// The part of the other ranks.
+  std::string follow(const PeerInfo& own) {
+    std::optional<std::uint64_t> joined;
+    std::optional<JobIdentity> identity;
+    std::string refusal;
+    for (Backoff backoff{Milliseconds{100}}; !store_.has_timed_out(); backoff.pause()) {
+      const std::string root = store_.get({"root"});
+      ByteReader in{root};
+      const auto round = in.take<std::uint64_t>();
+      if (!in.ok()) continue;
+      if (std::exchange(joined, round) != round) {
+        identity = JobIdentity::unseal(key_.key, in.rest());
+        refusal = identity ? identity->difference_from(job_)
+                           : text({"rank ", job_.rank, " has another key than rank 0", key_.advice(job_)});
+        const AnswerHeader answer{own.nonce, job_.size, refusal.empty() ? 0 : 1};
+        store_.set({round, ".answer.", job_.rank},
+                   text({bytes_of(answer),
+                         refusal.empty() ? key_.key.seal(identity->peer_context(job_.rank), bytes_of(own))
+                                         : refusal}));
+      }
+      const std::string result = store_.get({round, ".result"});
+      ByteReader outcome{result};
+      const std::string_view nonces = outcome.take_string(result.size());
+      const std::size_t offset = to_size(job_.rank) * sizeof own.nonce;
+      if (offset >= nonces.size() || !nonces.substr(offset).starts_with(bytes_of(own.nonce))) continue;
+      if (!refusal.empty()) fail(ErrorKind::argument, {refusal});
+      return table_in(outcome, *identity);
+    }
+    fail(ErrorKind::timeout, {joined ? "not all ranks joined" : "rank 0 did not join", within(),
+                              refusal.empty() ? "" : "\n  ", refusal});
+  }
+
+ private:
+  // The first byte of a result, after the nonces.
+  static constexpr std::string_view succeeded = "+";
+  static constexpr std::string_view failed = "-";
+
+  /// The sealed PeerInfo follows, or why the rank does not belong to the job.
+  struct AnswerHeader {
+    std::uint64_t nonce;
+    std::int32_t size;
+    std::int32_t is_refusal;
+  };
+
+  [[nodiscard]] std::string table_in(ByteReader outcome, const JobIdentity& identity) const {
+    if (outcome.take<char>() == failed[0]) {
+      const bool is_timeout = outcome.take<ErrorKind>() == ErrorKind::timeout;
+      fail(is_timeout ? ErrorKind::timeout : ErrorKind::argument, {outcome.rest()});
+    }
+    std::optional<std::string> table = key_.key.unseal(identity.table_context(), outcome.rest());
+    if (!table) fail(ErrorKind::argument, {forged()});
+    return std::move(*table);
+  }
+
+  [[nodiscard]] std::string within() const {
+    return text({" through the store within ", to_text(job_.timeout),
+                 "; all ranks need the same store, the same ", "Options::name (here ", in_quotes(job_.name),
+                 ") and each its own rank"});
+  }
+
+  static std::string forged() { return "a process without the job's key has written to the store"; }
+
+  [[noreturn]] void fail(ErrorKind kind, TextParts reason) const {
+    fail_rendezvous(job_, site_, kind, reason);
+  }
+
+  const JobConfig& job_;
+  Site site_;
+  JobKey key_;
+  TimedStore store_;
+};
+
+TUTTI_INLINE std::string CallerStore::run_exchange(const JobConfig& job, const PeerInfo& own,
+                                                   std::string_view table_header, const Site& site) const {
+  PeerInfo reachable = own;
+  if (own.store_port != 0 && job.one_machine != true)
+    address_for_peers().copy(reachable.host, sizeof own.host - 1);
+  CallerStoreRendezvous rendezvous{*this, job, site};
+  std::string table = job.rank == 0 ? rendezvous.lead(reachable, table_header) : rendezvous.follow(reachable);
+
+  // This machine's ranks are reached over loopback, and the others need an address.
+  const std::size_t peers_bytes = to_size(job.size) * sizeof(PeerInfo);
+  for (std::size_t at = table.size() - std::min(table.size(), peers_bytes); at < table.size();
+       at += sizeof own) {
+    auto peer = ByteReader{std::string_view{table}.substr(at)}.take<PeerInfo>();
+    if (peer.machine != own.machine && own.store_port != 0 &&
+        (peer.host[0] == '\0' || reachable.host[0] == '\0'))
+      fail_rendezvous(job, site, ErrorKind::backend, {no_address_for_peers});
+    if (std::strncmp(peer.host, reachable.host, sizeof peer.host) == 0 && peer.machine == own.machine)
+      peer.host[0] = '\0';
+    table.replace(at, sizeof peer, bytes_of(peer));
+  }
+  return table;
+}
+
+}  // namespace tutti::detail
