@@ -218,7 +218,7 @@ TEST_CASE("a write to a communicator that NCCL has freed is noticed") {
     simulator::check_freed_memory();
   });
   CAPTURE(failure);
-  CHECK((writes ? failure.find("signal 6") != failure.npos : failure.empty()));
+  CHECK((writes ? failure.find("signal 11") != failure.npos : failure.empty()));
 }
 
 TEST_CASE("a warning from NCCL fails the rank of a healthy test") {

@@ -24,13 +24,14 @@ int machine_device_at(const char* bus_id) {
   return static_cast<int>(std::strtol(std::strchr(bus_id, ':') + 1, nullptr, 16)) - 1;
 }
 
+// With a real GPU's 18 links, NCCL would spend a fifth of its time searching for channels that it may not use.
 std::string topology_xml() {
   std::string xml = R"(<system version="1"><cpu numaid="-1" arch="x86_64" vendor="AuthenticAMD">)";
   for (int device = 0; device < machine_device_count(); ++device) {
     xml += R"(<pci busid=")" + bus_id_of(device) + R"(" class="0x030200" link_speed="32.0 GT/s PCIe" )";
     xml += R"(link_width="16"><gpu dev=")" + std::to_string(device);
     xml += R"(" sm=")" + std::to_string(compute_capability()) + R"(">)";
-    xml += R"(<nvlink target="7e57:00:00.0" count="18" tclass="0x068000"/></gpu></pci>)";
+    xml += R"(<nvlink target="7e57:00:00.0" count="3" tclass="0x068000"/></gpu></pci>)";
   }
   return xml + "</cpu></system>\n";
 }
