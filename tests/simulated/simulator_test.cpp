@@ -16,6 +16,7 @@
 #include <tutti/catch2.hpp>
 
 #include "support/simulator/control.hpp"
+#include "support/simulator/functions.hpp"
 
 namespace {
 
@@ -219,6 +220,20 @@ TEST_CASE("a write to a communicator that NCCL has freed is noticed") {
   });
   CAPTURE(failure);
   CHECK((writes ? failure.find("signal 11") != failure.npos : failure.empty()));
+}
+
+TEST_CASE("so is a write to a small block that NCCL has freed") {
+  const bool writes = GENERATE(false, true);
+  const std::string failure = tutti::detail::TestRanks{1, {}}.run([&] {
+    simulator::Functions heap;
+    simulator::add_heap_functions(heap);
+    void* const block = reinterpret_cast<void* (*)(std::size_t)>(heap.find("malloc"))(200);
+    reinterpret_cast<void (*)(void*)>(heap.find("free"))(block);
+    if (writes) static_cast<char*>(block)[100] = 1;
+    simulator::check_freed_memory();
+  });
+  CAPTURE(failure);
+  CHECK((writes ? failure.find("signal 6") != failure.npos : failure.empty()));
 }
 
 TEST_CASE("a warning from NCCL fails the rank of a healthy test") {
