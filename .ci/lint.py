@@ -9,6 +9,7 @@ one. Their text is copied into it, since some checks and warnings look only at t
 import bisect
 import collections
 import concurrent.futures
+import functools
 import os
 import pathlib
 import re
@@ -40,6 +41,8 @@ UNIT_FLAGS = {
     "standard_mdspan": ["-std=c++23", "-stdlib=libc++"],
 }
 ALONE = {"threads_under_tsan", "standard_mdspan"}  # the first defines macros for the headers
+# Many headers include these, so they are precompiled. The largest comes first.
+COMMON_HEADERS = [f"include/tutti/{name}.hpp" for name in ("backend/nccl/monitored_comm", "backend/nccl/cuda", "comm/submit", "bootstrap/rendezvous", "core/op")]
 NOT_LINTED = {"tests/support/catch2_main.cpp"}  # two lines, for the other version of Catch2
 
 
@@ -88,16 +91,26 @@ def tidy(name, paths):
     return re.sub(rf"\S*{unit}:(\d+)", original, complaints("clang-tidy-19", "--quiet", unit, *flags))
 
 
-def precompile_standard_headers():
-    """The heaviest few, which would otherwise take most of the time of compiling each header alone."""
-    source = SCRATCH / "standard.hpp"
-    source.write_text("".join(f"#include <{name}>\n" for name in ("algorithm", "chrono", "memory", "mutex", "string", "thread", "vector")))
-    subprocess.run(["clang++-19", STANDARD, *FLAGS, "-fpch-instantiate-templates", "-xc++-header", source, "-o", f"{source}.pch"], check=True)
+@functools.cache
+def included_first(header):
+    """The library's headers that `header` includes before its own code, directly or not."""
+    direct = re.findall(r"#include <(tutti/.*)>", pathlib.Path(header).read_text().split("\nnamespace ")[0])
+    return frozenset(found for name in direct for found in {f"include/{name}", *included_first(f"include/{name}")})
+
+
+def precompile(header):
+    """The heaviest few standard headers, and `header` unless it is None."""
+    source = SCRATCH / f"precompiled_{pathlib.Path(header or 'standard').stem}.hpp"
+    names = ["algorithm", "chrono", "memory", "mutex", "string", "thread", "vector", *([header.removeprefix("include/")] if header else [])]
+    source.write_text("".join(f"#include <{name}>\n" for name in names))
+    subprocess.run(["clang++-19", STANDARD, *FLAGS, "-Wno-undefined-inline", "-fpch-instantiate-templates", "-xc++-header", source, "-o", f"{source}.pch"], check=True)
     return f"{source}.pch"
 
 
 def compile_alone(header, precompiled):
-    language = AS_CUDA if header.endswith(".cuh") else ["-include-pch", precompiled, "-xc++"]
+    # A precompiled header hides no missing include from one that includes it anyway.
+    start = next((common for common in COMMON_HEADERS if common in included_first(header)), None)
+    language = AS_CUDA if header.endswith(".cuh") else ["-include-pch", precompiled[start], "-xc++"]
     # Only a header at the top must bring the definitions of all that it declares.
     if pathlib.Path(header).parent.name != "tutti":
         language = [*language, "-Wno-undefined-inline"]
@@ -118,7 +131,7 @@ for path in map(pathlib.Path, sys.argv[1:] or sorted(set(output_of("git", "ls-fi
 with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
     jobs = [pool.submit(tidy, *unit) for unit in sorted(units.items(), key=lambda unit: -len(unit[1]))]
     if not sys.argv[1:]:
-        precompiled = precompile_standard_headers()
+        precompiled = {header: precompile(header) for header in [*COMMON_HEADERS, None]}
         jobs += [pool.submit(compile_alone, header, precompiled) for header in output_of("git", "ls-files", "include/*.hpp", "include/*.cuh")]
 failures = [job.result() for job in jobs if job.result()]
 print(*failures, f"{len(jobs) - len(failures)} passed, {len(failures)} failed", sep="\n")
