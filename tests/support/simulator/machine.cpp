@@ -24,7 +24,7 @@ int machine_device_at(const char* bus_id) {
   return static_cast<int>(std::strtol(std::strchr(bus_id, ':') + 1, nullptr, 16)) - 1;
 }
 
-// With a real GPU's 18 links, NCCL would spend a fifth of its time searching for channels that it may not use.
+// With 18 links, as on a real GPU, NCCL would spend a fifth of its time searching for channels.
 std::string topology_xml() {
   std::string xml = R"(<system version="1"><cpu numaid="-1" arch="x86_64" vendor="AuthenticAMD">)";
   for (int device = 0; device < machine_device_count(); ++device) {
