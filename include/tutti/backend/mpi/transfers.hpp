@@ -132,8 +132,8 @@ class Transfer {
 class TransferSet {
  public:
   explicit TransferSet(std::span<Transfer> transfers) : open_{transfers} {
-    for (auto transfer = transfers.rbegin(); transfer != transfers.rend(); ++transfer)
-      transfer->next_in_chain_ = std::exchange(transfer->next_to_link(), &*transfer);
+    for (std::size_t index = transfers.size(); index-- > 0;)
+      transfers[index].next_in_chain_ = std::exchange(transfers[index].next_to_link(), &transfers[index]);
     Transfer** link = &first_chain_;
     for (Transfer& transfer : transfers) {
       if (std::exchange(transfer.next_to_link(), nullptr) == nullptr) continue;
