@@ -115,6 +115,8 @@ TEST_CASE("a whole module is marked at once, biases included", "[parallel]") {
     for (const char* module : {"fused", "square"})
       parameters.mark_linear(module, ctx.tp(), tutti::Linear::column);
     CHECK(shapes() == "[6][8][3][6, 8][4][4, 3][4][4, 3][16][16, 8]");
+    parameters.mark_all_sharded("fused", ctx.tp(), {.split_dim = 0});
+    CHECK(shapes() == "[6][8][6][6, 8][4][4, 3][4][4, 3][8][8, 8]");
     model.add("square.layer_norm_bias", {8});
     check_throws<ArgumentError>(
         [&model] { model.parameters.mark_linear("square", model.ctx.tp(), tutti::Linear::column); },

@@ -138,7 +138,9 @@ class GradientBuckets {
   /// Collective, between steps, and blocks the host. Changes `BucketOptions::scale`.
   void set_scale(double scale, Site site = Site::current()) {
     if (in_step_) refuse(site, {"the scale cannot change during a step; call finish() first"});
-    if (scale != 1) expect_scalable(scale, site);
+    // By its bits, since under -ffast-math NaN may equal 1.
+    if (std::bit_cast<std::uint64_t>(scale) != std::bit_cast<std::uint64_t>(1.0))
+      expect_scalable(scale, site);
     const Settings own{size(), options_.bucket_bytes, static_cast<std::uint64_t>(options_.reduction),
                        std::bit_cast<std::uint64_t>(scale)};
     const auto settings = detail::gather_values(state_of(target_), own, origin, site);
@@ -222,10 +224,11 @@ class GradientBuckets {
       if (!detail::is_scalable(dtype))
         refuse(site,
                {"gradient ", index, " is ", name_of(dtype), ", but a scale needs floats of 16 bits or more"});
-      double rounded = dtype == DType::float64 ? scale : static_cast<float>(scale);
-      if (dtype == DType::float16) rounded = float16{rounded};
-      if (dtype == DType::bfloat16) rounded = bfloat16{rounded};
-      if (__builtin_isfinite(rounded) == 0 || (rounded == 0 && scale != 0)) {
+      const bool fits = dtype == DType::float16    ? detail::is_finite_nonzero_in<float16>(scale)
+                        : dtype == DType::bfloat16 ? detail::is_finite_nonzero_in<bfloat16>(scale)
+                        : dtype == DType::float32  ? detail::is_finite_nonzero_in<float>(scale)
+                                                   : detail::is_finite_nonzero_in<double>(scale);
+      if (!fits && std::bit_cast<std::uint64_t>(scale) << 1 != 0) {
         refuse(site, {"the scale ", scale_text(scale), " is out of the range of gradient ", index,
                       ", which is ", name_of(dtype)});
       }

@@ -43,7 +43,7 @@ class Layout {
     for (const ParameterState<B>& parameter : set.parameters) parameter.peers.is_known = false;
     const ReplicaGroups<B> marked = marked_groups(set);
     std::string error = find_unmarked_rank(set, marked, call);
-    if (error.empty()) error = first_text(*set.world, exchange_shards(marked, call), call);
+    if (error.empty()) error = first_text(*set.world, exchange_shards(set, marked, call), call);
     if (error.empty()) error = first_text(*set.world, plan_and_compare(set, call), call);
     if (!error.empty()) return error;
     find_own_group(set, call);
@@ -61,15 +61,22 @@ class Layout {
   void expect_proved(const ParameterSet<B>& set, const UserCall& call) {
     if (!revision_) return expect_proved_on_all_ranks(set, call);
     if (*revision_ == set.revision) return;
+    // If only this rank has changed, the others have gone on to another call, or make none on the group.
+    const auto blame_change = [&](ErrorKind kind, const Error& cause) {
+      const std::string message =
+          text({"rank ", set.world->rank(), " has changed parameter ", in_quotes(set.last_changed),
+                " since the last call, which all ranks that hold it must do: ", reason_of(cause)});
+      fail_all_groups(set, {kind, message}, call);
+      raise(kind, {message});
+    };
     std::string error;
     try {
-      error = exchange_shards(marked_groups(set), call);
+      error = exchange_shards(set, marked_groups(set), call);
       if (error.empty()) error = plan_and_compare(set, call);
-    } catch (const MismatchError& mismatch) {  // a rank with no change has gone on to another call
-      error = text({"rank ", set.world->rank(), " has changed parameter ", in_quotes(set.last_changed),
-                    " since the last call, which all ranks that hold it must do: ", reason_of(mismatch)});
-      fail_all_groups(set, error, call);
-      raise(ErrorKind::mismatch, {error});
+    } catch (const MismatchError& cause) {
+      blame_change(ErrorKind::mismatch, cause);
+    } catch (const TimeoutError& cause) {
+      blame_change(ErrorKind::timeout, cause);
     }
     if (!error.empty()) refuse_alone(set, error, call);
     revision_ = set.revision;
@@ -77,7 +84,7 @@ class Layout {
 
   /// Throws a MismatchError that not all ranks know of, and so fails the world and its groups.
   static void refuse_alone(const ParameterSet<B>& set, const std::string& error, const UserCall& call) {
-    fail_all_groups(set, error, call);
+    fail_all_groups(set, {ErrorKind::mismatch, error}, call);
     state_at(*set.world, call.site).info().raise(ErrorKind::mismatch, call.name(), call.site, {error});
   }
 
@@ -87,8 +94,8 @@ class Layout {
   [[nodiscard]] const Communicator<B>& own_group() const { return *own_group_; }
 
  private:
-  static void fail_all_groups(const ParameterSet<B>& set, const std::string& error, const UserCall& call) {
-    state_at(*set.world, call.site).fail_with_children({ErrorKind::mismatch, error}, false);
+  static void fail_all_groups(const ParameterSet<B>& set, const Failure& failure, const UserCall& call) {
+    state_at(*set.world, call.site).fail_with_children(failure, false);
   }
 
   /// The groups that marks name: of ties, and of the shards whose peers are not known.
@@ -141,14 +148,21 @@ class Layout {
     return moved_along(set.mesh, set.world->rank(), axis_of(marked.kind), rank);
   }
 
-  /// Step 2. After an error it goes on, as do the next steps, since other groups wait for this rank.
-  std::string exchange_shards(const ReplicaGroups<B>& marked, const UserCall& call) {
+  /// Step 2. Like step 4 it goes on after an error, since other groups wait for this rank.
+  std::string exchange_shards(const ParameterSet<B>& set, const ReplicaGroups<B>& marked,
+                              const UserCall& call) {
     std::string first;
-    for (const auto& [key, group] : marked) {
-      if (group.kind == ReplicaKind::tie) continue;
-      std::string error = group.kind == ReplicaKind::shards ? exchange_.find_shared_boxes(group, call)
-                                                            : exchange_.find_axis_subgroups(group, call);
-      if (first.empty()) first = std::move(error);
+    try {
+      for (const auto& [key, group] : marked) {
+        if (group.kind == ReplicaKind::tie) continue;
+        std::string error = group.kind == ReplicaKind::shards ? exchange_.find_shared_boxes(group, call)
+                                                              : exchange_.find_axis_subgroups(group, call);
+        if (first.empty()) first = std::move(error);
+      }
+    } catch (const BackendError& error) {  // from scratch memory, of which no other rank knows
+      fail_all_groups(set, failures::cannot_go_on(state_at(*set.world, call.site).info(), reason_of(error)),
+                      call);
+      throw;
     }
     return first;
   }

@@ -23,8 +23,9 @@ class ShardGatherScatter {
       : set_{set}, parameter_{parameter}, whole_{whole}, root_{root}, call_{call} {}
 
   void run(CopyDirection direction) {
-    comm().collective_step(call_.name(), call_.site,
-                           [&] { direction == CopyDirection::to_whole ? gather() : scatter(); });
+    const auto body = [&] { direction == CopyDirection::to_whole ? gather() : scatter(); };
+    parameter_.sharding ? run_or_fail(comm(), call_.name(), call_.site, body)
+                        : local_step(call_.name(), call_.site, body);
   }
 
  private:

@@ -76,6 +76,7 @@ class Parameters {
 
   /// Marks every parameter of `module` as sharded: "mlp" has "mlp.weight" and "mlp.up.bias", and "" has all.
   /// `split_dim` counts in those with the most dimensions. One that lacks it, like a bias, stays as it is.
+  /// So does a vector whose size they have only along other dimensions, like a norm's gain.
   void mark_all_sharded(std::string_view module, const Communicator<B>& group, SplitConfig config,
                         Site site = Site::current());
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -79,8 +81,18 @@ void Parameters<B>::mark_all_sharded(std::string_view module, const Communicator
   if (!detail::has_dimension(deepest.shape, config.split_dim))
     marks.refuse(deepest.name, {to_string(deepest.shape), " has no dimension ", config.split_dim});
   config.split_dim = static_cast<int>(detail::axis_of(deepest.shape, config.split_dim));
+  std::set<std::int64_t> cut_extents;
+  std::set<std::int64_t> other_extents;
+  for (const Parameter& parameter : selected) {
+    for (std::size_t axis = 0; parameter.shape.size() > 1 && axis < parameter.shape.size(); ++axis)
+      (axis == detail::to_size(config.split_dim) ? cut_extents : other_extents).insert(parameter.shape[axis]);
+  }
   for (auto& parameter : selected) {
-    if (detail::has_dimension(parameter.shape, config.split_dim)) marks.shard(parameter, group, config);
+    const Shape& shape = parameter.shape;
+    const bool is_along_another =
+        shape.size() == 1 && other_extents.contains(shape[0]) && !cut_extents.contains(shape[0]);
+    if (detail::has_dimension(shape, config.split_dim) && !is_along_another)
+      marks.shard(parameter, group, config);
   }
   marks.commit();
 }
