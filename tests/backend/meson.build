@@ -1,4 +1,4 @@
-unit_sources += files('host/host_test.cpp', 'fast_path/kernel_test.cpp')
+unit_sources += files('host/containers_test.cpp', 'host/host_test.cpp', 'fast_path/kernel_test.cpp')
 optimised_sources += files('cpu/kernels_test.cpp')
 gpu_sources += files(
   'nccl/captures_test.cpp',

@@ -224,3 +224,31 @@ TEST_CASE("ranks that group their calls differently, or run far apart, do not di
   };
   on_world(2, body, with_long_timeout(check));
 }
+
+TEST_CASE("the destructor reports a mismatch that no call has thrown, and nothing else", "[faults]") {
+  SKIP_UNLESS(on_host, "Nccl's own tests have this");
+  const Gate called;
+  const auto body = [&](Comm& world) {
+    auto buffer = upload(world, std::vector<int>(4));
+    int arrivals = 0;
+    const auto printed_after = [&](const std::function<void(const Comm&)>& calls) {
+      return stderr_of([&] {
+        const Comm comm = world.split(0);
+        calls(comm);
+        called.meet(arrivals += 2);
+      });
+    };
+    const auto as_own_root = [&](const Comm& comm) { tutti::broadcast(comm, buffer, comm.rank()); };
+    check_mentions(printed_after(as_own_root),
+                   {"tutti::MismatchError: ranks disagree about call 1", "with root 0", "with root 1"});
+    CHECK(printed_after([&](const Comm& comm) { tutti::broadcast(comm, buffer, 0); }).empty());
+    const auto with_error_caught = [&](const Comm& comm) {
+      check_throws<tutti::MismatchError>([&] {
+        as_own_root(comm);
+        comm.synchronize();
+      });
+    };
+    CHECK(printed_after(with_error_caught).empty());
+  };
+  on_world(2, body, with_long_timeout(false));
+}

@@ -104,6 +104,25 @@ TEST_CASE("a late or stopped rank is named in a TimeoutError, with what it did l
   });
 }
 
+TEST_CASE("time that a waiting rank spends stopped does not count towards its timeout", "[faults]") {
+  const Gate met;
+  const auto body = [&](Comm& world) {
+    const auto waiter = static_cast<pid_t>(tutti::all_reduce_value(world, world.rank() * ::getpid()));
+    auto buffer = upload(world, std::vector<float>(5, 1));
+    met.meet(2);
+    if (world.rank() == 0) {
+      std::this_thread::sleep_for(100ms);
+      ::kill(waiter, SIGSTOP);
+      std::this_thread::sleep_for(short_timeout() + 100ms);
+      ::kill(waiter, SIGCONT);
+      std::this_thread::sleep_for(300ms);
+    }
+    in_collective(world, buffer);
+    CHECK(download(world, buffer) == std::vector<float>(5, 2));
+  };
+  on_world(2, body, with_short_timeout());
+}
+
 TEST_CASE("a rank that is killed or leaves gives its peers a PeerError, whatever the timeout", "[faults]") {
   const Absence absence = GENERATE(Absence::killed, Absence::leaves);
   SKIP_UNLESS(absence != Absence::killed || survives_losses, "MPI ends the job when a rank dies");

@@ -56,9 +56,13 @@ inline Failure left(const CommInfo& info, int rank, std::string_view awaited, st
   return lost(info, rank, {" left before ", awaited, details});
 }
 
-/// What the peers hear of an error that is this rank's alone.
+/// What the peers hear of an error that is one rank's alone.
+inline Failure cannot_go_on(const CommInfo& info, int rank, std::string_view reason) {
+  return lost(info, rank, {" cannot go on: ", reason});
+}
+
 inline Failure cannot_go_on(const CommInfo& info, std::string_view reason) {
-  return lost(info, info.rank, {" cannot go on: ", reason});
+  return cannot_go_on(info, info.rank, reason);
 }
 
 inline Failure late(const CommInfo& info, std::span<const int> ranks, Milliseconds timeout,

@@ -2,10 +2,13 @@
 #include <algorithm>
 #include <fstream>
 
+#include <sys/wait.h>
+
 #include <tutti/backend/shm/algorithms.hpp>
 
-#include "support/suite.hpp"
+#include "faults/faults.hpp"
 
+using namespace faults;
 using namespace support;
 namespace cpu = tutti::detail::cpu;
 namespace shm = tutti::detail::shm;
@@ -157,5 +160,72 @@ TEST_CASE("the shared memory of 8 ranks and a mesh of them fits 64 MB, and 64 ra
     std::vector<int> values(70'000, world.rank());
     tutti::all_reduce(world, values);
     CHECK(std::ranges::count(values, 63 * 64 / 2) == 70'000);
+  });
+}
+
+TEST_CASE("once a symmetric all-reduce has thrown, no peer writes its array or uses what it then holds",
+          "[faults]") {
+  const Gate gate;
+  const auto body = [&](Comm& world) {
+    const auto late_process = static_cast<pid_t>(tutti::all_reduce_value(world, world.rank() * ::getpid()));
+    int arrivals = 0;
+    for (const std::size_t count : {10'000U, 1'000'000U}) {
+      const Comm comm = world.split(0);
+      auto values = tutti::allocate_symmetric<int>(comm, count);
+      std::ranges::fill(values, 1);
+      gate.meet(arrivals += 2);
+      if (world.rank() == 1) {
+        check_throws<tutti::PeerError>([&] { tutti::all_reduce(comm, values); }, {"out of patience"});
+        gate.meet(arrivals += 2);
+        continue;
+      }
+      std::this_thread::sleep_for(100ms);  // until rank 1 waits in the call
+      ::kill(late_process, SIGSTOP);
+      std::this_thread::sleep_for(20ms);
+      const std::jthread supervisor{[&] {
+        std::this_thread::sleep_for(100ms);
+        comm.abort("out of patience");
+      }};
+      check_throws<tutti::PeerError>([&] { tutti::all_reduce(comm, values); });
+      std::ranges::fill(values, 7);
+      ::kill(late_process, SIGCONT);
+      gate.meet(arrivals += 2);
+      CHECK(static_cast<std::size_t>(std::ranges::count(values, 7)) == count);
+    }
+  };
+  on_world(2, body, with_long_timeout(false));
+}
+
+TEST_CASE("a forked child can read a symmetric array, but cannot change its parent's") {
+  on_world(2, [](Comm& world) {
+    auto values = tutti::allocate_symmetric<int>(world, 4);
+    std::ranges::fill(values, 7);
+    const pid_t child = ::fork();
+    if (child == 0) {
+      // The kernel refuses this write with an error, where a store would raise a signal.
+      const bool is_refused = ::read(::open("/dev/zero", O_RDONLY), values.data(), sizeof(int)) < 0;
+      std::_Exit(is_refused && values[0] == 7 ? 0 : 1);
+    }
+    int status = -1;
+    ::waitpid(child, &status, 0);
+    CHECK((status == 0 && values[0] == 7));
+  });
+}
+
+TEST_CASE("160,000 sends and receives in one group arrive in order") {
+  on_world(2, [](Comm& world) {
+    constexpr std::size_t each = 40'000;
+    const std::vector<int> sent = counting(each, 0);
+    std::vector<std::vector<int>> received(2, std::vector(each, -1));
+    tutti::Group group{world};
+    for (int peer = 0; auto& from_peer : received) {
+      for (std::size_t index = 0; index < each; ++index) {
+        tutti::send(group, std::span{&sent[index], 1}, peer);
+        tutti::recv(group, std::span{&from_peer[index], 1}, peer);
+      }
+      ++peer;
+    }
+    group.launch();
+    CHECK((received[0] == sent && received[1] == sent));
   });
 }

@@ -6,11 +6,13 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <type_traits>
 #include <vector>
 
 #include <tutti/backend/cpu/host_device.hpp>
+#include <tutti/backend/cpu/runnable.hpp>
 #include <tutti/comm/backend.hpp>
 
 namespace tutti::detail {
@@ -41,17 +43,17 @@ class Engine : public HostDevice, public Traits {
   using Calls = std::span<const Call<Engine, Stream>>;
 
   /// An asynchronous launch. Its errors stay with the communicators, which have all failed.
-  class Task {
+  class Task final : Runnable {
    public:
     void start(Calls calls);
     void order(Stream /*stream*/) { synchronize(); }
     void synchronize();
     [[nodiscard]] bool done() const;
 
-    /// Runs the launch once those ahead of it have finished.
-    void run() noexcept;
-
    private:
+    /// Runs the launch once those ahead of it have finished.
+    void run() noexcept override;
+
     struct Ticket {
       LaunchQueue* queue;
       std::uint32_t number;
@@ -85,6 +87,7 @@ class Engine : public HostDevice, public Traits {
   }
   void look_for_failure() const;
   void fail(const Failure& failure) const;
+  std::string find_mismatch() noexcept;
   void leave();
 
   std::unique_ptr<Engine> shrink(const Site& site)

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <exception>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
@@ -9,6 +11,7 @@
 #include <tutti/backend/cpu/engine.hpp>
 #include <tutti/backend/cpu/scheduler.hpp>
 #include <tutti/backend/cpu/task_impl.hpp>
+#include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::cpu {
 
@@ -83,6 +86,25 @@ template <TransportTraits Traits>
   transport_->fail(failure);
 }
 
+/// A rank that only sent in its last call has not compared it with its peers'. Of ranks that disagree, the
+/// last to make its call finds the others' at once, so the wait can be short.
+template <TransportTraits Traits>
+[[gnu::cold]] std::string Engine<Traits>::find_mismatch() noexcept try {
+  try {
+    transport_->check("", {});
+    if (!scheduler_->queue().is_idle()) return {};
+    const Deadline deadline{failures::mismatch_grace};
+    const Op none{};
+    for (Backoff backoff; !transport_->try_complete_round(none) && !deadline.passed();) backoff.pause();
+    return {};
+  } catch (const MismatchError& error) {
+    const std::string_view message = error.what();
+    return std::string{message.substr(0, message.rfind('\n'))};  // the last line would name a call
+  }
+} catch (const std::exception&) {
+  return {};
+}
+
 template <TransportTraits Traits>
 [[gnu::cold]] void Engine<Traits>::leave() {
   scheduler_->flush_trace();
@@ -112,12 +134,7 @@ Allocation Engine<Traits>::allocate_symmetric(std::size_t bytes, const Site& sit
   scheduler_->queue().drain();
   const Op traced{.origin = origin_named<"allocate_symmetric">(), .site = site};
   const Trace::Span span{scheduler_->trace(), traced, info_.size};
-  try {
-    return transport_->allocate_symmetric(bytes, site);
-  } catch (const BackendError& error) {
-    scheduler_->fail_for_own_error(reason_of(error));
-    throw;
-  }
+  return transport_->allocate_symmetric(bytes, site);
 }
 
 template <TransportTraits Traits>

@@ -26,9 +26,11 @@ class LaunchQueue {
       futex_wait(finished_, finished, Milliseconds{100});
   }
 
+  [[nodiscard]] bool is_idle() const { return has_reached(issued_.load(std::memory_order_relaxed)); }
+
   /// Blocks until all launches have finished.
   void drain() {
-    if (!has_reached(issued_.load(std::memory_order_relaxed))) [[unlikely]]
+    if (!is_idle()) [[unlikely]]
       wait_for(issued_.load(std::memory_order_relaxed));
   }
 

@@ -1,10 +1,13 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <tutti/backend/cpu/engine.hpp>
@@ -22,6 +25,9 @@ namespace tutti::detail::cpu {
 /// one call, or the calls of a Group, which may be on several communicators; the scheduler of its first call
 /// runs it. Each communicator's collectives run in order, the communicators in the order of their ids, which
 /// all ranks share, and the sends and receives advance during all waits.
+///
+/// A Group may also have calls of several ranks, which wait for each other. Each rank's are then a share of
+/// the launch, and all but the first share run on threads of their own.
 template <TransportTraits Traits>
 class Engine<Traits>::Scheduler {
   static_assert(Transport<TransportType>);
@@ -53,11 +59,11 @@ class Engine<Traits>::Scheduler {
   LaunchQueue& queue() { return queue_; }
 
   /// Null if the transport allows none, so that asynchronous launches must run at once.
-  Worker<Task>* worker() {
+  Worker* worker() {
     if constexpr (ThreadBoundTransport<TransportType>) {
       if (!transport_.allows_worker()) return nullptr;
     }
-    if (!worker_) worker_ = std::make_unique<Worker<Task>>();
+    if (!worker_) worker_ = std::make_unique<Worker>();
     return worker_.get();
   }
 
@@ -88,6 +94,11 @@ class Engine<Traits>::Scheduler {
   void run(Calls calls, bool may_block) {
     try {
       for (const auto& call : calls) call.engine->check(name_of(call.op), call.op.site);
+      if constexpr (!ThreadBoundTransport<TransportType>) {
+        const auto is_another_ranks = [&](const auto& call) { return of(call).world_rank_ != world_rank_; };
+        if (std::ranges::any_of(calls, is_another_ranks)) [[unlikely]]
+          return run_shares(calls, may_block);
+      }
       const Trace::Span span{trace_.get(), calls.front().op, info().size, calls.size()};
       if (std::ranges::any_of(calls, [](const auto& call) { return of(call).checks_order_; })) [[unlikely]] {
         run_checked(calls, may_block);
@@ -109,12 +120,30 @@ class Engine<Traits>::Scheduler {
   }
 
   void flush_trace() {
-    if (trace_ && transport_.is_own_process()) trace_->flush();
+    if (trace_) trace_->flush();
   }
 
  private:
   using Transfer = typename TransportType::Transfer;
   using TransferSet = typename TransportType::TransferSet;
+
+  /// One rank's calls of a launch. It belongs to the scheduler of the first of them.
+  struct Share final : Runnable {
+    void run() noexcept override {
+      try {
+        of(calls.front()).run(calls, may_block);
+      } catch (const std::exception&) {
+        error = std::current_exception();
+      }
+      unfinished.finish_one();
+    }
+
+    std::vector<Call<Engine, Stream>> calls;
+    bool may_block = false;
+    std::exception_ptr error;
+    LaunchQueue unfinished;
+    std::unique_ptr<Worker> worker;  // not the scheduler's, where a later launch may be waiting for this one
+  };
 
   [[nodiscard]] const CommInfo& info() const { return transport_.info(); }
 
@@ -130,6 +159,35 @@ class Engine<Traits>::Scheduler {
     if (first_calls_.add(op) && !is_transfer(op.kind)) FirstCalls::unfinished_transfers()->drain();
     queue_.drain();
     transport_.check(name_of(op), op.site);
+  }
+
+  [[gnu::noinline]] void run_shares(Calls calls, bool may_block) {
+    std::vector<Share*> shares;
+    std::vector<Share*> by_world_rank;
+    for (const auto& call : calls) {
+      const std::size_t rank = to_size(of(call).world_rank_);
+      if (rank >= by_world_rank.size()) by_world_rank.resize(rank + 1);
+      Share*& share = by_world_rank[rank];
+      if (share == nullptr) share = shares.emplace_back(&of(call).empty_share(may_block, !shares.empty()));
+      share->calls.push_back(call);
+    }
+
+    for (Share* share : shares) share->unfinished.take_ticket();
+    for (Share* share : std::span{shares}.subspan(1)) share->worker->add(*share);
+    shares.front()->run();
+    for (Share* share : shares) share->unfinished.drain();
+    for (Share* share : shares) {
+      if (share->error) std::rethrow_exception(std::exchange(share->error, nullptr));
+    }
+  }
+
+  Share& empty_share(bool may_block, bool needs_worker) {
+    if (!share_) share_ = std::make_shared<Share>();
+    if (needs_worker && !share_->worker) share_->worker = std::make_unique<Worker>();
+    share_->calls.clear();
+    share_->may_block = may_block;
+    share_->error = nullptr;
+    return *share_;
   }
 
   void run_overlapped(Calls calls) {
@@ -185,6 +243,7 @@ class Engine<Traits>::Scheduler {
 
   TransportType& transport_;
   bool checks_order_ = transport_.checks_order();
+  int world_rank_ = info().world_ranks[to_size(info().rank)];
   LaunchQueue queue_;
   std::unique_ptr<Trace> trace_ = Trace::open(transport_.info());
   FirstCalls first_calls_{transport_.info(), checks_order_};
@@ -194,8 +253,9 @@ class Engine<Traits>::Scheduler {
   std::vector<Transfer> transfers_;       // of all participants
   std::vector<const Op*> collectives_;    // of this communicator, as is the next
   const Op* last_op_ = nullptr;
+  std::shared_ptr<Share> share_;  // its deleter is erased, so a program without groups compiles none of it
 
-  std::unique_ptr<Worker<Task>> worker_;
+  std::unique_ptr<Worker> worker_;
 };
 
 }  // namespace tutti::detail::cpu

@@ -11,18 +11,20 @@ namespace tutti::detail::cpu {
 
 template <TransportTraits Traits>
 void Engine<Traits>::Task::start(Calls calls) {
-  Worker<Task>* worker = Scheduler::of(calls.front()).worker();
+  Worker* worker = Scheduler::of(calls.front()).worker();
   const auto firsts = Scheduler::prepare(calls);
   first_transfers_ = firsts.transfer ? FirstCalls::unfinished_transfers() : nullptr;
-  if (first_transfers_) first_transfers_->take_ticket();
   calls_ = calls;
   has_worker_ = worker != nullptr;
   tickets_.clear();
   for (const auto& call : calls) {
     LaunchQueue* queue = &Scheduler::of(call).queue();
-    if (std::ranges::find(tickets_, queue, &Ticket::queue) == tickets_.end())
-      tickets_.push_back({queue, queue->take_ticket()});
+    if (std::ranges::find(tickets_, queue, &Ticket::queue) == tickets_.end()) tickets_.push_back({queue, 0});
   }
+
+  // Nothing below throws, as later launches would wait for these tickets for ever.
+  if (first_transfers_) first_transfers_->take_ticket();
+  for (Ticket& ticket : tickets_) ticket.number = ticket.queue->take_ticket();
   worker != nullptr ? worker->add(*this) : run();
   if (firsts.collective) synchronize();
 }

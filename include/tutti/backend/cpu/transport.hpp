@@ -22,14 +22,14 @@ concept Transport =
       { T::connect(options, site) } -> std::same_as<std::unique_ptr<T>>;
       { transport.split(child, color, options, site) } -> std::same_as<std::unique_ptr<T>>;
       { transport.info() } -> std::same_as<const CommInfo&>;
-      { transport.checks_order() } -> std::same_as<bool>;    // the same on all ranks; see order_check.hpp
-      { transport.is_own_process() } -> std::same_as<bool>;  // false in a forked child
+      { transport.checks_order() } -> std::same_as<bool>;  // the same on all ranks; see order_check.hpp
 
       // Collectives. A rank that only sends may return before its peers have begun the call.
       transport.run(op);
       transport.run(ops);               // in order
       transport.run_checked(op, flag);  // the ranks also compare whether more follow in the launch
       transport.complete_round();       // waits until all ranks have begun the call that has just run
+      { transport.try_complete_round(op) } -> std::same_as<bool>;  // false in place of a wait
       transport.synchronize(op);
 
       // Transfers. With the flag, a send finishes only once its receiver has taken all of it.

@@ -1,20 +1,15 @@
 #pragma once
 
 #include <condition_variable>
-#include <cstddef>
 #include <mutex>
 #include <thread>
-#include <vector>
+#include <utility>
+
+#include <tutti/backend/cpu/runnable.hpp>
 
 namespace tutti::detail::cpu {
 
-template <class Task>
-concept Runnable = requires(Task& task) {
-  { task.run() } noexcept;
-};
-
-/// The thread that runs a communicator's asynchronous launches, one after another.
-template <Runnable Task>
+/// A thread that runs launches, one after another.
 class Worker {
  public:
   Worker() = default;
@@ -30,38 +25,32 @@ class Worker {
     thread_.join();
   }
 
-  void add(Task& task) {
+  void add(Runnable& task) noexcept {
     {
       const std::lock_guard lock{mutex_};
-      pending_.push_back(&task);
+      task.next_ = nullptr;
+      (first_ == nullptr ? first_ : last_->next_) = &task;
+      last_ = &task;
     }
     changed_.notify_one();
   }
 
  private:
-  /// With room to spare, so that whether `add` allocates does not depend on how far the thread lags.
-  static std::vector<Task*> empty_list() {
-    constexpr std::size_t usual_backlog = 256;
-    std::vector<Task*> tasks;
-    tasks.reserve(usual_backlog);
-    return tasks;
-  }
-
   void loop() {
     for (std::unique_lock lock{mutex_};; lock.lock()) {
-      changed_.wait(lock, [this] { return !pending_.empty() || stopping_; });
-      if (pending_.empty()) return;
-      running_.swap(pending_);
+      changed_.wait(lock, [this] { return first_ != nullptr || stopping_; });
+      Runnable* task = std::exchange(first_, nullptr);
+      if (task == nullptr) return;
       lock.unlock();
-      for (Task* task : running_) task->run();
-      running_.clear();
+      // A task that has run may be reused at once, so its link is read first.
+      while (task != nullptr) std::exchange(task, task->next_)->run();
     }
   }
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Task*> pending_ = empty_list();
-  std::vector<Task*> running_ = empty_list();  // the thread's alone
+  Runnable* first_ = nullptr;
+  Runnable* last_ = nullptr;
   bool stopping_ = false;
   std::thread thread_{&Worker::loop, this};
 };

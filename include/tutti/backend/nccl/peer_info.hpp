@@ -6,13 +6,11 @@
 #include <string>
 #include <string_view>
 
-#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <tutti/backend/nccl/comm_config.hpp>
 #include <tutti/os/random.hpp>
-#include <tutti/os/shared_memory.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -34,13 +32,10 @@ inline PeerInfo describe_this_rank(const CommConfig& config) {
   const std::uint64_t host = mix(machine, hash_of(env_string("NCCL_HOSTID").value_or("")));
   details.nccl_host = env_string("NCCL_SHM_DISABLE") == "1" ? random_u64() : host;
 
-  // Memory is mapped through /proc, which takes the same user and process namespace, and may be forbidden.
-  struct stat processes{};
-  const SharedMemory probe = SharedMemory::create(1);
-  const bool can_map = !env_flag("TUTTI_SHM_DISABLE") && ::prctl(PR_GET_DUMPABLE) == 1 &&
-                       ::stat("/proc/self/ns/pid", &processes) == 0 &&
-                       SharedMemory::attach(probe.locator(), 1);
-  details.shm_domain = can_map ? mix(mix(host, processes.st_ino), ::geteuid()) : 0;
+  // Memory passes over Unix sockets, which reach as far as the network namespace.
+  struct stat network{};
+  const bool can_map = !env_flag("TUTTI_SHM_DISABLE") && ::stat("/proc/self/ns/net", &network) == 0;
+  details.shm_domain = can_map ? mix(host, network.st_ino) : 0;
   return {.machine = machine, .backend_data = std::bit_cast<PeerInfo::BackendData>(details)};
 }
 

@@ -1,46 +1,40 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include <tutti/backend/cpu/futex.hpp>
 #include <tutti/backend/shm/layout.hpp>
-#include <tutti/backend/shm/process.hpp>
+#include <tutti/backend/shm/members.hpp>
 #include <tutti/backend/shm/store_policy_tuner.hpp>
+#include <tutti/backend/shm/wait_policy.hpp>
 #include <tutti/core/failure_texts.hpp>
 #include <tutti/os/backoff.hpp>
+#include <tutti/os/shared_memory.hpp>
 
 namespace tutti::detail::shm {
 
 /// What a rank's collectives and transfers on one communicator share: the mapped memory, the peers and
 /// whether they are alive, and the failure that all ranks see.
-class ShmContext {
+class ShmContext : public Members {
  public:
   /// In `RankSlot::wake_on`: any rank's post shall wake the sleeper.
   static constexpr std::uint32_t any_rank = max_ranks + 1;
 
-  ShmContext(CommInfo members, std::vector<int> process_ids, SharedMemory shared)
-      : info{std::move(members)},
-        processes{std::move(process_ids)},
-        memory{std::move(shared)},
-        layout{memory.data(), info.size} {
-    own_slot().process_start_time.store(read_process_status(::getpid()).start_time,
-                                        std::memory_order_relaxed);
-  }
+  ShmContext(Members members, SharedMemory shared)
+      : Members{std::move(members)}, memory{std::move(shared)}, layout{memory.data(), info.size} {}
   ShmContext(const ShmContext&) = delete;
   ShmContext& operator=(const ShmContext&) = delete;
   ~ShmContext() { leave(); }
 
-  /// False in a forked child, which has the object but is not the rank.
-  [[nodiscard]] bool is_own_process() const { return processes[to_size(info.rank)] == ::getpid(); }
-
   [[gnu::cold]] void leave() const {
-    if (is_own_process()) own_slot().has_left.store(true, std::memory_order_release);
+    own_slot().has_left.store(true, std::memory_order_release);
+    layout.control().has_leaver.store(true);
   }
 
   [[nodiscard]] RankSlot& own_slot() const { return layout.rank_slot(info.rank); }
@@ -51,6 +45,17 @@ class ShmContext {
   void check(std::string_view what, const Site& site) const {
     if (has_failed()) [[unlikely]]
       raise_failure(what, site);
+  }
+
+  /// The failure that stands, once `has_failed`.
+  [[nodiscard, gnu::cold]] Failure failure() const {
+    const ControlBlock& control = layout.control();
+    const Deadline deadline{std::chrono::seconds{1}};
+    for (Backoff backoff; control.health.load(std::memory_order_acquire) != ControlBlock::failed;
+         backoff.pause()) {
+      if (deadline.passed()) return {ErrorKind::peer, "a rank stopped while it reported a failure"};
+    }
+    return {control.failure_kind, control.failure_message};
   }
 
   /// Fails the communicator on all ranks, unless it has failed already.
@@ -88,47 +93,46 @@ class ShmContext {
       wake_sleepers(static_cast<std::uint32_t>(info.rank) + 1);
   }
 
-  [[nodiscard]] ProcessState state_of(int rank) const {
-    const ProcessStatus status = read_process_status(processes[to_size(rank)]);
-    const std::uint64_t start_time =
-        layout.rank_slot(rank).process_start_time.load(std::memory_order_relaxed);
-    const bool id_is_reused = start_time != 0 && status.start_time != 0 && status.start_time != start_time;
-    return id_is_reused ? ProcessState::dead : status.state;
-  }
-
   [[nodiscard]] bool has_left(int rank) const {
     return layout.rank_slot(rank).has_left.load(std::memory_order_acquire);
   }
 
-  /// Fails the communicator if a rank's process has ended without leaving it.
-  void look_for_deaths() const {
-    for (int rank = 0; rank < info.size && !has_failed(); ++rank) {
-      // A rank leaves before it ends, so the second `has_left` keeps a normal exit from counting as a death.
-      if (rank == info.rank || has_left(rank) || state_of(rank) != ProcessState::dead || has_left(rank))
-        continue;
-      fail(failures::died(info, rank, last_calls_of(rank)));
-    }
+  /// A rank leaves before its socket vanishes, so the second `has_left` keeps a normal exit from counting.
+  [[nodiscard]] bool has_died(int rank) const {
+    return !has_left(rank) && has_vanished(rank) && !has_left(rank);
   }
 
-  /// A rank's last calls and its process's state, as lines of a message.
+  void look_for_death(int rank) const {
+    if (!has_failed() && has_died(rank)) fail(failures::died(info, rank, last_calls_of(rank)));
+  }
+
+  void look_for_deaths() const {
+    for (int rank = 0; rank < info.size; ++rank) look_for_death(rank);
+  }
+
+  /// The same for a rank that waits, at a cost that does not grow with the communicator. It probes the next
+  /// few ranks, unless another has done so since its last call.
+  [[gnu::cold]] void take_turn_looking_for_deaths() const {
+    constexpr int most_probes = 64;
+    const auto count = to_size(std::min(info.size, most_probes));
+    if (!layout.control().probes.compare_exchange_strong(known_probes_, known_probes_ + count)) return;
+    for (const std::uint64_t end = known_probes_ + count; known_probes_ != end; ++known_probes_)
+      look_for_death(static_cast<int>(known_probes_ % to_size(info.size)));
+  }
+
+  /// A rank's last calls and what it waits for, as lines of a message.
   [[nodiscard, gnu::cold]] std::string last_calls_of(int rank) const {
     const RankSlot& slot = layout.rank_slot(rank);
     const std::string history = slot.recorder.history();
     const int awaited = slot.wait.peer_plus_one.load(std::memory_order_relaxed) - 1;
-    const ProcessState state = state_of(rank);
-    return text(
-        {"\n  rank ", rank, " (process ", processes[to_size(rank)],
-         state == ProcessState::stopped ? ", stopped" : "",
-         state == ProcessState::running && awaited >= 0 ? text({", itself waiting for rank ", awaited}) : "",
-         history.empty() ? ") has made no call on it" : ") last called:", history});
+    return text({"\n  rank ", rank, " (process ", addresses[to_size(rank)].process,
+                 awaited >= 0 && !has_vanished(rank) ? text({", itself waiting for rank ", awaited}) : "",
+                 history.empty() ? ") has made no call on it" : ") last called:", history});
   }
 
-  const CommInfo info;
-  const std::vector<int> processes;
   SharedMemory memory;
   const ShmLayout layout;
-  /// Whether the job has more ranks than cores. Spinning would then keep a peer from running.
-  bool is_oversubscribed = true;
+  WaitPolicy wait_policy;
   /// See cpu/order_check.hpp.
   bool checks_order = false;
   StorePolicyTuner store_tuner;
@@ -144,15 +148,11 @@ class ShmContext {
   }
 
   [[noreturn, gnu::cold]] void raise_failure(std::string_view what, const Site& site) const {
-    const ControlBlock& control = layout.control();
-    const Deadline deadline{std::chrono::seconds{1}};
-    for (Backoff backoff; control.health.load(std::memory_order_acquire) != ControlBlock::failed;
-         backoff.pause()) {
-      if (deadline.passed())
-        info.raise(ErrorKind::peer, what, site, {"a rank stopped while it reported a failure"});
-    }
-    info.raise(control.failure_kind, what, site, {control.failure_message});
+    const Failure standing = failure();
+    info.raise(standing.kind, what, site, {standing.message});
   }
+
+  mutable std::uint64_t known_probes_ = 0;
 };
 
 }  // namespace tutti::detail::shm

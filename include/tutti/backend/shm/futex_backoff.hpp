@@ -21,11 +21,8 @@ enum class WakeOn {
 /// The pauses between the polls of one wait: spins, or yields if ranks share cores, and later sleeps.
 class FutexBackoff {
  public:
-  /// How long a wait lasts before it should sleep.
-  static constexpr std::chrono::microseconds busy_period{300};
-
   explicit FutexBackoff(const ShmContext& context)
-      : context_{context}, spins_left_{context.is_oversubscribed ? 0 : spins} {}
+      : context_{context}, spins_left_{context.wait_policy.spins ? spins : 0} {}
   FutexBackoff(const FutexBackoff&) = delete;
   FutexBackoff& operator=(const FutexBackoff&) = delete;
 
@@ -49,10 +46,10 @@ class FutexBackoff {
 
   /// With a core of its own the rank spins on, since a yield to another thread would lose a whole time slice.
   void yield_or_renew_spins() {
-    if (context_.is_oversubscribed) {
-      ::sched_yield();
-    } else {
+    if (context_.wait_policy.spins) {
       spins_left_ = spins;
+    } else {
+      ::sched_yield();
     }
   }
 

@@ -9,7 +9,7 @@
 #include <tutti/backend/shm/cpu_set.hpp>
 #include <tutti/core/comm_info.hpp>
 #include <tutti/core/recorder.hpp>
-#include <tutti/os/shared_memory.hpp>
+#include <tutti/os/descriptor_passing.hpp>
 
 // A communicator's shared memory holds, in this order:
 //   - a ControlBlock, a RankSlot for each rank, and a P2pRing for each ordered pair of ranks;
@@ -47,8 +47,8 @@ inline KeepOrDrop decide(std::atomic<KeepOrDrop>& decision, KeepOrDrop proposed)
 struct WaitRecord {
   std::atomic<int> peer_plus_one;          ///< 0 if the rank is not waiting
   std::atomic<std::uint64_t> transfer[2];  ///< its Signature's call and bytes; zeros in a collective
-  std::atomic<Clock::rep> began_at;
-  std::atomic<Clock::rep> polled_at;  ///< the rank has polled in vain since then
+  std::atomic<std::uint64_t> began_at;     ///< a value of ControlBlock::long_waits, as is the next
+  std::atomic<std::uint64_t> polled_at;    ///< the rank has polled in vain since then
 };
 
 /// All that one rank shows the others.
@@ -60,7 +60,6 @@ struct alignas(page_bytes) RankSlot {
 
   alignas(false_sharing_range) std::atomic<bool> has_left;
   std::atomic<bool> declines_shrink;
-  std::atomic<std::uint64_t> process_start_time;
   WaitRecord wait;
   std::atomic<KeepOrDrop> survival[max_shrink_attempts];
 
@@ -81,6 +80,11 @@ struct alignas(page_bytes) ControlBlock {
   std::atomic<std::uint32_t> health;
   std::atomic<std::uint32_t> sleepers;
 
+  alignas(
+      false_sharing_range) std::atomic<std::uint64_t> long_waits;  ///< that have begun; see DeadlockSearch
+  std::atomic<std::uint64_t> probes;  ///< of ranks' sockets, which waiting ranks make in turn
+  std::atomic<bool> has_leaver;
+
   alignas(false_sharing_range) ErrorKind failure_kind;
   char failure_message[8192];
 
@@ -90,7 +94,7 @@ struct alignas(page_bytes) ControlBlock {
 
   /// The memory of the communicator that a shrink makes.
   struct ShrunkCommLocator {
-    SharedMemoryLocator locator;
+    DescriptorLocator locator;
     std::atomic<bool> is_published;
   } shrunk_comms[max_shrink_attempts];
 };

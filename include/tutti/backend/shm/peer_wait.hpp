@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include <tutti/backend/cpu/failures.hpp>
@@ -32,38 +31,45 @@ class PeerWait {
 
   [[gnu::noinline]] bool pause_after_spins() {
     context_.check(name_of(op_), op_.site);
+    if (deadlock_search_) return sleep_or_check_health();
     const Clock::time_point now = Clock::now();
-    if (began_at_ == Clock::time_point{}) began_at_ = checked_at_ = paused_at_ = now;
-    if (now - began_at_ >= FutexBackoff::busy_period) return sleep_or_check_health(now);
-    backoff_.yield_or_renew_spins();
+    if (busy_since_ == Clock::time_point{}) busy_since_ = now;
+    if (now - busy_since_ < context_.wait_policy.busy_period) {
+      backoff_.yield_or_renew_spins();
+    } else {
+      deadlock_search_.emplace(context_, peer_,
+                               round_ == 0 ? Signature{op_, context_.info.size} : Signature{});
+      began_at_ = checked_at_ = WaitClock::now();
+    }
     return false;
   }
 
-  bool sleep_or_check_health(Clock::time_point now) {
-    if (!deadlock_search_)
-      deadlock_search_.emplace(context_, peer_,
-                               round_ == 0 ? Signature{op_, context_.info.size} : Signature{}, now);
-    deadlock_search_->note_failed_poll(std::exchange(paused_at_, now));
+  bool sleep_or_check_health() {
+    deadlock_search_->note_failed_poll();
     if (peer_has_left_) context_.fail_for_leaver(op_, peer_, round_);
     if (is_overdue_) fail_for_timeout();
+    const WaitClock::TimePoint now = WaitClock::now();
     if (now - checked_at_ < std::min(health_check_period, context_.info.timeout)) {
       backoff_.sleep(wake_on_, peer_);
       return false;
     }
     checked_at_ = now;
-    check_peers(now);
+    check_peers();
     if (const std::optional<Failure> deadlock = deadlock_search_->find()) context_.fail_in(op_, *deadlock);
     return true;
   }
 
   /// What concerns the awaited peer is only noted, for after the next poll: it may have posted meanwhile.
-  void check_peers(Clock::time_point now) {
-    context_.look_for_deaths();
-    for (int rank = 0; round_ != 0 && rank < context_.info.size; ++rank) {
-      if (context_.has_left(rank) && !has_posted(rank)) context_.fail_for_leaver(op_, rank, round_);
+  void check_peers() {
+    context_.look_for_death(peer_);
+    context_.take_turn_looking_for_deaths();
+    if (round_ != 0 && context_.layout.control().has_leaver.load()) {
+      for (int rank = 0; rank < context_.info.size; ++rank) {
+        if (context_.has_left(rank) && !has_posted(rank)) context_.fail_for_leaver(op_, rank, round_);
+      }
     }
     peer_has_left_ = context_.has_left(peer_);
-    is_overdue_ = std::chrono::duration_cast<Milliseconds>(now - began_at_) >= context_.info.timeout;
+    is_overdue_ = std::chrono::duration_cast<Milliseconds>(checked_at_ - began_at_) >= context_.info.timeout;
   }
 
   [[nodiscard]] bool has_posted(int rank) const {
@@ -71,6 +77,7 @@ class PeerWait {
   }
 
   [[noreturn, gnu::cold]] void fail_for_timeout() const {
+    context_.look_for_deaths();
     std::vector<int> late_ranks;
     std::string last_calls;
     for (int rank = 0; rank < context_.info.size; ++rank) {
@@ -88,8 +95,9 @@ class PeerWait {
   std::uint64_t round_;
   WakeOn wake_on_;
   FutexBackoff backoff_;
-  std::optional<DeadlockSearch> deadlock_search_;
-  Clock::time_point began_at_{}, checked_at_{}, paused_at_{};
+  Clock::time_point busy_since_{};
+  std::optional<DeadlockSearch> deadlock_search_;  // from the end of the busy period
+  WaitClock::TimePoint began_at_{}, checked_at_{};
   bool peer_has_left_ = false;
   bool is_overdue_ = false;
 };

@@ -106,6 +106,23 @@ class RoundProtocol {
     op_ = current;
   }
 
+  /// Compares the last round with the peers that have posted it. True if no other post is to come.
+  [[gnu::cold]] bool try_complete_round_in(const Op& op) {
+    op_ = &op;
+    bool complete = true;
+    for (int peer = 0; !is_collected_ && peer < size_; ++peer) {
+      if (peer == rank_) continue;
+      const bool has_left = context_.has_left(peer);
+      const MessageHeader& theirs = header(peer, round_);
+      if (theirs.sequence.load(std::memory_order_acquire) != round_) {
+        complete = complete && has_left;
+      } else if (theirs.signature != signature_) {
+        fail_for_mismatch(theirs.signature);
+      }
+    }
+    return complete;
+  }
+
   /// Whether `complete_round` would return at once.
   [[nodiscard]] bool have_all_posted() const {
     for (int peer = 0; !is_collected_ && peer < size_; ++peer) {

@@ -16,12 +16,15 @@
 // transfers of one ring go one after another.
 namespace tutti::detail::shm {
 
+class Transfer;
+
 /// This rank's private count of what has gone through one ring.
 struct P2pCounters {
   std::uint64_t chunks = 0;
   std::uint64_t known_consumed = 0;  ///< the sender's copy of P2pRing::consumed, to spare reading it
   std::uint64_t transfers_begun = 0;
   std::uint64_t transfers_finished = 0;
+  Transfer* last_linked = nullptr;  ///< only while a TransferSet is constructed
 };
 
 /// One send or receive under way.
@@ -53,6 +56,8 @@ class Transfer {
   }
 
  private:
+  friend class TransferSet;
+
   [[gnu::noinline]] bool advance_synchronously() {
     if (!is_posted_) {
       const bool moved = move_chunk();
@@ -118,16 +123,27 @@ class Transfer {
   std::size_t done_ = 0;
   bool synchronous_;
   bool is_posted_ = false;  // whether a synchronous send's last chunk is in the ring
+  Transfer* next_in_ring_ = nullptr;
+  Transfer* next_active_ = nullptr;
 };
 
-/// The sends and receives of one launch, which advance together.
+/// The sends and receives of one launch, which advance together. The first unfinished one of each ring is
+/// active. Only those are polled, so a step costs the same however many wait behind them.
 class TransferSet {
  public:
   explicit TransferSet(std::span<Transfer> transfers)
       : open_{transfers}, only_context_{transfers.empty() ? nullptr : &transfers.front().context()} {
-    for (const Transfer& transfer : transfers) {
+    Transfer** last_active = &active_;
+    for (Transfer& transfer : transfers) {
       if (&transfer.context() != only_context_) only_context_ = nullptr;
+      if (Transfer* previous = std::exchange(transfer.counters_->last_linked, &transfer)) {
+        previous->next_in_ring_ = &transfer;
+      } else {
+        *std::exchange(last_active, &transfer.next_active_) = &transfer;
+      }
     }
+    for (Transfer* first = active_; first != nullptr; first = first->next_active_)
+      first->counters_->last_linked = nullptr;
   }
 
   [[nodiscard]] bool finished() const { return open_.empty(); }
@@ -140,7 +156,18 @@ class TransferSet {
   /// True if any of them moved.
   [[gnu::noinline]] bool advance() {
     bool moved = false;
-    for (Transfer& transfer : open_) moved = transfer.advance() || moved;
+    for (Transfer** link = &active_; *link != nullptr;) {
+      Transfer& transfer = **link;
+      moved = transfer.advance() || moved;
+      if (!transfer.finished()) {
+        link = &transfer.next_active_;
+      } else if (transfer.next_in_ring_ == nullptr) {
+        *link = transfer.next_active_;
+      } else {
+        *link = transfer.next_in_ring_;
+        (*link)->next_active_ = transfer.next_active_;
+      }
+    }
     while (!open_.empty() && open_.front().finished()) open_ = open_.subspan(1);
     return moved;
   }
@@ -159,19 +186,20 @@ class TransferSet {
   /// The PeerWait watches only the oldest transfer's peer. True if a transfer has moved after all.
   bool check_all_peers() {
     const ShmContext* checked = &open_.front().context();
-    for (const Transfer& transfer : open_) {
-      const ShmContext& context = transfer.context();
-      const Op& op = transfer.op();
-      if (std::exchange(checked, &context) != &context) context.look_for_deaths();
+    for (const Transfer* transfer = active_; transfer != nullptr; transfer = transfer->next_active_) {
+      const ShmContext& context = transfer->context();
+      const Op& op = transfer->op();
+      if (std::exchange(checked, &context) != &context) context.take_turn_looking_for_deaths();
       context.check(name_of(op), op.site);
-      if (transfer.finished() || !context.has_left(op.root)) continue;
+      if (!context.has_left(op.root)) continue;
       if (advance()) return true;
       context.fail_for_leaver(op, op.root, 0);
     }
     return false;
   }
 
-  std::span<Transfer> open_;
+  std::span<Transfer> open_;  // from the oldest that is unfinished
+  Transfer* active_ = nullptr;
   const ShmContext* only_context_;  // null if they are on several communicators
 };
 

@@ -12,80 +12,86 @@
 
 #include <tutti/backend/cpu/order_check.hpp>
 #include <tutti/backend/shm/algorithms.hpp>
+#include <tutti/backend/shm/handover.hpp>
 #include <tutti/backend/shm/survivors.hpp>
-#include <tutti/bootstrap/rendezvous.hpp>
+#include <tutti/backend/shm/world.hpp>
 #include <tutti/comm/backend.hpp>
 #include <tutti/os/backoff.hpp>
 
 namespace tutti::detail::shm {
 
-/// Host's cpu::Transport. A communicator's rank 0 creates its shared memory, and the others attach to it with
-/// a locator that they get from the rendezvous or from the parent communicator.
+/// Host's cpu::Transport. A communicator's rank 0 creates its shared memory, and hands it over. The others
+/// get the locator from the rendezvous or from the parent communicator.
 class ShmTransport {
  public:
   using Transfer = shm::Transfer;
   using TransferSet = shm::TransferSet;
 
-  /// Collective. `parent` is null for the world.
-  ShmTransport(const ShmTransport* parent, CommInfo info, std::vector<int> processes, SharedMemory memory,
-               bool asks_for_check, const Site& site)
-      : context_{std::move(info), std::move(processes), std::move(memory)},
-        counters_(2 * to_size(context_.info.size)) {
+  /// How a communicator comes to be.
+  struct Creation {
+    Op op;                     ///< the barrier that ends it
+    const ShmContext* parent;  ///< see handover.hpp
+    bool asks_for_check;
+  };
+
+  /// Collective. Only rank 0 has a `server`.
+  ShmTransport(Members members, SharedMemory memory, const DescriptorServer* server, const Creation& creation)
+      : context_{std::move(members), std::move(memory)}, counters_(2 * to_size(context_.info.size)) {
     ControlBlock& control = context_.layout.control();
     control.cpus.add_own_affinity();
-    if (asks_for_check) control.checks_order.store(true);
-    wait_until_all_attached(site);
+    if (creation.asks_for_check) control.checks_order.store(true);
+    wait_until_all_attached(server, creation);
     context_.checks_order = control.checks_order.load();
-    context_.is_oversubscribed =
-        parent != nullptr ? parent->context_.is_oversubscribed : context_.info.size > control.cpus.count();
-    context_.memory.disable_attach();
+    context_.wait_policy = WaitPolicy::of(control.cpus, info().size);
+    context_.memory.close_file();
   }
 
   [[gnu::cold]] static std::unique_ptr<ShmTransport> connect(const Options& options, const Site& site) {
     return connect(JobConfig{options, site}, options, site);
   }
 
-  [[gnu::cold]] static std::unique_ptr<ShmTransport> connect(JobConfig job, const Options& options,
+  [[gnu::cold]] static std::unique_ptr<ShmTransport> connect(const JobConfig& job, const Options& options,
                                                              const Site& site) {
-    const bool asks_for_check = cpu::asks_for_check(options);
-    if (job.size > max_ranks)
-      refuse("init", site,
-             {job.size_source, " is ", job.size, ", but Host takes at most ", max_ranks, " ranks"});
-    if (job.one_machine == false || (!job.one_machine && is_another_machine(job.master))) {
-      refuse("init", site,
-             {"this job spans machines, but tutti::Host shares memory on one; use tutti::Mpi for CPUs or "
-              "tutti::Nccl for GPUs, or start all ranks here"});
+    const Creation creation{
+        {.origin = origin_named<"init">(), .site = site}, nullptr, cpu::asks_for_check(options)};
+    OfferedMemory offered;
+    const World world = meet_world(job, offered, site);
+    try {
+      return attach(world.members, offered, world.locator, creation);
+    } catch (const BackendError& error) {
+      world.members.info.raise(ErrorKind::backend, "init", site, {reason_of(error)});
     }
-    job.one_machine = true;
-
-    SharedMemory memory =
-        job.rank == 0 ? SharedMemory::create(ShmLayout::bytes_for(job.size)) : SharedMemory{};
-    RendezvousResult rendezvous = run_rendezvous(job, {}, bytes_of(memory.locator()), site);
-    std::vector<int> processes;
-    for (const PeerInfo& peer : rendezvous.peers) processes.push_back(peer.process);
-    return attach(nullptr, std::move(rendezvous.info), std::move(processes), std::move(memory),
-                  ByteReader{rendezvous.root_payload}.take<SharedMemoryLocator>(), asks_for_check, site);
   }
 
   std::unique_ptr<ShmTransport> split(const CommInfo* child, int /*color*/, const Options& options,
                                       const Site& site) {
-    const bool creates = child != nullptr && child->rank == 0;
-    SharedMemory memory = creates ? SharedMemory::create(ShmLayout::bytes_for(child->size)) : SharedMemory{};
-    const auto locators = gather_locators(memory, origin_named<"split or new_group">(), site);
-    if (child == nullptr) return nullptr;
-    return attach(this, *child, processes_of(*child), std::move(memory),
-                  locators[index_of(child->world_ranks[0])], options.check.value_or(checks_order()), site);
+    const Op op{.origin = origin_named<"split or new_group">(), .site = site};
+    OfferedMemory offered;
+    try {
+      if (child != nullptr && child->rank == 0)
+        offered.create(ShmLayout::bytes_for(child->size), child->size);
+      const std::vector<DescriptorLocator> locators = gather_locators(offered.locator(), op);
+      if (child == nullptr) return nullptr;
+      return attach_child(*child, offered, locators[context_.index_of(child->world_ranks[0])],
+                          {op, &context_, options.check.value_or(checks_order())});
+    } catch (const BackendError& error) {
+      fail_for_own_error(error, op);
+    }
   }
 
   std::unique_ptr<ShmTransport> shrink(const Site& site) {
+    const Op op{.origin = origin_named<"shrink">(), .site = site};
     while (shrink_attempts_ < max_shrink_attempts) {
       const std::size_t attempt = shrink_attempts_++;
       const std::vector<int> survivors = agree_on_survivors(context_, attempt);
       if (survivors.empty()) info().raise(ErrorKind::peer, "shrink", site, {left_behind});
       try {
-        return connect_survivors(survivors, attempt, site);
-      } catch (const PeerError&) {  // one of them has died since
+        return connect_survivors(survivors, attempt, op);
+      } catch (const PeerError&) {  // one of them has died or failed since
         if (shrink_attempts_ == max_shrink_attempts) throw;
+      } catch (const BackendError& error) {
+        decline_shrink();
+        fail_for_own_error(error, op);
       }
     }
     info().refuse("shrink", site,
@@ -95,35 +101,45 @@ class ShmTransport {
 
   /// Collective. Rank 0 creates one window, with a buffer for each rank.
   Allocation allocate_symmetric(std::size_t bytes, const Site& site) {
-    constexpr Origin origin = origin_named<"allocate_symmetric">();
+    const Op op{.origin = origin_named<"allocate_symmetric">(), .site = site};
     const std::size_t stride = (bytes + page_bytes - 1) / page_bytes * page_bytes;
     if (stride > SIZE_MAX / 2 / to_size(info().size))
-      info().refuse(origin.name, site, {bytes, " bytes are too many"});
+      info().refuse(name_of(op), site, {bytes, " bytes are too many"});
     const std::size_t total = stride * to_size(info().size);
-    const auto memory = std::make_shared<SharedMemory>();
-    if (info().rank == 0) *memory = SharedMemory::create(total);
-    const SharedMemoryLocator locator = gather_locators(*memory, origin, site)[0];
-    if (info().rank != 0) *memory = SharedMemory::attach(locator, total);
-    if (!*memory) {
-      look_for_failure();
-      fail(failures::lost(info(), 0, {" left during ", origin.name}));
+    OfferedMemory offered;
+    try {
+      if (info().rank == 0) offered.create(total, info().size);
+      const DescriptorLocator locator = gather_locators(offered.locator(), op)[0];
+      if (offered.server) {
+        serve_memory(context_, &context_, *offered.server, offered.memory.file(), op);
+        offered.server.reset();
+        offered.memory.close_file();
+      } else {
+        offered.memory = fetch_memory(context_, &context_, locator, total, op);
+      }
+    } catch (const BackendError& error) {
+      fail_for_own_error(error, op);
     }
-    check(origin.name, site);
-    algorithms_.run_unfused({.kind = Kind::barrier, .origin = origin, .site = site});
-    memory->disable_attach();
-    std::byte* own = memory->data() + stride * to_size(info().rank);
-    algorithms_.windows.add(memory, own, stride);
-    return {memory, own};
+    check(name_of(op), site);
+    algorithms_.run_unfused(op);
+    const auto window = std::make_shared<WindowMemory>(std::move(offered.memory), total);
+    std::byte* own = window->memory.data() + stride * to_size(info().rank);
+    algorithms_.windows.add(window, own, stride);
+    return {window, own};
   }
 
   [[nodiscard]] const CommInfo& info() const { return context_.info; }
   [[nodiscard]] bool checks_order() const { return context_.checks_order; }
-  [[nodiscard]] bool is_own_process() const { return context_.is_own_process(); }
 
   [[gnu::always_inline]] void run(const Op& op) { algorithms_.run(op); }
   void run(std::span<const Op* const> ops) { algorithms_.run(ops); }
   void run_checked(const Op& op, bool followed) { algorithms_.run_checked(op, followed); }
   void complete_round() { algorithms_.rounds.complete_round(); }
+
+  bool try_complete_round(const Op& op) {
+    check(name_of(op), op.site);
+    return algorithms_.rounds.try_complete_round_in(op);
+  }
 
   void synchronize(const Op& op) {
     check(name_of(op), op.site);
@@ -145,80 +161,83 @@ class ShmTransport {
   void leave() const { context_.leave(); }
 
  private:
-  /// Attaches to the memory of the communicator's rank 0, unless this is that rank and has `memory`.
-  [[gnu::cold]] static std::unique_ptr<ShmTransport> attach(const ShmTransport* parent, CommInfo info,
-                                                            std::vector<int> processes, SharedMemory memory,
-                                                            const SharedMemoryLocator& locator,
-                                                            bool asks_for_check, const Site& site) {
-    if (!memory) memory = SharedMemory::attach(locator, ShmLayout::bytes_for(info.size));
-    if (!memory) {
-      info.raise(ErrorKind::peer, "init", site,
-                 {"the shared memory of ", info.who(0), " is out of reach: that rank has died, or runs as ",
-                  "another user or in another container"});
+  [[gnu::cold]] static std::unique_ptr<ShmTransport> attach(Members members, OfferedMemory& offered,
+                                                            const DescriptorLocator& locator,
+                                                            const Creation& creation) {
+    if (!offered.memory) {
+      offered.memory = fetch_memory(members, creation.parent, locator,
+                                    ShmLayout::bytes_for(members.info.size), creation.op);
     }
-    return std::make_unique<ShmTransport>(parent, std::move(info), std::move(processes), std::move(memory),
-                                          asks_for_check, site);
+    return std::make_unique<ShmTransport>(std::move(members), std::move(offered.memory),
+                                          offered.server ? &*offered.server : nullptr, creation);
+  }
+
+  /// A child shares the machine with all of the job's ranks, so it waits as they do.
+  [[gnu::cold]] std::unique_ptr<ShmTransport> attach_child(const CommInfo& info, OfferedMemory& offered,
+                                                           const DescriptorLocator& locator,
+                                                           const Creation& creation) const {
+    std::unique_ptr<ShmTransport> child = attach(context_.of(info), offered, locator, creation);
+    child->context_.wait_policy = context_.wait_policy;
+    return child;
   }
 
   /// Whenever a failure comes, either all ranks throw or none does, so that the survivors of a shrink never
-  /// end up in different communicators.
-  [[gnu::cold]] void wait_until_all_attached(const Site& site) {
-    std::atomic<KeepOrDrop>& creation = context_.layout.control().creation;
+  /// end up in different communicators. Rank 0 posts before it serves, so that no rank takes it for late.
+  [[gnu::cold]] void wait_until_all_attached(const DescriptorServer* server, const Creation& creation) {
+    std::atomic<KeepOrDrop>& decision = context_.layout.control().creation;
     RoundProtocol& rounds = algorithms_.rounds;
-    const Op barrier{.site = site};
+    const Op& barrier = creation.op;
     rounds.begin(barrier, {});
     rounds.post();
     try {
+      if (server != nullptr)
+        serve_memory(context_, creation.parent, *server, context_.memory.file(), barrier);
       rounds.complete_round();
-    } catch (const Error&) {
-      if (decide(creation, KeepOrDrop::drop) == KeepOrDrop::drop) throw;
+    } catch (const Error& error) {
+      fail(failures::cannot_go_on(info(),
+                                  reason_of(error)));  // unless the error is the communicator's failure
+      if (decide(decision, KeepOrDrop::drop) == KeepOrDrop::drop) throw;
       rounds.complete_round();
     }
-    if (decide(creation, KeepOrDrop::keep) == KeepOrDrop::drop) check("init", site);
+    if (decide(decision, KeepOrDrop::keep) == KeepOrDrop::drop) check(name_of(barrier), barrier.site);
   }
 
   /// The first survivor creates the memory, and publishes its locator in this communicator's.
   [[nodiscard]] std::unique_ptr<ShmTransport> connect_survivors(std::span<const int> survivors,
-                                                                std::size_t attempt, const Site& site) const {
+                                                                std::size_t attempt, const Op& op) const {
     const CommInfo child = info().subset(survivors, ~attempt);
     ControlBlock::ShrunkCommLocator& shrunk = context_.layout.control().shrunk_comms[attempt];
-    SharedMemory memory;
+    OfferedMemory offered;
     if (child.rank == 0) {
-      memory = SharedMemory::create(ShmLayout::bytes_for(child.size));
-      shrunk.locator = memory.locator();
+      offered.create(ShmLayout::bytes_for(child.size), child.size);
+      shrunk.locator = offered.locator();
       shrunk.is_published.store(true);
     }
     const int creator = survivors[0];
     const Deadline deadline{2 * std::min(info().timeout, Milliseconds::max() / 2)};
     for (Backoff backoff; !shrunk.is_published.load(); backoff.pause()) {
-      if (deadline.passed() || context_.has_left(creator) || context_.state_of(creator) == ProcessState::dead)
-        info().raise(ErrorKind::peer, "shrink", site, {info().who(creator), " was lost during the shrink"});
+      if (deadline.passed() || is_out_of_shrink(context_, creator))
+        info().raise(ErrorKind::peer, "shrink", op.site,
+                     {info().who(creator), " was lost during the shrink"});
     }
-    return attach(this, child, processes_of(child), std::move(memory), shrunk.locator, checks_order(), site);
+    return attach_child(child, offered, shrunk.locator, {op, nullptr, checks_order()});
   }
 
-  /// A world rank's rank in this communicator.
-  [[nodiscard]] std::size_t index_of(int world_rank) const {
-    return static_cast<std::size_t>(std::ranges::find(info().world_ranks, world_rank) -
-                                    info().world_ranks.begin());
-  }
-
-  [[nodiscard]] std::vector<int> processes_of(const CommInfo& child) const {
-    std::vector<int> processes;
-    for (const int world_rank : child.world_ranks)
-      processes.push_back(context_.processes[index_of(world_rank)]);
-    return processes;
-  }
-
-  std::vector<SharedMemoryLocator> gather_locators(const SharedMemory& own, Origin origin, const Site& site) {
-    std::vector<SharedMemoryLocator> locators(to_size(info().size));
-    const std::span one{&own.locator(), 1};
+  std::vector<DescriptorLocator> gather_locators(const DescriptorLocator& own, const Op& op) {
+    std::vector<DescriptorLocator> locators(to_size(info().size));
+    const std::span one{&own, 1};
     algorithms_.run_unfused({.kind = Kind::all_gather,
-                             .origin = origin,
+                             .origin = op.origin,
                              .in = region_of(one),
                              .out = region_of(locators),
-                             .site = site});
+                             .site = op.site});
     return locators;
+  }
+
+  /// Tells the peers of an error that is this rank's alone, and throws it with the name of the call.
+  [[noreturn, gnu::cold]] void fail_for_own_error(const BackendError& error, const Op& op) const {
+    fail(failures::cannot_go_on(info(), reason_of(error)));
+    info().raise(ErrorKind::backend, name_of(op), op.site, {reason_of(error)});
   }
 
   ShmContext context_;

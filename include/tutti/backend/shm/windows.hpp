@@ -3,13 +3,24 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include <tutti/core/comm_info.hpp>
 #include <tutti/core/region.hpp>
+#include <tutti/os/protect_on_fork.hpp>
 #include <tutti/os/shared_memory.hpp>
 
 namespace tutti::detail::shm {
+
+/// The memory of one window.
+struct WindowMemory {
+  WindowMemory(SharedMemory shared, std::size_t bytes)
+      : memory{std::move(shared)}, protection{{memory.data(), bytes}} {}
+
+  SharedMemory memory;
+  ProtectOnFork protection;
+};
 
 /// A communicator's windows. A window is a symmetric allocation: the ranks' buffers lie `stride` bytes apart
 /// in memory that all of them map.
@@ -21,7 +32,7 @@ class WindowTable {
     std::size_t stride = 0;    ///< 0 if it lies in none
   };
 
-  void add(const std::shared_ptr<SharedMemory>& memory, std::byte* own, std::size_t stride) {
+  void add(const std::shared_ptr<WindowMemory>& memory, std::byte* own, std::size_t stride) {
     std::erase_if(windows_, [](const Window& window) { return window.memory.expired(); });
     windows_.push_back({memory, {own, stride}, ++added_});
   }
@@ -40,7 +51,7 @@ class WindowTable {
 
  private:
   struct Window {
-    std::weak_ptr<SharedMemory> memory;
+    std::weak_ptr<WindowMemory> memory;
     Region own;
     std::uint64_t number;
   };

@@ -14,6 +14,7 @@
 
 #include <tutti/backend/nccl/watchdog/failure_describer.hpp>
 #include <tutti/backend/nccl/watchdog/peer_details.hpp>
+#include <tutti/os/descriptor_passing.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -45,9 +46,10 @@ class MismatchChecker {
     for (int rank = 1; rank < info.size && shares_memory; ++rank)
       shares_memory = details_of(control.peer(rank)).shm_domain == details_of(control.peer(0)).shm_domain;
     if (!shares_memory) all_reduce_.emplace(info, control, log, mutex_, std::move(wake));
-    control.serve(Topic::log_locator, [this](int /*sender*/, ByteReader /*body*/) {
-      return std::string{bytes_of(log.memory().locator())};
-    });
+    if (shares_memory) {
+      log_server_.emplace();
+      control.serve(Topic::log_locator, [this](int /*sender*/, ByteReader /*body*/) { return serve_log(); });
+    }
     control.serve(Topic::pair_log, [this](int peer, ByteReader body) {
       const auto alltoallv = body.take<std::uint64_t>();
       const std::lock_guard lock{mutex_};
@@ -67,15 +69,16 @@ class MismatchChecker {
       const Reply reply = control_.call_once(rank, Topic::log_locator);
       if (reply.status == Reply::Status::gone) fail_for_lost(rank);
       if (!reply.answered()) return rank;
-      SharedMemory memory = SharedMemory::attach(ByteReader{reply.bytes}.take<SharedMemoryLocator>(),
-                                                 SharedLog::bytes_for(info_.size));
-      // A dying process loses its files before its server.
-      if (!memory && ++failed_mappings_ > 200) {
-        failure_state_.fail({ErrorKind::backend, text({"cannot map the memory of ", info_.who(rank),
-                                                       "; set TUTTI_SHM_DISABLE=1"})});
-      }
-      if (!memory) return rank;
-      mapped_.emplace_back(std::move(memory), info_.size);
+      const DescriptorRequest request{log_server_->socket(),
+                                      ByteReader{reply.bytes}.take<DescriptorLocator>()};
+      const bool is_served = control_.call_once(rank, Topic::log_locator).answered();
+      const Descriptor file = request.take();
+      // The request is lost if the rank's queue was full, or it had no free descriptor.
+      if (!file && is_served && ++failed_mappings_ > 200)
+        failure_state_.fail(failures::cannot_go_on(info_, rank, "it cannot pass on a descriptor"));
+      if (!file) return rank;
+      failed_mappings_ = 0;
+      mapped_.emplace_back(SharedMemory{file, SharedLog::bytes_for(info_.size)}, info_.size);
     }
     return std::nullopt;
   }
@@ -163,6 +166,15 @@ class MismatchChecker {
  private:
   /// Whether to ask a peer if it is there, which its mapped log does not show.
   enum class PingPeer { no, yes };
+
+  /// Answers the requests for this rank's log that have come, and returns where to send one.
+  std::string serve_log() {
+    try {
+      log_server_->serve(log.memory().file());
+    } catch (const BackendError&) {  // NOLINT(bugprone-empty-catch): whoever asked reports it
+    }
+    return std::string{bytes_of(log_server_->locator())};
+  }
 
   [[nodiscard]] std::string request_for(int peer) const {
     return text({bytes_of(std::uint64_t{0}), encode(log.pair_log(peer))});
@@ -325,6 +337,7 @@ class MismatchChecker {
   const LastCalls& last_calls_;
   std::mutex mutex_;               // guards what is confirmed, and so keeps the log's other entries in place
   std::vector<SharedLog> mapped_;  // by rank
+  std::optional<DescriptorServer> log_server_;
   int failed_mappings_ = 0;
   std::optional<DigestAllReduce> all_reduce_;
   std::uint64_t unbalanced_ = 0;
