@@ -1,7 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <memory>
+#include <span>
 #include <utility>
 
 #include <sys/mman.h>
@@ -11,6 +14,28 @@
 #include <tutti/os/descriptor.hpp>
 
 namespace tutti::detail {
+
+inline std::size_t page_size() {
+  static const auto bytes = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  return bytes;
+}
+
+inline std::size_t round_up_to_page(std::size_t bytes) {
+  return (bytes + page_size() - 1) & ~(page_size() - 1);
+}
+
+/// Replaces the shared pages of `range`, which starts a page, with private copies at the same addresses.
+[[gnu::cold, gnu::noinline]] inline void make_private(std::span<std::byte> range) noexcept {
+  std::byte saved[std::size_t{64} << 10];  // a multiple of any page size
+  for (std::size_t offset = 0; offset < range.size(); offset += sizeof saved) {
+    std::byte* const pages = range.data() + offset;
+    const std::size_t bytes = std::min(sizeof saved, range.size() - offset);
+    std::memcpy(saved, pages, bytes);
+    constexpr int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    if (::mmap(pages, bytes, PROT_READ | PROT_WRITE, flags, -1, 0) != MAP_FAILED)
+      std::memcpy(pages, saved, bytes);
+  }
+}
 
 /// Zeroed memory that several processes map. It has no name and takes no room in /dev/shm, so it is gone
 /// with the last of them, however they end. The others get its file from the creator; see

@@ -169,13 +169,16 @@ TEST_CASE("once a symmetric all-reduce has thrown, no peer writes its array or u
   const auto body = [&](Comm& world) {
     const auto late_process = static_cast<pid_t>(tutti::all_reduce_value(world, world.rank() * ::getpid()));
     int arrivals = 0;
-    for (const std::size_t count : {10'000U, 1'000'000U}) {
+    for (const bool in_place : {true, false}) {
+      constexpr std::size_t count = 100'000;
       const Comm comm = world.split(0);
-      auto values = tutti::allocate_symmetric<int>(comm, count);
-      std::ranges::fill(values, 1);
+      auto array = tutti::allocate_symmetric<int>(comm, 2 * count + 9);
+      std::ranges::fill(array, 1);
+      const std::span<int> in{array.data() + 3, count};
+      const std::span<int> out = in_place ? in : std::span{array.data() + count + 5, count};
       gate.meet(arrivals += 2);
       if (world.rank() == 1) {
-        check_throws<tutti::PeerError>([&] { tutti::all_reduce(comm, values); }, {"out of patience"});
+        check_throws<tutti::PeerError>([&] { tutti::all_reduce(comm, in, out); }, {"out of patience"});
         gate.meet(arrivals += 2);
         continue;
       }
@@ -186,11 +189,12 @@ TEST_CASE("once a symmetric all-reduce has thrown, no peer writes its array or u
         std::this_thread::sleep_for(100ms);
         comm.abort("out of patience");
       }};
-      check_throws<tutti::PeerError>([&] { tutti::all_reduce(comm, values); });
-      std::ranges::fill(values, 7);
+      check_throws<tutti::PeerError>([&] { tutti::all_reduce(comm, in, out); });
+      CHECK((array[2] == 1 && array[2 * count + 5] == 1 && in[count - 5000] == 1));  // rank 1's segment
+      std::ranges::fill(array, 7);
       ::kill(late_process, SIGCONT);
       gate.meet(arrivals += 2);
-      CHECK(static_cast<std::size_t>(std::ranges::count(values, 7)) == count);
+      CHECK(static_cast<std::size_t>(std::ranges::count(array, 7)) == array.size());
     }
   };
   on_world(2, body, with_long_timeout(false));
@@ -227,5 +231,65 @@ TEST_CASE("160,000 sends and receives in one group arrive in order") {
     }
     group.launch();
     CHECK((received[0] == sent && received[1] == sent));
+  });
+}
+
+TEST_CASE("a symmetric all-reduce is right wherever its output begins and ends in a page") {
+  for (const int ranks : {2, 3}) {
+    on_world(ranks, [](Comm& world) {
+      constexpr std::size_t size = 10'000;
+      auto in = tutti::allocate_symmetric<int>(world, size);
+      auto out = tutti::allocate_symmetric<int>(world, size);
+      for (const std::size_t begin : {0U, 1U, 1020U, 1024U, 7000U}) {
+        for (const std::size_t end : {8100U, 8192U, 8195U, 9999U, 10'000U}) {
+          for (auto* const result : {&in, &out}) {
+            std::iota(out.begin(), out.end(), world.rank());
+            std::iota(in.begin(), in.end(), world.rank());
+            tutti::all_reduce(world, std::span{in.data() + begin, end - begin},
+                              std::span{result->data() + begin, end - begin});
+            std::vector<int> expected = counting(size, world.rank());
+            for (std::size_t index = begin; index < end; ++index)
+              expected[index] =
+                  world.size() * static_cast<int>(index) + world.size() * (world.size() - 1) / 2;
+            CHECK(std::ranges::equal(*result, expected));
+          }
+        }
+      }
+    });
+  }
+}
+
+TEST_CASE("one thread drives several ranks in a group") {
+  const bool check = GENERATE(false, true);
+  tutti::on_ranks(1, [&] {
+    const std::vector<Comm> ranks = tutti::init_all<tutti::Host>(3, with_long_timeout(check));
+    constexpr std::size_t count = 100'000;
+    const std::vector<std::vector<int>> sent{counting(count, 0), counting(count, 1), counting(count, 2)};
+    std::vector<std::vector<int>> maxima, received;
+    const auto record = [&](auto& group) {
+      maxima = sent;
+      received.assign(3, std::vector<int>(count));
+      for (const int rank : {1, 2, 0}) {
+        const auto index = static_cast<std::size_t>(rank);
+        tutti::all_reduce(group.with(ranks[index]), maxima[index], tutti::max);
+        tutti::send(group.with(ranks[index]), sent[index], (rank + 1) % 3);
+        tutti::recv(group.with(ranks[index]), received[index], (rank + 2) % 3);
+      }
+    };
+    const auto is_right = [&] {
+      return maxima == std::vector(3, sent[2]) && received == std::vector{sent[2], sent[0], sent[1]};
+    };
+    tutti::Group group{ranks[0]};
+    record(group);
+    group.launch();
+    CHECK(is_right());
+    tutti::Group overlapped{ranks[0].async()};
+    record(overlapped);
+    overlapped.launch().wait();
+    CHECK(is_right());
+
+    std::vector<int> values[] = {{1}, {1, 2}, {1}};
+    for (std::size_t rank = 0; rank < 3; ++rank) tutti::all_reduce(group.with(ranks[rank]), values[rank]);
+    check_throws<tutti::MismatchError>([&] { group.launch(); }, {"sum of 2 int32"});
   });
 }

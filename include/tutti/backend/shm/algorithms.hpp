@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include <tutti/backend/cpu/algorithms.hpp>
@@ -14,7 +15,7 @@
 namespace tutti::detail::shm {
 
 /// The collectives in shared memory; cpu/algorithms.hpp defines the terms. Two all-reduces are proposals: the
-/// fused one runs neighbouring small calls in one round, and the in-window one reads symmetric buffers.
+/// fused one runs neighbouring small calls in one round, and the zero-copy one works in symmetric buffers.
 /// A function that returns false has had a void first round, and has written nothing.
 class Algorithms {
  public:
@@ -34,8 +35,8 @@ class Algorithms {
   /// The same for floats that must be widened, on two ranks: a second round costs less than the arithmetic
   /// that it saves.
   static constexpr std::size_t max_narrow_one_shot_bytes = std::size_t{4} << 10;
-  /// The in-window all-reduce takes at least two rounds.
-  static constexpr std::size_t min_in_window_bytes = std::size_t{4} << 10;
+  /// The zero-copy all-reduce takes two rounds.
+  static constexpr std::size_t min_zero_copy_bytes = std::size_t{4} << 10;
 
   /// An all-reduce that fits in a header, whose latency matters most, is inlined and skips the dispatch.
   [[gnu::always_inline]] void run(const Op& op) {
@@ -87,8 +88,8 @@ class Algorithms {
 
   /// Chooses the algorithm of a call that has been recorded.
   [[gnu::noinline]] void dispatch(const Op& op, Signature signature) {
-    if (op.kind == Kind::all_reduce && op.in.bytes >= min_in_window_bytes && !windows.empty() &&
-        all_reduce_in_window(op, signature))
+    if (op.kind == Kind::all_reduce && op.in.bytes >= min_zero_copy_bytes && !windows.empty() &&
+        all_reduce_zero_copy(op, signature))
       return;
     rounds.begin(op, signature);
     switch (op.kind) {
@@ -118,7 +119,11 @@ class Algorithms {
     return true;
   }
 
+  /// Between two ranks, a segment is reduced in the slot that it came in, and goes back in it.
   bool reduce_two_shot(const Op& op) {
+    const cpu::PartitionedRegion out{op.out, op.out.bytes};
+    const bool receives = op.out.bytes != 0;
+    const bool cached = receives && (op.in.data == op.out.data || op.out.bytes < cpu::min_non_temporal_bytes);
     for (const cpu::Chunk chunk : cpu::Chunks{op.in.bytes, rounds.max_bytes_per_peer() * to_size(size_)}) {
       const cpu::Segments segments{chunk, size_};
       const std::size_t stride = segments.stride();
@@ -127,56 +132,86 @@ class Algorithms {
                         segments.bytes(peer));
       rounds.post();
       if (!rounds.collect()) return false;
+
+      const std::size_t own = segments.offset(rank_);
       for (int rank = 0; rank < size_; ++rank)
-        source(rank) = rank == rank_ ? op.in.data + segments.offset(rank_) : rounds.recv_buffer(rank, stride);
-      reduce_and_all_gather(op, segments);
+        source(rank) = rank == rank_ ? op.in.data + own : rounds.recv_buffer(rank, stride);
+      std::byte* reduced = rounds.shared_send_buffer(stride);
+      op.kernel(op.reduction, sources_, reduced, cached ? op.out.data + own : nullptr, segments.bytes(rank_));
+      if (receives && !cached) out.write(0, own, segments.bytes(rank_), reduced);
+      rounds.post();
+      rounds.collect();
+
+      if (!receives) continue;
+      for (const int peer : peers()) {
+        const std::byte* theirs = rounds.shared_recv_buffer(peer, stride);
+        cached ? cpu::copy_bytes(op.out.data + segments.offset(peer), theirs, segments.bytes(peer))
+               : out.write(0, segments.offset(peer), segments.bytes(peer), theirs);
+      }
     }
     return true;
   }
 
-  /// Reduces this rank's segment from `sources_`, and exchanges the results in one round. Between two ranks,
-  /// a staged segment is reduced in the slot that it came in, and goes back in it.
-  void reduce_and_all_gather(const Op& op, const cpu::Segments& segments) {
-    const cpu::PartitionedRegion out{op.out, op.out.bytes};
-    const bool receives = op.out.bytes != 0;
-    const bool cached = receives && (op.in.data == op.out.data || op.out.bytes < cpu::min_non_temporal_bytes);
-    const std::size_t own = segments.offset(rank_);
-    std::byte* reduced = rounds.shared_send_buffer(segments.stride());
-    op.kernel(op.reduction, sources_, reduced, cached ? op.out.data + own : nullptr, segments.bytes(rank_));
-    if (receives && !cached) out.write(0, own, segments.bytes(rank_), reduced);
-    rounds.post();
-    rounds.collect();
-
-    if (!receives) return;
-    for (const int peer : peers()) {
-      const std::byte* theirs = rounds.shared_recv_buffer(peer, segments.stride());
-      cached ? cpu::copy_bytes(op.out.data + segments.offset(peer), theirs, segments.bytes(peer))
-             : out.write(0, segments.offset(peer), segments.bytes(peer), theirs);
-    }
-  }
-
-  /// A two-shot all-reduce whose first shot reads the peers' inputs where they lie, after a barrier. A rank
-  /// writes only its own buffers, so none writes to one whose call has thrown. False also if this rank's
-  /// input lies in no window.
-  bool all_reduce_in_window(const Op& op, Signature signature) {
+  /// Between two barriers, each rank reduces its segment straight from all inputs into all outputs. False
+  /// also if this rank's buffers lie in no window.
+  ///
+  /// A peer may be held up for any time, and then write. So a rank whose call throws first stops sharing the
+  /// output's pages. Peers write only the pages that hold nothing else.
+  bool all_reduce_zero_copy(const Op& op, Signature signature) {
     const auto in = windows.find(op.in);
-    if (in.stride == 0) return false;
-    signature.rows = RoundProtocol::proposal | mix(in.digest, signature.rows);
+    const auto out = windows.find(op.out);
+    if (in.stride == 0 || out.own_pages.bytes == 0) return false;
+    signature.rows = RoundProtocol::proposal | mix(mix(in.digest, out.digest * 3), signature.rows);
     rounds.begin(op, signature);
     rounds.post();
-    if (!rounds.collect()) return false;
-
-    for (const cpu::Chunk chunk : cpu::Chunks{op.in.bytes, ShmLayout::max_slot_bytes * to_size(size_)}) {
-      const cpu::Segments segments{chunk, size_};
-      const std::byte* own = op.in.data + segments.offset(rank_);
-      for (int rank = 0; rank < size_; ++rank)
-        source(rank) = own + (rank - rank_) * static_cast<std::ptrdiff_t>(in.stride);
-      reduce_and_all_gather(op, segments);
+    try {
+      if (!rounds.collect()) return false;
+      reduce_in_windows(op, in.stride, out);
+    } catch (...) {
+      make_private({op.out.data + out.own_pages.offset, out.own_pages.bytes});
+      throw;
     }
     // A peer whose call has thrown may have changed its input while it was read.
     std::atomic_thread_fence(std::memory_order_acquire);
     context_.check(name_of(op), op.site);
     return true;
+  }
+
+  /// What lies before the output's own pages goes through the first rank's slot, and what lies after them
+  /// through the last rank's.
+  void reduce_in_windows(const Op& op, std::size_t in_stride, const WindowTable::Location& out) {
+    const auto address_on = [this](int rank, std::byte* own, std::size_t stride) {
+      return own + (rank - rank_) * static_cast<std::ptrdiff_t>(stride);
+    };
+    const auto reduce = [&](cpu::Chunk chunk, std::byte* result, std::byte* copy) {
+      for (int rank = 0; rank < size_; ++rank)
+        source(rank) = address_on(rank, op.in.data + chunk.offset, in_stride);
+      op.kernel(op.reduction, sources_, result, copy, chunk.bytes);
+    };
+    const cpu::Segments segments{out.own_pages, size_};
+    const int successor = *peers();
+    for (const cpu::Chunk chunk : cpu::Chunks{segments.bytes(rank_), ShmLayout::max_slot_bytes}) {
+      const std::size_t offset = segments.offset(rank_) + chunk.offset;
+      std::byte* own = op.out.data + offset;
+      reduce({offset, chunk.bytes}, own, address_on(successor, own, out.stride));
+      for (const int peer : peers()) {
+        if (peer != successor) cpu::copy_bytes(address_on(peer, own, out.stride), own, chunk.bytes);
+      }
+    }
+
+    const std::size_t end = out.own_pages.offset + out.own_pages.bytes;
+    const std::pair<int, cpu::Chunk> edges[] = {{0, {0, out.own_pages.offset}},
+                                                {size_ - 1, {end, op.out.bytes - end}}};
+    for (const auto& [rank, edge] : edges) {
+      if (rank == rank_ && edge.bytes != 0)
+        reduce(edge, rounds.shared_send_buffer(edge.bytes), op.out.data + edge.offset);
+    }
+    rounds.post();
+    rounds.collect();
+    for (const auto& [rank, edge] : edges) {
+      if (rank != rank_)
+        cpu::copy_bytes(op.out.data + edge.offset, rounds.shared_recv_buffer(rank, edge.bytes), edge.bytes);
+    }
   }
 
   /// One shot for several all-reduces, of any dtypes. If the ranks have not grouped them alike, they run

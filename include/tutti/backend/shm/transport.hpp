@@ -102,8 +102,8 @@ class ShmTransport {
   /// Collective. Rank 0 creates one window, with a buffer for each rank.
   Allocation allocate_symmetric(std::size_t bytes, const Site& site) {
     const Op op{.origin = origin_named<"allocate_symmetric">(), .site = site};
-    const std::size_t stride = (bytes + page_bytes - 1) / page_bytes * page_bytes;
-    if (stride > SIZE_MAX / 2 / to_size(info().size))
+    const std::size_t stride = round_up_to_page(bytes);
+    if (bytes > SIZE_MAX / 2 / to_size(info().size))
       info().refuse(name_of(op), site, {bytes, " bytes are too many"});
     const std::size_t total = stride * to_size(info().size);
     OfferedMemory offered;
@@ -124,7 +124,7 @@ class ShmTransport {
     algorithms_.run_unfused(op);
     const auto window = std::make_shared<WindowMemory>(std::move(offered.memory), total);
     std::byte* own = window->memory.data() + stride * to_size(info().rank);
-    algorithms_.windows.add(window, own, stride);
+    algorithms_.windows.add(window, {own, bytes}, stride);
     return {window, own};
   }
 

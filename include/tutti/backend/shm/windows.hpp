@@ -1,11 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <utility>
 #include <vector>
 
+#include <tutti/backend/cpu/chunking.hpp>
 #include <tutti/core/comm_info.hpp>
 #include <tutti/core/region.hpp>
 #include <tutti/os/protect_on_fork.hpp>
@@ -30,11 +32,14 @@ class WindowTable {
   struct Location {
     std::uint64_t digest = 0;  ///< equal on ranks that mean the same bytes of the same window
     std::size_t stride = 0;    ///< 0 if it lies in none
+    /// The part of the region whose pages hold no other part of the array.
+    cpu::Chunk own_pages{};
   };
 
-  void add(const std::shared_ptr<WindowMemory>& memory, std::byte* own, std::size_t stride) {
+  /// `own` starts a page, and `stride` is a number of whole pages.
+  void add(const std::shared_ptr<WindowMemory>& memory, const Region& own, std::size_t stride) {
     std::erase_if(windows_, [](const Window& window) { return window.memory.expired(); });
-    windows_.push_back({memory, {own, stride}, ++added_});
+    windows_.push_back({memory, own, stride, ++added_});
   }
 
   [[nodiscard]] bool empty() const { return windows_.empty(); }
@@ -43,7 +48,11 @@ class WindowTable {
     for (const Window& window : windows_) {
       if (window.own.first() <= region.first() && region.last() <= window.own.last() &&
           !window.memory.expired()) {
-        return {mix(window.number, region.first() - window.own.first()), window.own.bytes};
+        const std::size_t begin = region.first() - window.own.first();
+        const std::size_t end = begin + region.bytes;
+        const std::size_t first = round_up_to_page(begin);
+        const std::size_t last = end == window.own.bytes ? end : end & ~(page_size() - 1);
+        return {mix(window.number, begin), window.stride, {first - begin, std::max(first, last) - first}};
       }
     }
     return {};
@@ -53,6 +62,7 @@ class WindowTable {
   struct Window {
     std::weak_ptr<WindowMemory> memory;
     Region own;
+    std::size_t stride;
     std::uint64_t number;
   };
 
