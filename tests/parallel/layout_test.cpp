@@ -120,6 +120,18 @@ TEST_CASE("random marks on three axes give the model of one rank, or are refused
   check_random_layouts(6, {{.pp = 3, .tp = 2}, {.dp = 3, .cp = 2}}, 10);
 }
 
+TEST_CASE("experts are scaled on a mesh that has no group of one rank", "[layout]") {
+  SKIP_UNLESS(on_host && !on_mpi, "it needs 32 ranks");
+  on_world(32, [](Comm& world) {
+    Model model{world, {2, 2, 2, 2, 2}};
+    model.add("expert", {1});
+    model.set_gradient("expert", {1});
+    model.parameters.mark_distinct("expert", Axis::ep);
+    reduce_gradients(model.parameters);
+    CHECK(model.gradient("expert") == Floats{0.5F});
+  });
+}
+
 TEST_CASE("gradients are those of the mean loss, however ties and experts lie", "[layout]") {
   on_world(4, [](Comm& world) {
     const int rank = world.rank();
