@@ -5,10 +5,14 @@
 #if __has_include(<catch2/catch_test_macros.hpp>) && !defined(TWOBLUECUBES_SINGLE_INCLUDE_CATCH_HPP_INCLUDED)
 #include <catch2/catch_template_test_macros.hpp>
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/catch_version_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/reporters/catch_reporter_event_listener.hpp>
 #include <catch2/reporters/catch_reporter_registrars.hpp>
 #define TUTTI_CATCH_LISTENER Catch::EventListenerBase
+#if CATCH_VERSION_MAJOR > 3 || CATCH_VERSION_MINOR >= 3
+#define TUTTI_CATCH_SKIPS
+#endif
 #else
 #if !defined(TWOBLUECUBES_SINGLE_INCLUDE_CATCH_HPP_INCLUDED) && !defined(CATCH_CONFIG_EXTERNAL_INTERFACES)
 #define CATCH_CONFIG_EXTERNAL_INTERFACES
@@ -26,6 +30,7 @@
 #include <csignal>
 #include <functional>
 #include <iostream>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -51,7 +56,7 @@ namespace detail {
 
 /// What one rank tells the test's own process, through memory that they share.
 struct RankOutcome {
-  enum class Result { none, passed, failed, lost_a_peer };
+  enum class Result { none, passed, skipped, failed, lost_a_peer };
   std::atomic<Result> result;
   char failure[8192];
 };
@@ -60,7 +65,8 @@ struct RankOutcome {
 inline RankOutcome* own_outcome = nullptr;
 inline bool listener_registered = false;
 
-/// A rank ends at its first failure. Its copy of Catch2's reporter must not write, or the report would break.
+/// A rank ends at its first failure or skip. Its copy of Catch2's reporter must not write, or the report
+/// would break.
 [[noreturn]] inline void end_rank(RankOutcome::Result result, std::string_view failure) {
   failure.copy(own_outcome->failure, sizeof own_outcome->failure - 1);
   own_outcome->result = result;
@@ -78,6 +84,10 @@ class RankListener : public TUTTI_CATCH_LISTENER {
   auto assertionEnded(const Catch::AssertionStats& stats)  // NOLINT(readability-identifier-naming)
       -> decltype(std::declval<Base>().assertionEnded(stats)) override {
     const Catch::AssertionResult& result = stats.assertionResult;
+#ifdef TUTTI_CATCH_SKIPS
+    if (own_outcome != nullptr && result.getResultType() == Catch::ResultWas::ExplicitSkip)
+      end_rank(RankOutcome::Result::skipped, std::string{result.getMessage()});
+#endif
     if (own_outcome != nullptr && !result.isOk()) {
       std::string failure = text({result.getSourceInfo().file, ":", result.getSourceInfo().line, ": ",
                                   result.getExpressionInMacro()});
@@ -116,25 +126,32 @@ class TestRanks {
 
     Deadline deadline{options_.deadline};
     const auto is_casualty = [this](int rank) { return std::ranges::count(options_.casualties, rank) != 0; };
-    bool failed = false;
+    bool ended_early = false;
     for (Backoff backoff{Milliseconds{5}};
          !std::ranges::all_of(processes.running(), is_casualty) && !deadline.passed(); backoff.pause()) {
       while (const auto ended = processes.reap()) {
         const bool passed =
             ended->status() == 0 && outcomes_[ended->rank].result == RankOutcome::Result::passed;
         if (passed || (is_casualty(ended->rank) && WIFSIGNALED(ended->wait_status))) continue;
-        bad_exits_[to_size(ended->rank)] = ended->describe() + " before the end of the test";
-        failed = true;
+        if (outcomes_[ended->rank].result == RankOutcome::Result::skipped) {
+          if (!skip_reason_) skip_reason_ = outcomes_[ended->rank].failure;
+        } else {
+          bad_exits_[to_size(ended->rank)] = ended->describe() + " before the end of the test";
+        }
+        ended_early = true;
         deadline = deadline.or_after(Milliseconds{500});  // others that fail alike are worth reporting too
       }
     }
     for (const int rank : processes.running()) {
-      if (!failed && !is_casualty(rank))
+      if (!ended_early && !is_casualty(rank))
         bad_exits_[to_size(rank)] = "was stuck for " + to_text(options_.deadline);
     }
     const std::string causes = report(false);
-    return causes.empty() ? report(true) : causes;
+    return causes.empty() && !skip_reason_ ? report(true) : causes;
   }
+
+  /// The message of the first rank that skipped, if one did. Its peers may have lost it, which is no failure.
+  [[nodiscard]] const std::optional<std::string>& skip_reason() const { return skip_reason_; }
 
  private:
   static int run_rank(RankOutcome& outcome, const std::function<void()>& body) {
@@ -175,24 +192,33 @@ class TestRanks {
   const TestOptions& options_;
   std::vector<std::string> bad_exits_{to_size(ranks_)};  // empty for ranks that ended as they should
   ForkSharedArray<RankOutcome> outcomes_{ranks_};
+  std::optional<std::string> skip_reason_;
 };
 
 }  // namespace detail
 
 /// Runs `body` in each of `ranks` forked processes, in which `init` finds the others. A failed assertion,
-/// an exception, a crash or a stall on any rank fails the test and names the rank. Put SECTION and GENERATE
-/// around this call, not in the body, and use CUDA only in the body.
+/// an exception, a crash or a stall on any rank fails the test and names the rank. Otherwise a SKIP on any
+/// rank skips it. Put SECTION and GENERATE around this call, not in the body, and use CUDA only in the body.
 inline void on_ranks(int ranks, const std::function<void()>& body, const TestOptions& options = {},
                      Site site = Site::current()) {
   if (ranks < 1 || ranks > detail::max_local_ranks)
     detail::refuse("on_ranks", site, {"cannot start ", ranks, " ranks"});
   if (!detail::listener_registered)
     detail::refuse("on_ranks", site, {"include <tutti/catch2.hpp> before <catch2/catch.hpp>"});
-  const std::string failures = detail::TestRanks{ranks, options}.run(body);
+  detail::TestRanks test{ranks, options};
+  std::string message = test.run(body);
+  auto result = message.empty() ? Catch::ResultWas::Ok : Catch::ResultWas::ExplicitFailure;
+#ifdef TUTTI_CATCH_SKIPS
+#undef TUTTI_CATCH_SKIPS
+  if (message.empty() && test.skip_reason()) {
+    result = Catch::ResultWas::ExplicitSkip;
+    message = *test.skip_reason();
+  }
+#endif
   Catch::AssertionHandler handler{
       "on_ranks", {site.file_name(), site.line()}, Catch::StringRef{}, Catch::ResultDisposition::Normal};
-  handler.handleMessage(failures.empty() ? Catch::ResultWas::Ok : Catch::ResultWas::ExplicitFailure,
-                        std::string{failures});
+  handler.handleMessage(result, std::string{message});
   handler.complete();
 }
 

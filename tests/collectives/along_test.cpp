@@ -230,3 +230,67 @@ TEST_CASE("a bad dimension or shape is refused, and the output is untouched", "[
     check_holds(comm, out, {0, 1, 2, 0, 1, 2, 3, 4, 5, 3, 4, 5});
   });
 }
+
+TEST_CASE("ranks whose shapes or dimensions differ get a MismatchError that shows them", "[along][faults]") {
+  const int call = GENERATE(0, 1, 2, 3);
+  on_world(2, [call](Comm& comm) {
+    const auto in = upload(comm, counting(24, 0));
+    auto out = unwritten(comm, 48);
+    const auto own = view(in, comm.rank() == 0 ? Shape{6, 4} : Shape{4, 6});
+    const auto mismatch = [&] {
+      if (call == 0) static_cast<void>(tutti::all_gather(comm, own));
+      if (call == 1) tutti::reduce_scatter(comm, own, out.subview(0, 12), Dim{0});
+      if (call == 2) tutti::all_to_all(comm, own, out.subview(0, 24), Dim{0}, Dim{0});
+      if (call == 3) tutti::gather(comm, view(in, {1, 24}), out, 0, Dim{comm.rank()});
+      tutti::barrier(comm);
+    };
+    call == 3 ? check_throws<tutti::MismatchError>(
+                    mismatch, {"[1, 24], joined along dimension 0", "[1, 24], joined along dimension 1"})
+              : check_throws<tutti::MismatchError>(mismatch, {"shape [6, 4]", "shape [4, 6]"});
+  });
+}
+
+TEST_CASE("shapes that need a Dim are refused without one, and other shapes are free", "[along]") {
+  on_world(2, [](Comm& comm) {
+    auto part = upload(comm, counting(6, 6 * comm.rank()));
+    auto whole = unwritten(comm, 12);
+    auto other = unwritten(comm, 12);
+    const auto narrow = view(part, {2, 3});
+    const auto wide = view(whole, {2, 6});
+    check_throws<ArgumentError>(
+        [&] { tutti::all_gather(comm, narrow, wide); },
+        {"input is [2, 3]", "output [2, 6]", "all_gather with tutti::Dim{1}", "along_test.cpp"});
+    check_throws<ArgumentError>([&] { tutti::gather(comm, narrow, wide, 0); }, {"Dim{1}"});
+    check_throws<ArgumentError>([&] { tutti::scatter(comm, wide, narrow, 0); }, {"Dim{1}"});
+    check_throws<ArgumentError>([&] { tutti::reduce_scatter(comm, wide, narrow); }, {"Dim{1}"});
+    check_throws<ArgumentError>([&] { tutti::all_to_all(comm, wide, view(other, {4, 3})); },
+                                {"Dim{1}, tutti::Dim{0}"});
+    check_throws<ArgumentError>([&] { tutti::all_gather(comm, narrow, view(whole, {2, 3, 2})); },
+                                {"input as [2, 3, 1]", "Dim{2}"});
+    check_throws<ArgumentError>(
+        [&] { tutti::all_gather_coalesced(comm, std::span{&narrow, 1}, std::span{&wide, 1}); }, {"Dim{1}"});
+    check_throws<ArgumentError>([&] { tutti::all_gather_v(comm, narrow, wide, {6, 6}); },
+                                {"differ in dimension 1"});
+    check_throws<ArgumentError>([&] { tutti::reduce_scatter_v(comm, wide, narrow, {6, 6}); },
+                                {"differ in dimension 1"});
+    check_holds(comm, whole, Ints(12, -1));
+
+    const std::pair<Shape, Shape> sound[] = {
+        {{2, 3}, {4, 3}}, {{2, 3}, {2, 2, 3}}, {{1, 6}, {1, 12}}, {{6}, {2, 6}}, {{2, 3}, {12}}};
+    for (std::size_t index = 0; index < std::size(sound); ++index) {
+      const auto& [in, out] = sound[(index + rank_of(comm)) % std::size(sound)];  // the ranks need not agree
+      auto joined = unwritten(comm, 12);
+      tutti::all_gather(comm, view(part, in), view(joined, out));
+      check_holds(comm, joined, counting(12, 0));
+    }
+  });
+}
+
+TEST_CASE("a gather's root is a rank of its communicator", "[along]") {
+  on_world(3, [](Comm& world) {
+    const auto pair = world.new_group({2, 1});
+    if (!pair) return;
+    const auto own = upload(*pair, Ints{world.rank()});
+    check_holds(*pair, tutti::gather(*pair, own, 1), world.rank() == 1 ? Ints{2, 1} : Ints{});
+  });
+}

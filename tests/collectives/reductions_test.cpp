@@ -179,6 +179,23 @@ TEST_CASE("integers wrap around, and their average truncates") {
   });
 }
 
+TEST_CASE("a NaN loses whoever holds it, and an average of large floats is finite") {
+  on_world(4, [](Comm& world) {
+    std::vector<float> values(19, static_cast<float>(world.rank() + 1));
+    std::vector<float> least(19, 1);
+    for (std::size_t i = rank_of(world); i < values.size(); i += 4) values[i] = NAN;
+    for (std::size_t i = 0; i < least.size(); i += 4) least[i] = 2;
+    auto numbers = upload(world, values);
+    tutti::all_reduce(world, numbers, tutti::min);
+    CHECK(download(world, numbers) == least);
+
+    const tutti::bfloat16 large = 0x1p127F;
+    auto averages = upload(world, std::vector(19, large));
+    tutti::all_reduce(world, averages, tutti::avg);
+    for (const float average : download(world, averages)) CHECK(average == large);
+  });
+}
+
 TEST_CASE("the average of 4,097 floats on one rank changes none") {
   on_world(1, [](Comm& world) {
     const std::vector<float> values = counting(4097, 0.5F);

@@ -109,6 +109,30 @@ TEST_CASE("uneven calls equal a plain loop, though a rank has nothing to send", 
   }
 }
 
+TEST_CASE("Counts keeps a copy of a temporary list, and borrows a named one", "[uneven]") {
+  on_world(2, [](Comm& comm) {
+    const int n = comm.size();
+    const tutti::Counts one{n};
+    const tutti::Counts braced{n - 1, n};
+    const tutti::Counts few = Sizes{1, 2};
+    const tutti::Counts many = counting(40, 0);
+    const Sizes reused{7, 7};  // in the memory of a list that is gone
+    CHECK(Ints{static_cast<int>(one[0]), static_cast<int>(few[0]), static_cast<int>(many[0]),
+               static_cast<int>(many[39])} == Ints{2, 1, 0, 39});
+
+    Ints named{0, 0};
+    const tutti::Counts borrowed = named;
+    named[0] = 1;
+    named[1] = 2;
+    const auto in = upload(comm, counting(rank_of(comm) + 1, comm.rank()));
+    for (const tutti::Counts& counts : {braced, few, borrowed}) {
+      auto out = unwritten(comm, 3);
+      tutti::all_gather_v(comm, in, out, counts);
+      check_holds(comm, out, {0, 1, 2});
+    }
+  });
+}
+
 TEST_CASE("bad counts are refused, and the output is untouched", "[uneven]") {
   on_world(2, [](Comm& comm) {
     auto in = upload(comm, counting(2, 10 * comm.rank()));

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include <tutti/core/packed_shape.hpp>
 #include <tutti/core/view.hpp>
 
 #include "support/checks.hpp"
@@ -135,6 +136,23 @@ TEMPLATE_TEST_CASE("a transposed or padded tensor is refused, however its class 
   for (TestType strided : {TestType{{{1, 2}}}, TestType{{{4, 1}}}}) {
     support::check_throws<tutti::ArgumentError>([&] { tutti::view(strided); }, {"strided or transposed"});
   }
+}
+
+TEST_CASE("a packed shape shows its extents, or tells them apart if they do not fit") {
+  using tutti::Shape;
+  using tutti::detail::PackedShape;
+  for (const Shape& shape : {Shape{6, 4}, Shape{0, 1, 2}, Shape{32, 2048, 32, 128}, Shape{INT32_MAX, 3},
+                             Shape{1, 2, 3, 1, 2, 3, 4, 5}}) {
+    const PackedShape packed{PackedShape{shape, 1, shape.size() - 1}.word()};
+    CHECK(packed.describe() == to_string(shape));
+    CHECK(packed.cut() == 1);
+    CHECK(packed.joined() == shape.size() - 1);
+  }
+  const PackedShape large{Shape{64, 64, 64, 64, 64, 32}, 0, 0};
+  support::check_mentions(large.describe(), {"6 extents"});
+  CHECK(large.word() != PackedShape{Shape{64, 64, 64, 64, 32, 64}, 0, 0}.word());
+  CHECK((large.word() | PackedShape{Shape{INT64_MAX, 0}, 0, 0}.word()) >> 63 == 0);
+  CHECK(PackedShape{Shape{24}, 0, 0}.word() == 0);
 }
 
 TEST_CASE("a view gives a buffer a shape that fits it") {

@@ -1,7 +1,10 @@
 // Each mistake, with the reason that its error must open with, beside a twin that compiles.
 // check.py compiles this file with WRONG defined, and without.
+#include <array>
 #include <list>
+#include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include <tutti/tutti.hpp>
@@ -30,6 +33,15 @@ struct tutti::buffer_traits<GpuFloats> {
   static int size(const GpuFloats& floats) { return floats.length; }
 };
 
+template <std::semiregular Name>
+struct Request {
+  int steps;
+  Name name;
+};
+
+template <tutti::detail::Object T>
+T& some();
+
 // clang-format off
 void on_host(tutti::Communicator<tutti::Host>& comm, std::vector<float>& floats, std::span<bool> flags) {
   tutti::Group group{comm};
@@ -51,6 +63,10 @@ void on_host(tutti::Communicator<tutti::Host>& comm, std::vector<float>& floats,
   tutti::all_reduce(comm.async(), std::vector<float>(4)).wait();  // a_temporary_buffer_would_be_destroyed
   tutti::all_reduce(group, floats).wait();                        // void
   tutti::all_reduce(comm.async(), floats).wait(floats.data());    // wait
+  tutti::all_reduce(comm.async(), floats).wait(some<void*>());    // wait
+  tutti::broadcast(comm, std::span<Request<const char*>>{}, 0);   // the_elements_are_pointers
+  tutti::broadcast_object(comm, some<std::optional<std::string_view>>(), 0);  // broadcast_object
+  tutti::broadcast_object(comm, some<std::array<const char*, 2>>(), 0);       // broadcast_object
   constexpr auto rows = tutti::shard_of({}, {10}, 0, 4);                             // a_chunk_does_not_divide_among_the_ranks
   constexpr auto heads = tutti::shard_of({.granule = 128}, {256}, 0, 4);             // a_chunk_does_not_divide_among_the_ranks
   constexpr auto chunks = tutti::shard_of({.contiguous_chunks = {4, 2}}, {8}, 0, 2);  // the_chunks_do_not_add_up_to_the_shape
@@ -72,6 +88,10 @@ void on_host(tutti::Communicator<tutti::Host>& comm, std::vector<float>& floats,
   tutti::all_reduce(comm.async(), floats).wait();
   tutti::all_reduce(group, floats);
   tutti::all_reduce(comm.async(), floats).wait(tutti::Host::Stream{});
+  tutti::all_reduce(comm.async(), floats).wait(some<tutti::Host::Stream>());
+  tutti::broadcast(comm, std::span<Request<std::array<char, 8>>>{}, 0);
+  tutti::broadcast_object(comm, some<std::optional<double>>(), 0);
+  tutti::broadcast_object(comm, some<std::array<char, 2>>(), 0);
   static_assert(tutti::shard_of({}, {12}, 0, 4).local_shape[0] == 3);
   static_assert(tutti::shard_of({.granule = 128}, {512}, 0, 4).local_shape[0] == 128);
   static_assert(tutti::shard_of({.contiguous_chunks = {4, 4}}, {8}, 0, 2).local_shape[0] == 4);
@@ -90,6 +110,7 @@ void on_gpu(tutti::Communicator<tutti::Nccl>& gpu, tutti::Communicator<tutti::Ho
   tutti::all_reduce(gpu, Vector<EveryOther>{});            // the_mdspan_has_an_accessor
   tutti::all_reduce(gpu, on_device, Vector<EveryOther>{}); // the_mdspan_has_an_accessor
   tutti::all_reduce(gpu, std::span<__half2>{});            // the_element_type_has_no_dtype
+  tutti::all_reduce(gpu.async(), on_device).wait(cudaEvent_t{});  // wait
 #else
   tutti::all_reduce(host, floats);
   tutti::all_reduce(gpu, on_device, tutti::view(on_device));
@@ -98,6 +119,7 @@ void on_gpu(tutti::Communicator<tutti::Nccl>& gpu, tutti::Communicator<tutti::Ho
   tutti::all_reduce(gpu, Vector<cuda::std::default_accessor<float>>{});
   tutti::all_reduce(gpu, on_device, Vector<cuda::std::default_accessor<float>>{});
   tutti::broadcast(gpu, std::span<__half2>{}, 0);
+  tutti::all_reduce(gpu.async(), on_device).wait(cudaStream_t{});
 #endif
 }
 #endif

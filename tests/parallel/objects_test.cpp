@@ -1,7 +1,10 @@
 // Broadcasts of objects and of tensor dictionaries, and the readers of what they send.
 #include <array>
+#include <fstream>
 #include <string>
 #include <tuple>
+
+#include <sys/resource.h>
 
 #include <tutti/objects/manifest_codec.hpp>
 
@@ -41,6 +44,26 @@ Dict one_value() {
   Dict dict;
   dict.set_value("old", 1);
   return dict;
+}
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr bool survives_no_memory = false;
+#elif defined(__has_feature)
+constexpr bool survives_no_memory = !__has_feature(address_sanitizer) && !__has_feature(thread_sanitizer);
+#else
+constexpr bool survives_no_memory = true;
+#endif
+
+/// Runs `action` as under a `ulimit -v` that leaves 32 MiB.
+void with_little_memory(const std::function<void()>& action) {
+  rlim_t pages = 0;
+  std::ifstream{"/proc/self/statm"} >> pages;
+  rlimit before{};
+  REQUIRE(getrlimit(RLIMIT_AS, &before) == 0);
+  const rlimit tight{pages * static_cast<rlim_t>(getpagesize()) + (32 << 20), before.rlim_max};
+  REQUIRE(setrlimit(RLIMIT_AS, &tight) == 0);
+  action();
+  REQUIRE(setrlimit(RLIMIT_AS, &before) == 0);
 }
 
 }  // namespace
@@ -204,6 +227,58 @@ TEST_CASE("ranks that expect another type or root all get a MismatchError", "[ob
     std::string words = "four";
     check_throws<MismatchError>([&] { tutti::broadcast_object(world, words, world.rank() % 2); },
                                 {"rank 0: string with root 0", "rank 1: string with root 1"});
+  });
+}
+
+TEST_CASE("a rank without memory gets a BackendError that names the call, and its peers do not go on",
+          "[objects][faults]") {
+  SKIP_UNLESS(survives_no_memory, "a sanitizer ends the process when memory runs out");
+  const std::string call = GENERATE("broadcast_object", "broadcast_tensor_dict", "all_gather");
+  on_world(2, [&](Comm& comm) {
+    const int poor = call == "broadcast_tensor_dict" ? 1 : 0;  // a receiver, or the root
+    const bool is_poor = comm.rank() == poor;
+    std::string words(comm.rank() == 0 ? tutti::max_object_bytes - 100 : 0, 'x');
+    Dict dict;
+    if (poor == 1) dict.set_value("words", words);
+    auto ints = unwritten(comm, 1);
+    const auto make_call = [&] {
+      if (call == "broadcast_object") tutti::broadcast_object(comm, words, 0);
+      if (call == "broadcast_tensor_dict") tutti::broadcast_tensor_dict(comm, dict, 0);
+      if (call == "all_gather")
+        static_cast<void>(
+            tutti::all_gather(comm, std::span{ints.data(), std::size_t{1} << (is_poor ? 45 : 0)}));
+      tutti::barrier(comm);
+    };
+    tutti::barrier(comm);
+    if (!is_poor)
+      return check_throws<tutti::PeerError>(make_call, {"rank " + std::to_string(poor), "memory"});
+    with_little_memory([&] {
+      if (poor == 0)
+        check_throws<tutti::BackendError>([&] { dict.set_value("words", words); }, {"TensorDict", "memory"});
+      check_throws<tutti::BackendError>(make_call, {call, "memory", "objects_test.cpp"});
+    });
+  });
+}
+
+TEST_CASE("a dictionary keeps a pooled block alive, and an object waits for the call that writes it",
+          "[objects]") {
+  on_world(2, [](Comm& comm) {
+    auto& pool = tutti::MemoryBuffer<Backend>::instance();
+    Dict dict;
+    dict.set_tensor("grad", pool.get<int>("grad", {1000}));
+    tutti::copy(comm, counting(1000, comm.rank()), dict.tensor<int>("grad"));
+    static_cast<void>(pool.get<int>("grad", {100'000}));
+    const auto reused = unwritten(comm, 1000);  // it would take the memory of a freed block
+    tutti::broadcast_tensor_dict(comm, dict, 0);
+    check_same(download(comm, dict.tensor<int>("grad")), counting(1000, 0));
+
+    if (!on_host) return;  // no call on Nccl writes an object
+    const Comm other = comm.split(0, 0);
+    Ints sums{1, 2};
+    if (comm.rank() == 1) usleep(50'000);
+    const tutti::Work work = tutti::all_reduce(other.async(), tutti::view(sums.data(), 2));
+    tutti::broadcast_object(comm, sums, 0);
+    CHECK(sums == Ints{2, 4});
   });
 }
 

@@ -37,14 +37,51 @@ TEST_CASE("failing: a stall", "[.failing]") {
   tutti::on_ranks(1, [] { pause(); }, {.deadline = std::chrono::milliseconds{200}});
 }
 
-TEST_CASE("a failure of any kind on any rank fails the test and names the rank") {
+#ifdef SKIP
+TEST_CASE("failing: beside a skip", "[.failing]") {
+  on_world(2, [](Comm& world) {
+    if (world.rank() == 0) SKIP("not today");
+    FAIL("a skip hides no failure");
+  });
+}
+
+TEST_CASE("skipping: on one rank, while the others wait for it", "[.skipping]") {
+  on_world(3, [](Comm& world) {
+    if (world.rank() == 1) SKIP("rank 1 has no GPU");
+    tutti::barrier(world);
+  });
+  FAIL("the test went on");
+}
+#endif
+
+namespace {
+
+/// The report of the hidden tests with this tag, which must fail or not as `fails` says.
+std::string report_of(const std::string& tag, bool fails) {
   const std::string command =
-      "/proc/" + std::to_string(getpid()) + "/exe '[failing]' --reporter compact 2>&1";
+      "/proc/" + std::to_string(getpid()) + "/exe " + tag + " --reporter compact 2>&1";
   std::FILE* run = popen(command.c_str(), "r");
   REQUIRE(run != nullptr);
   std::string report(65'536, '\0');
   report.resize(std::fread(report.data(), 1, report.size(), run));
-  CHECK(pclose(run) != 0);
+  INFO(report);
+  CHECK((pclose(run) != 0) == fails);
+  return report;
+}
+
+}  // namespace
+
+#ifdef SKIP
+TEST_CASE("a SKIP on any rank skips the test") {
+  check_mentions(report_of("'[skipping]' --allow-running-no-tests", false), {"skipped", "rank 1 has no GPU"});
+}
+#endif
+
+TEST_CASE("a failure of any kind on any rank fails the test and names the rank") {
+  const std::string report = report_of("'[failing]'", true);
+#ifdef SKIP
+  check_mentions(report, {"a skip hides no failure"});
+#endif
   check_mentions(
       report,
       {"rank 2 of 3 failed: ", "CHECK( world.rank() != 2 )", "with expansion: 2 != 2", "with some context",

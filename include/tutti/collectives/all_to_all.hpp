@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tutti/collectives/dim_layout.hpp>
+#include <tutti/collectives/missing_dim.hpp>
 #include <tutti/collectives/result.hpp>
 
 namespace tutti {
@@ -11,7 +12,7 @@ template <Target To, ReadableOn<To> In, WritableOn<To> Out>
   requires SameElement<In, Out>
 auto all_to_all(To&& to, In&& in, Out&& out, Site site = Site::current()) {
   using namespace detail;
-  return submit(to, with_buffers(to, {.kind = Kind::all_to_all, .site = site}, in, out));
+  return submit(to, with_buffers_end_to_end(to, {.kind = Kind::all_to_all, .site = site}, in, out));
 }
 
 /// The same in place.
@@ -33,6 +34,7 @@ auto all_to_all(To&& to, In&& in, Out&& out, Dim cut, Dim join, Site site = Site
   layout.expect_output(shape_of(out), layout.gathered_shape(part, join), join);
   op.in.rows = layout.rows(part, cut);
   op.out.rows = layout.rows(part, join);
+  op.shape = layout.packed(shape, cut, join);
   return submit(to, op);
 }
 
@@ -42,7 +44,7 @@ template <Target To, ReadableOn<To> In>
   const detail::DimLayout layout{to, "all_to_all", site};
   return detail::into_new_array<ElementOf<In>>(
       to, layout.gathered_shape(layout.scattered_shape(shape_of(in), cut), join), site,
-      [&](auto& out) { return all_to_all(to, in, out, cut, join, site); });
+      [&](auto& out) { return all_to_all(to, in, out, cut, join, site); }, "all_to_all");
 }
 
 }  // namespace tutti

@@ -5,6 +5,7 @@
 #include <iterator>
 #include <type_traits>
 
+#include <tutti/collectives/missing_dim.hpp>
 #include <tutti/comm/group.hpp>
 
 // A coalesced call is a Group of plain ones, so it copies nothing, and launches whole or not at all.
@@ -69,6 +70,7 @@ auto coalesce(const To& to, Ins& ins, Outs& outs, const Op& call, Record record)
   }
   if constexpr (HasOwnAlgorithm<To>) {
     auto& batch = batch_of(Access::route(group, call.site));
+    batch.order_after_unwaited();
     if (Access::try_run(Access::route(to, call.site), batch.calls())) return batch.clear();
   }
   return group.launch();
@@ -78,7 +80,7 @@ auto coalesce(const To& to, Ins& ins, Outs& outs, const Op& call, Record record)
 template <Target To, std::ranges::forward_range Ins, std::ranges::forward_range Outs>
 auto coalesce(const To& to, Ins& ins, Outs& outs, const Op& call) {
   return coalesce(to, ins, outs, call, [&](auto& group, auto& in, auto& out) {
-    submit(group, with_buffers(group, call, in, out));
+    submit(group, with_buffers_end_to_end(group, call, in, out));
   });
 }
 

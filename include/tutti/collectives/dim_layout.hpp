@@ -5,6 +5,7 @@
 
 #include <tutti/comm/submit.hpp>
 #include <tutti/core/layout.hpp>
+#include <tutti/core/packed_shape.hpp>
 
 namespace tutti::detail {
 
@@ -50,6 +51,11 @@ class DimLayout {
     return info_.size == 1 || element_count(shape, site_) == 0 ? 1 : product;
   }
 
+  /// What the ranks must agree on beside the size: see Op::shape.
+  [[nodiscard]] std::uint64_t packed(const Shape& in, Dim cut, Dim join) const {
+    return PackedShape{in, axis(in, cut), axis(in, join)}.word();
+  }
+
   /// An output may be flat. If it has a shape, that must be the right one.
   void expect_output(const Shape& given, const Shape& expected, Dim dim) const {
     if (given.size() > 1 ? given != expected
@@ -65,6 +71,7 @@ class DimLayout {
   [[nodiscard]] Op with_gather_dim(Op op, const Shape& in, const Shape& out, Dim dim) const {
     expect_true_shape(op, in);
     op.out.rows = rows(in, dim);
+    op.shape = packed(in, {}, dim);
     if (op.kind != Kind::gather || op.root == info_.rank) expect_output(out, gathered_shape(in, dim), dim);
     return op;
   }
@@ -75,6 +82,7 @@ class DimLayout {
     expect_true_shape(op, in);
     expect_output(out, scattered_shape(in, dim), dim);
     op.in.rows = rows(in, dim);
+    if (op.kind != Kind::scatter) op.shape = packed(in, dim, {});  // only a scatter's root has an input
     return op;
   }
 

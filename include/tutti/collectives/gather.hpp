@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tutti/collectives/dim_layout.hpp>
+#include <tutti/collectives/missing_dim.hpp>
 #include <tutti/collectives/result.hpp>
 
 namespace tutti {
@@ -11,7 +12,7 @@ template <Target To, ReadableOn<To> In, WritableOn<To> Out>
   requires SameElement<In, Out>
 auto gather(To&& to, In&& in, Out&& out, int root, Site site = Site::current()) {
   using namespace detail;
-  return submit(to, with_buffers(to, {.kind = Kind::gather, .root = root, .site = site}, in, out));
+  return submit(to, with_buffers_end_to_end(to, {.kind = Kind::gather, .root = root, .site = site}, in, out));
 }
 
 /// The same along a dimension of `in`'s shape.
@@ -29,7 +30,7 @@ template <Target To, ReadableOn<To> In>
   const Shape shape =
       to.rank() == root ? detail::DimLayout{to, "gather", site}.gathered_shape(shape_of(in), dim) : Shape{0};
   return detail::into_new_array<ElementOf<In>>(
-      to, shape, site, [&](auto& out) { return gather(to, in, out, root, dim, site); });
+      to, shape, site, [&](auto& out) { return gather(to, in, out, root, dim, site); }, "gather");
 }
 
 }  // namespace tutti

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include <tutti/collectives/allocating_step.hpp>
 #include <tutti/comm/submit.hpp>
 #include <tutti/os/environment.hpp>
 
@@ -34,7 +35,7 @@ class HostBroadcast {
     std::string bytes;
     std::exception_ptr refusal;
     if (info_.rank == root_) {
-      fail_if_throws([&] {
+      allocating_step(comm_, origin_.name, site_, [&] {
         try {
           bytes = prepare();
         } catch (const ArgumentError& error) {
@@ -44,22 +45,11 @@ class HostBroadcast {
       });
     }
     const Header from_root = agree_on(type, bytes.size(), refusal != nullptr);
-    fail_if_throws([&] { bytes.resize(from_root.bytes); });
+    allocating_step(comm_, origin_.name, site_, [&] { bytes.resize(from_root.bytes); });
     run_on_host(comm_, broadcast_of(region_of(bytes)));
     if (refusal) std::rethrow_exception(refusal);
     if (from_root.refused != 0) info_.refuse(origin_.name, site_, {"the root's input is bad: ", bytes});
     return bytes;
-  }
-
-  /// Runs a step between two launches. If it throws, the other ranks must not wait for this one.
-  template <std::invocable Step>
-  void fail_if_throws(Step step) const {
-    try {
-      step();
-    } catch (const std::exception& error) {
-      comm_.fail_for_own_error(error.what());
-      throw;
-    }
   }
 
   /// Fails the communicator, because the root's message cannot be parsed.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tutti/collectives/dim_layout.hpp>
+#include <tutti/collectives/missing_dim.hpp>
 #include <tutti/collectives/result.hpp>
 
 namespace tutti {
@@ -12,7 +13,7 @@ template <Target To, ReadableOn<To> In, WritableOn<To> Out>
 auto reduce_scatter(To&& to, In&& in, Out&& out, Reduction op = sum, Site site = Site::current()) {
   using namespace detail;
   const Op call{.kind = Kind::reduce_scatter, .reduction = op, .kernel = kernel_for<To, In>(), .site = site};
-  return submit(to, with_buffers(to, call, in, out));
+  return submit(to, with_buffers_end_to_end(to, call, in, out));
 }
 
 /// The same along a dimension of `in`'s shape.
@@ -40,7 +41,8 @@ template <Target To, ReadableOn<To> In>
                                   Site site = Site::current()) {
   const Shape shape = detail::DimLayout{to, "reduce_scatter", site}.scattered_shape(shape_of(in), dim);
   return detail::into_new_array<ElementOf<In>>(
-      to, shape, site, [&](auto& out) { return reduce_scatter(to, in, out, op, dim, site); });
+      to, shape, site, [&](auto& out) { return reduce_scatter(to, in, out, op, dim, site); },
+      "reduce_scatter");
 }
 
 /// The sum along a dimension, into a new Array.

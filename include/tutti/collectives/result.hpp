@@ -3,6 +3,7 @@
 #include <concepts>
 #include <utility>
 
+#include <tutti/collectives/allocating_step.hpp>
 #include <tutti/comm/submit.hpp>
 #include <tutti/comm/work.hpp>
 #include <tutti/memory/array.hpp>
@@ -50,11 +51,23 @@ Op validate_early(const To& to, Origin origin, const Site& site, T& buffer) {
   return op;
 }
 
+/// The output of `call`, which is about to be launched.
+template <Transferable T, Target To>
+ArrayOn<T, BackendOf<To>> allocate_output(const To& to, const Shape& shape, const char* call,
+                                          const Site& site) {
+  const auto& comm = state_at(to, site);
+  return allocating_step(comm, call, site, [&]() -> ArrayOn<T, BackendOf<To>> {
+    return {allocate_for<BackendOf<To>>(call, site, bytes_for<T>(shape, site), comm.engine().device()),
+            shape};
+  });
+}
+
 /// Allocates an output and has `fill` make the call. Returns the Array, which a Group fills when it
 /// launches, or on an asynchronous target a Future of it.
 template <Transferable T, Target To, std::invocable<ArrayOn<T, BackendOf<To>>&> Fill>
-auto into_new_array(const To& to, const Shape& shape, const Site& site, Fill fill) {
-  auto out = allocate<T>(to, shape, site);
+auto into_new_array(const To& to, const Shape& shape, const Site& site, Fill fill,
+                    const char* call = "allocate") {
+  auto out = allocate_output<T>(to, shape, call, site);
   if constexpr (mode_of<To> == Mode::overlapped) {
     Work work = fill(out);
     return Future{std::move(out), std::move(work)};

@@ -6,6 +6,7 @@
 
 #include <tutti/collectives/dim_layout.hpp>
 #include <tutti/collectives/host_broadcast.hpp>
+#include <tutti/collectives/missing_dim.hpp>
 #include <tutti/collectives/result.hpp>
 
 namespace tutti {
@@ -16,7 +17,8 @@ template <Target To, ReadableOn<To> In, WritableOn<To> Out>
   requires SameElement<In, Out>
 auto scatter(To&& to, In&& in, Out&& out, int root, Site site = Site::current()) {
   using namespace detail;
-  return submit(to, with_buffers(to, {.kind = Kind::scatter, .root = root, .site = site}, in, out));
+  return submit(to,
+                with_buffers_end_to_end(to, {.kind = Kind::scatter, .root = root, .site = site}, in, out));
 }
 
 /// The same along a dimension of `in`'s shape.
@@ -44,7 +46,8 @@ template <detail::Unrecorded To, ReadableOn<To> In>
   Shape part;
   while (part.size() < extents.size() / sizeof(std::int64_t)) part.push_back(0, site);
   std::memcpy(part.begin(), extents.data(), part.size() * sizeof(std::int64_t));
-  return into_new_array<T>(to, part, site, [&](auto& out) { return scatter(to, in, out, root, dim, site); });
+  return into_new_array<T>(
+      to, part, site, [&](auto& out) { return scatter(to, in, out, root, dim, site); }, "scatter");
 }
 
 }  // namespace tutti

@@ -3,46 +3,17 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <initializer_list>
 #include <utility>
 #include <vector>
 
+#include <tutti/collectives/counts.hpp>
+#include <tutti/collectives/missing_dim.hpp>
 #include <tutti/collectives/result.hpp>
 #include <tutti/comm/group.hpp>
 #include <tutti/memory/array.hpp>
 
 // Each uneven collective is a group of even ones, so it works wherever they do.
 namespace tutti {
-
-/// A number of elements for each rank: a borrowed list of any integers, in host memory.
-class Counts {
- public:
-  template <Buffer List>
-    requires std::integral<ElementOf<const List>> && (detail::memory_of<const List>() != Memory::device)
-  Counts(const List& list, Site site = Site::current())
-      : Counts{detail::data_of(list), detail::count_of(list)} {
-    if (!detail::is_contiguous(list)) detail::refuse("a list of counts", site, {detail::strided_buffer});
-  }
-
-  template <std::integral Number>
-  Counts(const std::initializer_list<Number>& list) : Counts{list.begin(), list.size()} {}
-
-  /// How many counts there are.
-  [[nodiscard]] std::size_t size() const { return size_; }
-  /// One rank's count.
-  std::int64_t operator[](int rank) const { return read_(values_, rank); }
-
- private:
-  template <std::integral Number>
-  Counts(const Number* values, std::size_t size)
-      : values_{values}, size_{size}, read_{[](const void* list, int rank) {
-          return static_cast<std::int64_t>(static_cast<const Number*>(list)[rank]);
-        }} {}
-
-  const void* values_;
-  std::size_t size_;
-  std::int64_t (*read_)(const void*, int);
-};
 
 /// The ranks' parts of different sizes, one after another, and how many elements each has.
 template <Transferable T, Memory memory>
@@ -56,8 +27,11 @@ namespace detail {
 /// Walks the parts of `whole` in rank order.
 class UnevenParts {
  public:
-  UnevenParts(const CommInfo& info, const Op& op, Region whole, Counts counts, const char* role)
+  template <Backend B>
+  UnevenParts(const CommState<B>& comm, const Op& op, Region whole, const Counts& counts, const char* role)
       : next_{whole.data}, counts_{counts}, element_bytes_{op.element_bytes} {
+    const CommInfo& info = comm.info();
+    comm.await_unwaited({.read = counts.borrowed_}, name_of(op), op.site);
     if (counts.size() != to_size(info.size))
       info.refuse(name_of(op), op.site, {"there are ", counts.size(), " counts for ", info.size, " ranks"});
     const std::size_t elements = whole.bytes / element_bytes_;
@@ -82,16 +56,17 @@ class UnevenParts {
 
  private:
   std::byte* next_;
-  Counts counts_;
+  const Counts& counts_;
   std::size_t element_bytes_;
 };
 
 /// One broadcast or reduce for each rank, with that rank as its root and its part of the whole.
 template <Target To>
-auto once_for_each_root(const To& to, const Op& op, Counts counts) {
+auto once_for_each_root(const To& to, const Op& op, const Counts& counts) {
   const CommInfo& info = state_at(to, op.site).info();
   const bool gathers = op.kind == Kind::broadcast;
-  UnevenParts parts{info, op, gathers ? op.out : op.in, counts, gathers ? "output" : "input"};
+  UnevenParts parts{state_at(to, op.site), op, gathers ? op.out : op.in, counts,
+                    gathers ? "output" : "input"};
   const std::size_t own = (gathers ? op.in : op.out).bytes / op.element_bytes;
   if (static_cast<std::int64_t>(own) != counts[info.rank]) {
     info.refuse(name_of(op), op.site,
@@ -108,10 +83,11 @@ auto once_for_each_root(const To& to, const Op& op, Counts counts) {
 
 /// Allocates for `counts` and has `fill` make the call. Returns an Uneven, or a Future of one.
 template <Transferable T, Unrecorded To, std::invocable<ArrayOn<T, BackendOf<To>>&, Counts> Fill>
-auto into_new_uneven(const To& to, std::vector<std::size_t> counts, const Site& site, Fill fill) {
+auto into_new_uneven(const To& to, std::vector<std::size_t> counts, const char* call, const Site& site,
+                     Fill fill) {
   std::size_t total = 0;
   for (const std::size_t count : counts) total += count;
-  Uneven<T, BackendOf<To>::memory> result{allocate<T>(to, total, site), std::move(counts)};
+  Uneven<T, BackendOf<To>::memory> result{allocate_output<T>(to, total, call, site), std::move(counts)};
   if constexpr (mode_of<To> == Mode::overlapped) {
     Work work = fill(result.values, result.counts);
     return Future{std::move(result), std::move(work)};
@@ -148,12 +124,12 @@ std::vector<std::size_t> output_counts(CommState<B>& comm, std::size_t in, std::
 /// `all_gather` in which rank r gives `counts[r]` elements. `in` may be this rank's part of `out`.
 template <Target To, ReadableOn<To> In, WritableOn<To> Out>
   requires SameElement<In, Out>
-auto all_gather_v(To&& to, In&& in, Out&& out, Counts counts, Site site = Site::current()) {
+auto all_gather_v(To&& to, In&& in, Out&& out, const Counts& counts, Site site = Site::current()) {
   using namespace detail;
   return once_for_each_root(
       to,
-      with_buffers(to, {.kind = Kind::broadcast, .origin = origin_named<"all_gather_v">(), .site = site}, in,
-                   out),
+      with_buffers_end_to_end<&MissingDim::check_uneven>(
+          to, {.kind = Kind::broadcast, .origin = origin_named<"all_gather_v">(), .site = site}, in, out),
       counts);
 }
 
@@ -164,14 +140,15 @@ template <detail::Unrecorded To, ReadableOn<To> In>
   using namespace detail;
   validate_early(to, origin_named<"all_gather_v">(), site, in);
   return into_new_uneven<ElementOf<In>>(
-      to, gather_values(state_at(to, site), count_of(in), origin_named<"all_gather_v">(), site), site,
-      [&](auto& out, Counts counts) { return all_gather_v(to, in, out, counts, site); });
+      to, gather_values(state_at(to, site), count_of(in), origin_named<"all_gather_v">(), site),
+      "all_gather_v", site,
+      [&](auto& out, const Counts& counts) { return all_gather_v(to, in, out, counts, site); });
 }
 
 /// `reduce_scatter` in which rank r gets `counts[r]` elements. `out` may be this rank's part of `in`.
 template <Target To, ReadableOn<To> In, WritableOn<To> Out>
   requires SameElement<In, Out> && Reducible<ElementOf<In>>
-auto reduce_scatter_v(To&& to, In&& in, Out&& out, Counts counts, Reduction op = sum,
+auto reduce_scatter_v(To&& to, In&& in, Out&& out, const Counts& counts, Reduction op = sum,
                       Site site = Site::current()) {
   using namespace detail;
   const Op call{.kind = Kind::reduce,
@@ -179,7 +156,8 @@ auto reduce_scatter_v(To&& to, In&& in, Out&& out, Counts counts, Reduction op =
                 .reduction = op,
                 .kernel = kernel_for<To, In>(),
                 .site = site};
-  return once_for_each_root(to, with_buffers(to, call, in, out), counts);
+  return once_for_each_root(to, with_buffers_end_to_end<&MissingDim::check_uneven>(to, call, in, out),
+                            counts);
 }
 
 /// The same with the sizes of the ranks' outputs as the counts. It blocks the host to exchange them.
@@ -189,8 +167,8 @@ auto reduce_scatter_v(To&& to, In&& in, Out&& out, Reduction op = sum, Site site
   using namespace detail;
   validate_early(to, origin_named<"reduce_scatter_v">(), site, in);
   validate_early(to, origin_named<"reduce_scatter_v">(), site, out);
-  with_buffers(to, {.kind = Kind::reduce, .origin = origin_named<"reduce_scatter_v">(), .site = site}, in,
-               out);
+  with_buffers_end_to_end<&MissingDim::check_uneven>(
+      to, {.kind = Kind::reduce, .origin = origin_named<"reduce_scatter_v">(), .site = site}, in, out);
   return reduce_scatter_v(to, in, out, output_counts(state_at(to, site), count_of(in), count_of(out), site),
                           op, site);
 }
@@ -198,13 +176,13 @@ auto reduce_scatter_v(To&& to, In&& in, Out&& out, Reduction op = sum, Site site
 /// `all_to_all` in which this rank sends `in_counts[r]` elements to rank r, and receives `out_counts[r]`.
 template <Target To, ReadableOn<To> In, WritableOn<To> Out>
   requires SameElement<In, Out>
-auto all_to_all_v(To&& to, In&& in, Out&& out, Counts in_counts, Counts out_counts,
+auto all_to_all_v(To&& to, In&& in, Out&& out, const Counts& in_counts, const Counts& out_counts,
                   Site site = Site::current()) {
   using namespace detail;
   const CommInfo& info = state_at(to, site).info();
   Op op = with_buffers(to, {.origin = origin_named<"all_to_all_v">(), .site = site}, in, out);
-  UnevenParts sent{info, op, op.in, in_counts, "input"};
-  UnevenParts received{info, op, op.out, out_counts, "output"};
+  UnevenParts sent{state_at(to, site), op, op.in, in_counts, "input"};
+  UnevenParts received{state_at(to, site), op, op.out, out_counts, "output"};
   if (op.in.overlaps(op.out)) info.refuse(name_of(op), site, {"the input and the output overlap"});
   if (in_counts[info.rank] != out_counts[info.rank]) {
     info.refuse(
@@ -229,18 +207,19 @@ auto all_to_all_v(To&& to, In&& in, Out&& out, Counts in_counts, Counts out_coun
 /// The same when each rank knows only what it sends. It blocks the host to exchange the counts, and returns
 /// an Uneven, or on an asynchronous target a Future of one.
 template <detail::Unrecorded To, ReadableOn<To> In>
-[[nodiscard]] auto all_to_all_v(To&& to, In&& in, Counts in_counts, Site site = Site::current()) {
+[[nodiscard]] auto all_to_all_v(To&& to, In&& in, const Counts& in_counts, Site site = Site::current()) {
   using namespace detail;
   auto& comm = state_at(to, site);
   const Op op = validate_early(to, origin_named<"all_to_all_v">(), site, in);
-  UnevenParts sent{comm.info(), op, op.in, in_counts, "input"};
+  UnevenParts sent{comm, op, op.in, in_counts, "input"};
   std::vector<std::size_t> counts(in_counts.size());
   for (int rank = 0; std::size_t& count : counts) count = sent.take(rank++).bytes / op.element_bytes;
   run_on_host(
       comm, with_buffers(to, {.kind = Kind::all_to_all, .origin = op.origin, .site = site}, counts, counts));
-  return into_new_uneven<ElementOf<In>>(to, std::move(counts), site, [&](auto& out, Counts out_counts) {
-    return all_to_all_v(to, in, out, in_counts, out_counts, site);
-  });
+  return into_new_uneven<ElementOf<In>>(to, std::move(counts), "all_to_all_v", site,
+                                        [&](auto& out, const Counts& out_counts) {
+                                          return all_to_all_v(to, in, out, in_counts, out_counts, site);
+                                        });
 }
 
 }  // namespace tutti

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include <tutti/core/floats.hpp>
+#include <tutti/core/holds_address.hpp>
 
 // Declared here so that CUDA's element types work on every back end, with or without CUDA's headers.
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
@@ -54,9 +55,6 @@ constexpr std::size_t size_of(DType dtype) { return detail::dtype_sizes[static_c
 namespace detail {
 
 constexpr bool is_float8(DType dtype) { return dtype == DType::float8_e4m3 || dtype == DType::float8_e5m2; }
-
-template <class T>
-concept Object = std::is_object_v<T>;
 
 template <class T, class... Choices>
 concept OneOf = (std::same_as<T, Choices> || ...);
@@ -120,24 +118,11 @@ constexpr StoredAs stored_as() {
   return {.is_byte = std::same_as<T, std::byte>};
 }
 
-/// A container that does not own its elements: a span or a string view, but not a `std::array`.
-template <class T>
-concept NonOwning = std::is_trivially_destructible_v<T> && requires(T& object, const T& constant) {
-  { object.data() } -> std::same_as<decltype(constant.data())>;
-  object.size();
-};
-
-/// Its bytes would mean nothing in another process.
-template <class T>
-concept HoldsAddress =
-    std::is_pointer_v<std::remove_all_extents_t<T>> || std::is_member_pointer_v<T> ||
-    (NonOwning<T> && sizeof(T) >= sizeof(void*)) || requires(T& mdspan) { mdspan.data_handle(); };
-
 }  // namespace detail
 
-/// An element type that can travel between ranks as its bytes.
+/// An element type that can travel between ranks as its bytes: trivially copyable, and holding no pointer.
 template <class T>
 concept Transferable = Reducible<T> || detail::OneOf<std::remove_cv_t<T>, __half2, __nv_bfloat162> ||
-                       (std::is_trivially_copyable_v<T> && !detail::HoldsAddress<std::remove_cv_t<T>>);
+                       (std::is_trivially_copyable_v<T> && !detail::holds_address_v<T>);
 
 }  // namespace tutti

@@ -55,6 +55,7 @@ struct Op {
   Region out{};
   Reducer kernel{};  ///< set by the typed call, so that a program compiles only those that it uses
   Site site{};
+  std::uint64_t shape = 0;  ///< in a call along a dimension, the word of its PackedShape
 };
 
 /// The function that the user called.

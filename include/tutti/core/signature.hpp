@@ -6,6 +6,7 @@
 #include <string>
 
 #include <tutti/core/op.hpp>
+#include <tutti/core/packed_shape.hpp>
 
 namespace tutti::detail {
 
@@ -14,7 +15,7 @@ struct Signature {
   /// A byte each for the kind, the reduction and the dtype, then 20 bits each for the origin and the root.
   std::uint64_t call = 0;
   std::uint64_t bytes = 0;
-  std::uint64_t rows = 0;  ///< `Region::rows` less one, in 32 bits each: the input's, then the output's
+  std::uint64_t rows = 0;  ///< `Op::shape`, from which the regions' rows follow
 
   Signature() = default;
   Signature(std::uint64_t call_word, std::uint64_t bytes_word, std::uint64_t rows_word)
@@ -24,8 +25,7 @@ struct Signature {
              static_cast<std::uint64_t>(op.dtype) << 16 | std::uint64_t{op.origin.id} << origin_shift |
              static_cast<std::uint64_t>(op.root) << root_shift},
         bytes{part_bytes(op, ranks)},
-        // Only a scatter's root knows how its input is cut.
-        rows{op.kind == Kind::scatter ? 0 : (op.in.rows - 1) << 32 ^ (op.out.rows - 1)} {}
+        rows{op.shape} {}
 
   [[nodiscard]] Kind kind() const { return static_cast<Kind>(call & 0xFF & ~followed_bit); }
   [[nodiscard]] std::uint32_t origin_id() const {
@@ -72,9 +72,11 @@ struct Signature {
   }
   if (signature.opaque_bytes() > 1) append(out, {" in elements of ", signature.opaque_bytes()});
   if (traits_of(kind).splits_in || traits_of(kind).joins_out) out += " per rank";
-  if (const auto rows = signature.rows >> 32; rows != 0) append(out, {", cut from ", rows + 1, " rows"});
-  if (const auto rows = signature.rows & 0xFFFF'FFFF; rows != 0)
-    append(out, {", joined in ", rows + 1, " rows"});
+  if (const PackedShape shape{signature.rows}; signature.rows != 0) {
+    append(out, {", from shape ", shape.describe()});
+    if (traits_of(kind).splits_in) append(out, {", cut along dimension ", shape.cut()});
+    if (traits_of(kind).joins_out) append(out, {", joined along dimension ", shape.joined()});
+  }
   if (has_root(kind)) append(out, {" with root ", signature.root()});
   if (is_transfer(kind)) append(out, {kind == Kind::send ? " to rank " : " from rank ", signature.root()});
   if (signature.origin_id() != 0) append(out, {" (for ", origin_name(signature.origin_id()), ")"});

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include <tutti/core/dtype.hpp>
+#include <tutti/core/region.hpp>
 #include <tutti/core/text.hpp>
 
 // Serialization of host objects. A plain value is its bytes, a list is its length in 8 bytes and then its
@@ -23,8 +24,10 @@ namespace detail {
 struct ObjectWriter {
   std::string* out = nullptr;
   std::size_t bytes = 0;
+  std::vector<Region>* sources = nullptr;  ///< if not null, gets the memory that is put
 
   void put(const void* data, std::size_t size) {
+    if (sources != nullptr) sources->push_back({static_cast<std::byte*>(const_cast<void*>(data)), size});
     bytes += size;
     if (out != nullptr && size != 0) out->append(static_cast<const char*>(data), size);
   }
@@ -54,8 +57,8 @@ struct Codec {};
 
 }  // namespace detail
 
-/// What `broadcast_object` carries: a plain value or struct, a `std::string`, or a `std::vector`,
-/// `std::pair` or `std::tuple` of these.
+/// What `broadcast_object` carries: a plain value or struct that holds no pointer, a `std::string`, or a
+/// `std::vector`, `std::pair` or `std::tuple` of these.
 template <class T>
 concept Serializable = requires { detail::Codec<T>::min_bytes; };
 
@@ -168,6 +171,15 @@ std::size_t encoded_size(const Source& value) {
   ObjectWriter counter;
   Codec<T>::write(counter, value);
   return counter.bytes;
+}
+
+/// The memory that `encode` would read.
+template <Serializable T, Object Source>
+std::vector<Region> regions_of(const Source& value) {
+  std::vector<Region> regions;
+  ObjectWriter lister{.sources = &regions};
+  Codec<T>::write(lister, value);
+  return regions;
 }
 
 template <Serializable T, Object Source>

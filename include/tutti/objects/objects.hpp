@@ -16,8 +16,14 @@ namespace detail {
 
 /// `value` is a `T`, or a tuple of references to its items. It changes only once all has arrived.
 template <Serializable T, Backend B, Object Value>
-void broadcast_as(CommState<B>& comm, Value& value, int root, Origin origin, const Site& site) {
+void send_or_receive(CommState<B>& comm, Value& value, int root, Origin origin, const Site& site) {
   const HostBroadcast broadcast{comm, root, origin, site};
+  const bool is_root = comm.info().rank == root;
+  if (UnwaitedLaunch::any()) {
+    for (const Region& region : regions_of<T>(value))
+      comm.await_unwaited(is_root ? Footprint{.read = region} : Footprint{.written = region}, origin.name,
+                          site);
+  }
   const std::string bytes = broadcast.run(Codec<T>::name(), [&] {
     if (const std::size_t size = encoded_size<T>(value); size > max_object_bytes) {
       comm.info().refuse(origin.name, site,
@@ -26,10 +32,15 @@ void broadcast_as(CommState<B>& comm, Value& value, int root, Origin origin, con
     }
     return encode<T>(value);
   });
-  if (comm.info().rank == root) return;
+  if (is_root) return;
   const auto received = std::make_unique<T>();  // it may be larger than the stack
   if (!decode(bytes, *received)) broadcast.fail_as_malformed();
   value = std::move(*received);
+}
+
+template <Serializable T, Backend B, Object Value>
+void broadcast_as(CommState<B>& comm, Value& value, int root, Origin origin, const Site& site) {
+  comm.collective_step(origin.name, site, [&] { send_or_receive<T>(comm, value, root, origin, site); });
 }
 
 }  // namespace detail

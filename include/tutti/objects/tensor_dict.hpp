@@ -3,12 +3,15 @@
 #include <cstddef>
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
+#include <tutti/comm/holds.hpp>
+#include <tutti/comm/unwaited.hpp>
 #include <tutti/memory/array.hpp>
 #include <tutti/objects/codec.hpp>
 #include <tutti/objects/manifest.hpp>
@@ -25,30 +28,43 @@ template <Backend B>
 class TensorDict {
  public:
   /// Borrows a buffer, under the shape that it has. A bad one is refused when it is used, so that a
-  /// broadcast reports it on all ranks.
+  /// broadcast reports it on all ranks. A pooled block stays alive as long as the entry.
   template <ReadableOn<Async<B>> T>
-  void set_tensor(std::string_view name, T&& buffer) {
-    set(name, entry_for(buffer));
+  void set_tensor(std::string_view name, T&& buffer, Site site = Site::current()) {
+    detail::local_step("TensorDict", site, [&] {
+      Entry entry = entry_for(buffer);
+      entry.owner = detail::keep_alive(entry.region);
+      set(name, std::move(entry));
+    });
   }
 
   /// Takes an Array over.
   template <Transferable T>
-  void set_tensor(std::string_view name, ArrayOn<T, B>&& array) {
+  void set_tensor(std::string_view name, ArrayOn<T, B>&& array, Site site = Site::current()) {
     const ArrayOn<T, B> taken = std::move(array);
-    Entry entry = entry_for(taken);
-    entry.owner = owner_of(taken);
-    entry.writable = true;
-    set(name, std::move(entry));
+    detail::local_step("TensorDict", site, [&] {
+      Entry entry = entry_for(taken);
+      entry.owner = owner_of(taken);
+      entry.writable = true;
+      set(name, std::move(entry));
+    });
   }
 
   /// Keeps a copy of a host value.
   template <Serializable T>
-  void set_value(std::string_view name, const T& value) {
-    set(name, {.metadata = {.value_type = detail::Codec<T>::name(), .value = detail::encode<T>(value)}});
+  void set_value(std::string_view name, const T& value, Site site = Site::current()) {
+    using namespace detail;
+    local_step("TensorDict", site, [&] {
+      if (UnwaitedLaunch::any()) {
+        for (const Region& region : regions_of<T>(value))
+          await_unwaited({.read = region}, "TensorDict", site);
+      }
+      set(name, {.metadata = {.value_type = Codec<T>::name(), .value = encode<T>(value)}});
+    });
   }
   /// Keeps a text, as a `std::string`.
-  void set_value(std::string_view name, std::string_view words) {
-    set_value<std::string>(name, std::string{words});
+  void set_value(std::string_view name, std::string_view words, Site site = Site::current()) {
+    detail::local_step("TensorDict", site, [&] { set_value<std::string>(name, std::string{words}, site); });
   }
 
   /// Whether there was such an entry.
@@ -107,7 +123,8 @@ class TensorDict {
     const std::string wanted = detail::Codec<T>::name();
     if (metadata.value_type != wanted) refuse(name, site, {" holds ", metadata.value_type, ", not ", wanted});
     T result{};
-    if (!detail::decode(metadata.value, result)) refuse(name, site, {" does not hold a whole ", wanted});
+    if (!detail::local_step("TensorDict", site, [&] { return detail::decode(metadata.value, result); }))
+      refuse(name, site, {" does not hold a whole ", wanted});
     return result;
   }
 
@@ -117,7 +134,7 @@ class TensorDict {
   struct Entry {
     detail::ManifestEntry metadata{};
     detail::Region region{};
-    detail::Allocation owner{};
+    std::shared_ptr<void> owner{};
     bool writable = true;
     std::string error{};  // why the tensor cannot be used; empty if it can
   };

@@ -30,8 +30,8 @@ class DictBroadcast {
 
     std::vector<ManifestEntry> entries;
     if (!read_manifest(manifest, entries)) host_broadcast.fail_as_malformed();
-    TensorDict<B> received;
-    host_broadcast.fail_if_throws([&] { received = allocate_for(std::move(entries)); });
+    TensorDict<B> received =
+        allocating_step(comm_, origin.name, site_, [&] { return allocate_for(std::move(entries)); });
     broadcast(is_root ? dict : received, received);
     if (is_root) return comm_.engine().finish(to_.stream(), origin.name, site_);
     dict = std::move(received);
@@ -99,7 +99,7 @@ class DictBroadcast {
     const auto padded = [](std::size_t bytes) { return (bytes + 255) / 256 * 256; };
     std::size_t total = 0;
     for (const ManifestEntry& metadata : entries) total += padded(metadata.tensor_bytes());
-    const Allocation memory = B::Engine::allocate(total, comm_.engine().device());
+    const Allocation memory = detail::allocate_for<B>(origin.name, site_, total, comm_.engine().device());
     TensorDict<B> dict;
     std::byte* next = memory.get();
     for (ManifestEntry& metadata : entries) {
@@ -133,7 +133,8 @@ class DictBroadcast {
 
 template <Backend B>
 void broadcast_dict(const OnStream<B>& to, TensorDict<B>& dict, int root, const Site& site) {
-  DictBroadcast<B>{to, root, site}.run(dict);
+  state_of(to).collective_step("broadcast_tensor_dict", site,
+                               [&] { DictBroadcast<B>{to, root, site}.run(dict); });
 }
 
 }  // namespace tutti::detail
