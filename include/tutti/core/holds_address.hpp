@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <concepts>
 #include <cstddef>
 #include <type_traits>
@@ -25,11 +26,17 @@ struct RawBytes {
   unsigned char bytes[size];
 };
 
+template <Object T>
+constexpr bool make_from_bytes() {
+  const RawBytes<sizeof(T)> zeros{};
+  [[maybe_unused]] const T made = std::bit_cast<T>(zeros);
+  return true;
+}
+
 /// A constant expression cannot make a pointer from bytes, so this clears a string that is stored in place.
 template <class T>
-concept MadeFromBytes = requires {
-  typename std::bool_constant<(static_cast<void>(__builtin_bit_cast(T, RawBytes<sizeof(T)>{})), true)>;
-};
+concept MadeFromBytes =
+    std::is_trivially_copyable_v<T> && requires { typename std::bool_constant<make_from_bytes<T>()>; };
 
 /// A view, an iterator, or one of the standard's classes that refer to something.
 template <class T>
@@ -53,7 +60,7 @@ consteval bool holds_address();
 template <Object T>
 inline constexpr bool holds_address_v = holds_address<std::remove_cv_t<T>>();
 
-/// Initialises only a type for which `holds_address` gives `wanted`. For other types it has a deleted
+/// Initialises only a type for which `holds_address` gives `wanted`. For other types it has an unusable
 /// conversion, which keeps brace elision from offering it to their first member.
 template <bool wanted>
 struct MemberProbe {
@@ -61,9 +68,14 @@ struct MemberProbe {
     requires(holds_address_v<T> == wanted)
   operator T() const;
 
+ private:
   template <Object T>
     requires(holds_address_v<T> != wanted)
+#if defined(__clang__) && !defined(__EDG__)
+  operator T() const;  // NOLINT(modernize-use-equals-delete): clang elides braces past a deleted one
+#else
   operator T() const = delete;
+#endif
 };
 
 // The arguments are one `{},` for each earlier member. No pack expands to that, and unlike an expression it
