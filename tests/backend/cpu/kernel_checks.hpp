@@ -27,7 +27,8 @@ inline void enter_hostile_mode() {
 inline bool rounds_down() {
   const volatile float one = 1;
   const volatile float tiny = 1e-10F;
-  return one - tiny < 1;
+  const volatile float difference = one - tiny;
+  return difference < 1;
 }
 
 template <tutti::Reducible T>
