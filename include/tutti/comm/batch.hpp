@@ -122,7 +122,7 @@ class Batch final : public AsyncLaunchOn<typename B::Stream>, public UnwaitedLau
 
   void precede(const Waiter& waiter, bool reads_result) override {
     // A captured call runs when its graph does, so it is ordered only with the rest of that graph.
-    if (waiter.capture != capture_) return;
+    if (capture_ != 0 && waiter.capture != capture_) return;
     try {
       if (can_order(waiter)) {
         task_.order(*static_cast<const Stream*>(waiter.stream));
@@ -133,7 +133,9 @@ class Batch final : public AsyncLaunchOn<typename B::Stream>, public UnwaitedLau
       if (std::ranges::none_of(members_, &CommState<B>::has_failed)) throw;
     }
     for (const auto& member : members_) {
-      if (reads_result && !member->is_failure_reported()) member->check(waiter.what, waiter.site);
+      if (member->is_failure_reported()) continue;
+      if (reads_result) member->check(waiter.what, waiter.site);
+      if (!can_order(waiter) && member->has_failed()) return;  // it stays listed, for a later reader
     }
     if (!can_order(waiter)) unlist();
   }
@@ -200,9 +202,10 @@ class Batch final : public AsyncLaunchOn<typename B::Stream>, public UnwaitedLau
     members_.front()->rethrow(name(), calls_.front().op.site);
   }
 
-  /// Whether a stream can wait in place of the host. A default stream's handle means another on each device.
+  /// Whether a stream can wait in place of the host. A capture cannot wait for what is outside it, and a
+  /// default stream's handle means another stream on each device.
   [[nodiscard]] bool can_order(const Waiter& waiter) const {
-    return B::memory == Memory::device && waiter.stream != nullptr &&
+    return B::memory == Memory::device && waiter.stream != nullptr && waiter.capture == capture_ &&
            waiter.stream_type == stream_type_name<Stream> &&
            (capture_ != 0 || waiter.device == calls_.front().engine->device());
   }

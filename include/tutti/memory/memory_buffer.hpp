@@ -63,7 +63,9 @@ class [[gnu::visibility("default")]] MemoryBuffer {
     if (detail::bytes_for<T>(shape, site) == 0) return hand_out<T>(nullptr, shape);
     const int device = B::Engine::current_device();
     detail::PoolOwner owner;
-    if (detail::LocalRank<B>::several_on(device)) owner.stream.thread = Table::thread_key();
+    // The block from before there were several ranks stays with the thread that had it.
+    if (detail::LocalRank<B>::several_on(device) && !table_.asked_last({name, dtype_v<T>, device, owner}))
+      owner.stream.thread = Table::thread_key();
     return get_block<T>({name, dtype_v<T>, device, owner}, nullptr, shape, site);
   }
 

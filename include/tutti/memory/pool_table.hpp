@@ -63,6 +63,7 @@ class [[gnu::visibility("default")]] PoolTable {
     const auto found = entries_.find(key);
     if (found == entries_.end()) return {};
     Entry& entry = found->second;
+    entry.last_thread = thread_serial();
     for (auto slot = entry.skip_held(); slot != entry.slots.end(); ++slot) {
       if (slot->block->bytes() < bytes || slot->block->is_held() ||
           (slot->thread != thread && slot->block.use_count() != 1))
@@ -73,12 +74,21 @@ class [[gnu::visibility("default")]] PoolTable {
     return {};
   }
 
+  /// Whether this thread was the last to ask for the entry.
+  [[nodiscard]] bool asked_last(const PoolKey& key) const {
+    const std::lock_guard lock{mutex_};
+    const auto found = entries_.find(key);
+    return found != entries_.end() && found->second.last_thread == thread_serial();
+  }
+
   /// The entry goes once `lifetime` has expired, since nobody can ask for it then. Null means never.
   void add(const PoolKey& key, const std::shared_ptr<Block>& block, std::uint64_t serial,
            const std::shared_ptr<const void>& lifetime) {
     const std::lock_guard lock{mutex_};
     if (lifetime) lifetimes_.try_emplace(id_of(std::get<PoolOwner>(key)), lifetime);
-    entries_[Key{key}].slots.push_back({block, serial, taker_of(key)});
+    Entry& entry = entries_[Key{key}];
+    entry.last_thread = thread_serial();
+    entry.slots.push_back({block, serial, taker_of(key)});
     bytes_ += block->bytes();
   }
 
@@ -154,6 +164,7 @@ class [[gnu::visibility("default")]] PoolTable {
     std::vector<PoolSlot> slots;
     std::size_t held = 0;
     std::uint64_t releases = 0;
+    std::uint64_t last_thread = 0;
   };
   using Key = std::tuple<std::string, DType, int, PoolOwner>;
   using Entries = std::map<Key, Entry, std::less<>>;

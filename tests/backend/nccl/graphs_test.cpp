@@ -19,21 +19,23 @@ static_assert(tutti::nccl_dtype_v<__nv_fp8_e4m3> == ncclFloat8e4m3 &&
               tutti::nccl_dtype_v<__nv_fp8_e5m2> == ncclFloat8e5m2);
 #endif
 
-TEST_CASE("a captured call waits only for the unwaited calls of its own graph", "[stream-order]") {
+TEST_CASE("a captured call follows the unwaited calls inside and outside its graph", "[stream-order]") {
   on_world(1, [](Comm& world) {
     const Stream stream;
     const auto on_stream = world.on(stream.get());
     const auto source = upload(world, std::vector(8, 5));
     auto middle = upload(world, std::vector(8, 0));
     auto result = upload(world, std::vector(8, 0));
-    const tutti::Work eager = tutti::all_reduce(world.async(), result, middle);
-    world.synchronize();
+    const Stream other;
+    other.delay();
+    const tutti::Work eager = tutti::all_reduce(world.on(other.get()).async(), result, middle);
     tutti::Work captured;
     const CapturedGraph graph{stream.get(), [&] {
                                 captured = tutti::all_reduce(world.on(stream.get()).async(), source, middle);
                                 tutti::copy(on_stream, middle, result);
                                 captured.wait(stream.get());
                               }};
+    CHECK(eager.done());
     graph.launch(stream.get());
     stream.synchronize();
     CHECK(download(world, result) == std::vector(8, 5));
