@@ -1,4 +1,5 @@
 suite_sources += files('pool_test.cpp')
+unit_sources += files('ranks_test.cpp')
 
 plugin = shared_library(
   'plugin',
