@@ -136,7 +136,7 @@ TEST_CASE("every collective takes DLPack tensors, with their shapes") {
     tutti::gather(world, tutti::view(activations, {4}), first ? tutti::view(whole.dl, {8}) : tutti::AnyView{},
                   0, Dim{0});
     if (first) CHECK(whole.values(world) == Floats{0, 1, 2, 3, 10, 11, 12, 13});
-    tutti::scatter(world, first ? tutti::view(whole.dl) : tutti::AnyView{}, out.dl, 0);
+    tutti::scatter(world, first ? tutti::view(whole.dl, {4, 2}) : tutti::AnyView{}, out.dl, 0);
     CHECK(out.values(world) == part.values(world));
     {
       tutti::Group group{world};
