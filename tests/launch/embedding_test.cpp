@@ -1,7 +1,7 @@
 // init_all, and init through the caller's store.
-#include <fstream>
 #include <future>
 
+#include "file_store.hpp"
 #include "fixtures.hpp"
 
 #ifdef SUITE_ON_NCCL
@@ -13,25 +13,6 @@ using namespace std::chrono_literals;
 using tutti::ArgumentError;
 
 namespace {
-
-/// A file for each key.
-struct FileStore {
-  std::filesystem::path folder;
-  bool replaces = false;
-
-  void set(const std::string& key, const std::string& value) const {
-    if (!replaces && std::filesystem::exists(folder / key)) throw std::logic_error{key + " is set already"};
-    const auto draft = folder / (key + "~" + std::to_string(::getpid()));
-    std::ofstream{draft} << value;
-    std::filesystem::rename(draft, folder / key);
-  }
-
-  [[nodiscard]] std::string get(const std::string& key) const {
-    std::string value;
-    while (!(std::ifstream{folder / key} >> value)) ::usleep(1000);
-    return value;
-  }
-};
 
 template <class B>
 concept StartsEmbedded =
@@ -46,11 +27,21 @@ static_assert(tutti::KeyValueStore<const FileStore&> && !tutti::KeyValueStore<tu
 
 namespace {
 
-Comm start_through(const FileStore& store, tutti::Options options = {}) {
+/// With one GPU, `init` gives it to all ranks.
+void share_gpus() {
 #ifdef SUITE_ON_NCCL
-  options = share_gpus_if_few(options);
+  share_gpus_if_few({});
 #endif
-  options.name = "through the store";
+}
+
+/// Leaves behind what a rank 0 does that is killed while it waits.
+struct BrokenStore : FileStore {
+  [[noreturn]] static std::string get(const std::string& /*key*/) {
+    throw std::runtime_error{"the store is down"};
+  }
+};
+
+Comm start_through(const FileStore& store, const tutti::Options& options = {}) {
   return tutti::init<Backend>(store, options);
 }
 
@@ -79,9 +70,10 @@ TEST_CASE("init_all makes a private world, for a thread each or for one thread",
     check_throws<ArgumentError>([] { static_cast<void>(tutti::init_all<Backend>(2, {.port = 7})); },
                                 {"port"});
 
-    std::vector<Comm> ranks = tutti::init_all<Backend>(2, {.name = "mine"});
+    ::setenv("TUTTI_TIMEOUT", "60", 1);
+    std::vector<tutti::Communicator<Backend>> ranks = tutti::init_all<Backend>(2);
     REQUIRE(ranks.size() == 2);
-    CHECK((ranks[1].rank() == 1 && ranks[1].size() == 2 && ranks[1].name() == "mine"));
+    CHECK((ranks[1].rank() == 1 && ranks[1].size() == 2 && ranks[1].timeout() == 60s));
     CHECK((ranks[0].device() == 0 && ranks[1].device() == (on_host ? 0 : 1)));
     const auto sum_in_child = [](const Comm& comm) {
       return tutti::all_reduce_value(comm.split(0), comm.rank() + 1);
@@ -99,14 +91,21 @@ TEST_CASE("init_all makes a private world, for a thread each or for one thread",
   });
 }
 
-TEST_CASE("ranks meet through the caller's store, which may be used again", "[launch]") {
+TEST_CASE("ranks meet through the caller's store, whatever earlier attempts left there", "[launch]") {
   const ScratchFolder scratch;
   tutti::on_ranks(2, [&] {
     const int rank = std::atoi(std::getenv("RANK"));
     ::setenv("MASTER_PORT", "7", 1);
-    Comm world = start_through({scratch.path}, {.rank = rank, .size = 2});
+    const FileStore store{scratch.path};
+    share_gpus();
+    auto world = tutti::init<Backend>(store, {.rank = rank, .size = 2});
     check_world(world, rank, 2);
-    if (rank == 0) ::usleep(50'000);  // so that the other finds the first world's keys
+    const auto start_broken = [&] {
+      static_cast<void>(tutti::init<Backend>(BrokenStore{{scratch.path, true}}));
+    };
+    if (rank == 0) check_throws<tutti::BackendError>(start_broken, {"the store is down", "init"});
+    tutti::barrier(world);
+    if (rank == 0) ::usleep(100'000);  // so that the other joins the round that was left open
     Comm again = start_through({scratch.path, true});
     check_world(again, rank, 2);
   });
@@ -121,8 +120,6 @@ TEST_CASE("a missing rank, another key or a broken store fails init through a st
           [&] { start_through(store, {.timeout = 50ms, .rank = rank, .size = 2}); },
           {"through the store within 50 ms"});
     }
-    check_throws<tutti::BackendError>([&] { start_through({scratch.path}, {.rank = 0, .size = 2}); },
-                                      {"is set already", "init"});
     check_throws<ArgumentError>([&] { start_through(store, {.port = 7}); },
                                 {"take no Options::address or port"});
   });

@@ -241,8 +241,7 @@ TEST_CASE("other jobs and programs are rejected, and the job goes on", "[launch]
         set_environment(own + change);
         check_throws<ArgumentError>([] { start(); }, {reason});
       };
-      check_refused("TUTTI_TOKEN=theirs",
-                    "has another key than this rank\n  rank 2 has its key from TUTTI_TOKEN");
+      check_refused("TUTTI_TOKEN=theirs", "rank 2 has its key from TUTTI_TOKEN");
       check_refused("WORLD_SIZE=4", "WORLD_SIZE is 4 on rank 2, but 3 on rank 0");
       check_refused("RANK=1", "two processes have RANK 1");
       check_refused("RANK=0", "a second process whose RANK is 0");

@@ -42,7 +42,7 @@ class CallerStore final : public TableExchange {
   }
 
  private:
-  [[nodiscard]] TUTTI_INLINE std::string run_exchange(const JobConfig& job, const PeerInfo& own,
+  [[nodiscard]] TUTTI_INLINE std::string run_exchange(const JobConfig& job, const PeerInfo& given,
                                                       std::string_view table_header, const Site& site) const;
 
   void* store_;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <condition_variable>
 #include <cstdint>
 #include <cstring>
@@ -19,9 +18,9 @@
 // those of job_identity.hpp.
 //
 // A round is one rendezvous, and has a random number. Rank 0 sets the key "root" to that number and the job's
-// identity. Each other rank then sets a key of the round to its answer, and rank 0 sets the round's result.
-// So no key but "root" is set twice, and that one only when the store is used again. An answer and the result
-// name the ranks' nonces: a rank that misses its own has joined an old round, and waits for "root" to change.
+// identity. Each other rank then sets its answer, and waits for the round's result, which rank 0 sets. No key
+// is set twice unless the store is used again. A rank may then join an old round: rank 0 sees that in its
+// answer and cancels that round, and the rank, which misses its nonce in the result, reads "root" again.
 namespace tutti::detail {
 
 /// The caller's store with a deadline. Values are stored in hexadecimal, as some stores take only text.
@@ -64,7 +63,7 @@ class TimedStore {
   /// False if the timer has gone off.
   bool set_awaited(std::string name) {
     const std::lock_guard lock{mutex_};
-    awaited_ = std::move(name);
+    awaited_ = expired_ ? std::string{} : std::move(name);
     return !expired_;
   }
 
@@ -106,7 +105,7 @@ class CallerStoreRendezvous {
     std::string nonces{bytes_of(own.nonce)};
     std::optional<Failure> failure;
     for (int rank = 1; rank < job_.size; ++rank) {
-      const std::string bytes = store_.get({round, ".answer.", rank});
+      const std::string bytes = answer_of(rank, round);
       ByteReader in{bytes};
       const auto answer = in.take<AnswerHeader>();
       if (!in.ok()) {
@@ -144,8 +143,8 @@ class CallerStoreRendezvous {
         identity = JobIdentity::unseal(key_.key, in.rest());
         refusal = identity ? identity->difference_from(job_)
                            : text({"rank ", job_.rank, " has another key than rank 0", key_.advice(job_)});
-        const AnswerHeader answer{own.nonce, job_.size, refusal.empty() ? 0 : 1};
-        store_.set({round, ".answer.", job_.rank},
+        const AnswerHeader answer{round, own.nonce, job_.size, refusal.empty() ? 0 : 1};
+        store_.set({"answer.", job_.rank},
                    text({bytes_of(answer),
                          refusal.empty() ? key_.key.seal(identity->peer_context(job_.rank), bytes_of(own))
                                          : refusal}));
@@ -169,10 +168,24 @@ class CallerStoreRendezvous {
 
   /// The sealed PeerInfo follows, or why the rank does not belong to the job.
   struct AnswerHeader {
+    std::uint64_t round;
     std::uint64_t nonce;
     std::int32_t size;
     std::int32_t is_refusal;
   };
+
+  /// Empty at the deadline.
+  std::string answer_of(int rank, std::uint64_t round) {
+    std::uint64_t cancelled = round;
+    for (Backoff backoff{Milliseconds{100}};; backoff.pause()) {
+      std::string bytes = store_.get({"answer.", rank});
+      ByteReader in{bytes};
+      const std::uint64_t joined = in.take<AnswerHeader>().round;
+      if (in.ok() && joined == round) return bytes;
+      if (store_.has_timed_out()) return {};
+      if (in.ok() && std::exchange(cancelled, joined) != joined) store_.set({joined, ".result"}, failed);
+    }
+  }
 
   [[nodiscard]] std::string table_in(ByteReader outcome, const JobIdentity& identity) const {
     if (outcome.take<char>() == failed[0]) {
@@ -202,26 +215,27 @@ class CallerStoreRendezvous {
   TimedStore store_;
 };
 
-TUTTI_INLINE std::string CallerStore::run_exchange(const JobConfig& job, const PeerInfo& own,
-                                                   std::string_view table_header, const Site& site) const {
-  PeerInfo reachable = own;
-  if (own.store_port != 0 && job.one_machine != true)
-    address_for_peers().copy(reachable.host, sizeof own.host - 1);
-  CallerStoreRendezvous rendezvous{*this, job, site};
-  std::string table = job.rank == 0 ? rendezvous.lead(reachable, table_header) : rendezvous.follow(reachable);
-
-  // This machine's ranks are reached over loopback, and the others need an address.
-  const std::size_t peers_bytes = to_size(job.size) * sizeof(PeerInfo);
-  for (std::size_t at = table.size() - std::min(table.size(), peers_bytes); at < table.size();
+/// Empties the hosts of the ranks that `own` reaches over loopback. False if another lacks an address.
+inline bool prefer_loopback(std::string& peer_table, int ranks, const PeerInfo& own) {
+  for (std::size_t at = peer_table.size() - to_size(ranks) * sizeof own; at < peer_table.size();
        at += sizeof own) {
-    auto peer = ByteReader{std::string_view{table}.substr(at)}.take<PeerInfo>();
-    if (peer.machine != own.machine && own.store_port != 0 &&
-        (peer.host[0] == '\0' || reachable.host[0] == '\0'))
-      fail_rendezvous(job, site, ErrorKind::backend, {no_address_for_peers});
-    if (std::strncmp(peer.host, reachable.host, sizeof peer.host) == 0 && peer.machine == own.machine)
-      peer.host[0] = '\0';
-    table.replace(at, sizeof peer, bytes_of(peer));
+    auto peer = ByteReader{std::string_view{peer_table}.substr(at)}.take<PeerInfo>();
+    if (peer.machine != own.machine && (peer.host[0] == '\0' || own.host[0] == '\0')) return false;
+    if (peer.machine == own.machine && std::strcmp(peer.host, own.host) == 0) peer.host[0] = '\0';
+    peer_table.replace(at, sizeof peer, bytes_of(peer));
   }
+  return true;
+}
+
+TUTTI_INLINE std::string CallerStore::run_exchange(const JobConfig& job, const PeerInfo& given,
+                                                   std::string_view table_header, const Site& site) const {
+  PeerInfo own = given;
+  const bool needs_address = own.store_port != 0 && job.one_machine != true;
+  if (needs_address) address_for_peers().copy(own.host, sizeof own.host - 1);
+  CallerStoreRendezvous rendezvous{*this, job, site};
+  std::string table = job.rank == 0 ? rendezvous.lead(own, table_header) : rendezvous.follow(own);
+  if (needs_address && !prefer_loopback(table, job.size, own))
+    fail_rendezvous(job, site, ErrorKind::backend, {no_address_for_peers});
   return table;
 }
 

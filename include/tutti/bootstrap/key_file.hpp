@@ -29,12 +29,26 @@ inline constexpr const char* key_file_name = ".tutti-key";
   return found != nullptr ? found->pw_dir : "";
 }
 
-/// Whether `path` now exists. A link makes the file appear whole, and lets one of several ranks win.
-[[gnu::cold]] inline bool make_key_file(const std::string& path) {
+/// Why another user may know what a file in `folder` holds, or null.
+[[gnu::cold]] inline const char* exposure_of(const Descriptor& file, const std::string& folder) {
+  struct stat status{};
+  struct stat of_folder{};
+  if (::fstat(file.get(), &status) != 0 || ::stat(folder.c_str(), &of_folder) != 0)
+    return "cannot be examined";
+  // Root may run with a user's home folder, as under sudo or in a container.
+  if (status.st_uid != ::geteuid() && (::geteuid() != 0 || status.st_uid != of_folder.st_uid))
+    return "belongs to another user";
+  return (status.st_mode & (S_IRWXG | S_IRWXO)) != 0 ? "is open to other users" : nullptr;
+}
+
+/// Whether `path` now exists. A link makes the file appear whole, and lets one of several ranks win. Nothing
+/// is made on a file system that has no private files.
+[[gnu::cold]] inline bool make_key_file(const std::string& folder, const std::string& path) {
   const std::string draft = text({path, ".", random_u64()});
   const Descriptor file{::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600)};
   if (!file) return false;
-  const bool exists = file.write(to_hex(random_bytes(Key::mac_bytes)) + '\n') && ::fsync(file.get()) == 0 &&
+  const bool exists = exposure_of(file, folder) == nullptr &&
+                      file.write(to_hex(random_bytes(Key::mac_bytes)) + '\n') && ::fsync(file.get()) == 0 &&
                       (::link(draft.c_str(), path.c_str()) == 0 || errno == EEXIST);
   ::unlink(draft.c_str());
   return exists;
@@ -47,26 +61,19 @@ inline constexpr const char* key_file_name = ".tutti-key";
   const std::string path = text({folder, "/", name});
   const auto open = [&] { return Descriptor{::open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC)}; };
   Descriptor file = open();
-  if (!file && errno == ENOENT && make_key_file(path)) {
+  if (!file && errno == ENOENT && make_key_file(folder, path)) {
     // A network file system may remember for a moment that the file was not there.
     const Deadline deadline{std::chrono::seconds{3}};
     for (Backoff backoff; !(file = open()) && errno == ENOENT && !deadline.passed();) backoff.pause();
   }
-  struct stat status{};
-  struct stat of_folder{};
-  if (!file || ::fstat(file.get(), &status) != 0 || ::stat(folder.c_str(), &of_folder) != 0)
-    return std::nullopt;
+  if (!file) return std::nullopt;
 
   char bytes[256];
-  const ssize_t count = S_ISREG(status.st_mode) ? ::read(file.get(), bytes, sizeof bytes) : 0;
+  const ssize_t count = ::read(file.get(), bytes, sizeof bytes);
   std::string secret{bytes, count > 0 ? static_cast<std::size_t>(count) : 0};
   secret.resize(secret.find_last_not_of(" \t\r\n") + 1);
-  // Root may run with a user's home folder, as under sudo or in a container.
-  const bool is_own = status.st_uid == ::geteuid() || (::geteuid() == 0 && status.st_uid == of_folder.st_uid);
-  const char* fault = !is_own                                       ? "belongs to another user"
-                      : (status.st_mode & (S_IRWXG | S_IRWXO)) != 0 ? "is open to other users"
-                      : secret.size() < nonce_bytes                 ? "is too short to be a secret"
-                                                                    : nullptr;
+  const char* fault = exposure_of(file, folder);
+  if (fault == nullptr && secret.size() < nonce_bytes) fault = "is too short to be a secret";
   if (fault != nullptr) {
     raise(ErrorKind::argument,
           {"the key file ", path, " ", fault,

@@ -90,9 +90,10 @@ inline Endpoint store_endpoint(const JobConfig& job) {
     StoreClient store = try_connect_to_store(job, key.key, deadline);
     if (store.is_open()) return store;
     if (store.status() == Status::wrong_key) {
-      fail_rendezvous(
-          job, site, ErrorKind::argument,
-          {"the job at ", job.master.label(), " has another key than this rank", key.advice(job)});
+      fail_rendezvous(job, site, ErrorKind::argument,
+                      {"the job at ", job.master.label(),
+                       " has another key than this rank; if it is not this rank's job, choose another ",
+                       job.master.is_unix ? "TUTTI_JOB_ID" : job.port_source, key.advice(job)});
     }
     // A store that is closing hangs up too, but only once.
     hang_ups = store.status() == Status::closed ? hang_ups + 1 : 0;

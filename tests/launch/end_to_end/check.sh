@@ -116,7 +116,8 @@ TUTTI_DOUBLE_DEVICES=3 expect_status 0 "$tutti_run" --nproc_per_node=gpu --nnode
 TUTTI_DOUBLE_DEVICES=5 expect_status 0 "$tutti_run" -n auto sh -c 'echo auto $WORLD_SIZE'
 TUTTI_DOUBLE_DEVICES=5 expect_status 0 "$tutti_run" -n cpu sh -c 'echo cpu $WORLD_SIZE'
 expect_status 0 "$tutti_run" -n auto sh -c 'echo without $WORLD_SIZE'
-cpus=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)
+cpus=$("$tutti_run" -n cpu --no-label printenv WORLD_SIZE | sort -u)
+((cpus <= $(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc))) || fail "more ranks than CPUs"
 expect_output "gpu 3$" "auto 5$" "cpu $cpus$" "without $cpus$"
 TUTTI_DOUBLE_DEVICES=5 expect_status $((cpus > 256)) "$tutti_run" --check -n cpu
 ((cpus > 256)) || expect_output "on Host, $((cpus > 2 ? cpus : 2)) ranks"

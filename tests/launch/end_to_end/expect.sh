@@ -4,6 +4,9 @@ set -euo pipefail
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
+# Key files go there. A machine that shares no home folder has the second.
+mkdir home other_home
+export HOME=$work/home
 
 fail() {
   printf 'FAILED: %s\n' "$@" >&2

@@ -35,6 +35,23 @@ for address in alpha alpha6; do
   expect_sums nccl 0 1 0
 done
 
+begin_case "the same for ranks that meet through a store, with no address"
+mkdir store
+FILE_STORE=store machine beta 137 nowhere --keep-going -n 2 "$rank" loss &
+FILE_STORE=store machine alpha 0 nowhere -n 2 "$rank" loss
+wait $!
+expect_count 3 "PeerError: .*rank 3"
+expect_sums nccl 0 1 0
+
+begin_case "a machine that shares no home folder is told how to get the key"
+machine alpha 0 alpha -n 1 "$rank" nccl &
+HOME=$work/other_home machine beta 1 alpha -n 1 "$rank" nccl
+expect_output "has another key" 'export TUTTI_TOKEN=' 'scp -p alpha:.tutti-key ~/'
+cp -p home/.tutti-key other_home/
+HOME=$work/other_home machine beta 0 alpha -n 1 "$rank" nccl
+wait $!
+expect_sums nccl 0 0
+
 begin_case "by hand, a rank's device is its place on its machine"
 ranks=()
 for place in 3:alpha 2:beta 1:beta 0:alpha; do
@@ -99,8 +116,8 @@ expect_output "nobody port 29500, which does not resolve" "cannot listen: Addres
 begin_case "the check of a container's small /dev/shm, and of one without /proc"
 LD_LIBRARY_PATH=$work expect_status 0 on beta sh -c 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$0" --check' "$tutti_run"
 expect_output "^note +shared memory .* has 64 MiB free" "--shm-size"
-expect_status 1 on beta sh -c 'mount -t tmpfs tmpfs /proc && exec "$0" --check' "$tutti_run"
-expect_output "^PROBLEM +shared memory +cannot open /proc" "^PROBLEM +all-reduce +on Host"
+expect_status 0 on beta sh -c 'mount -t tmpfs tmpfs /proc && exec "$0" --check' "$tutti_run"
+expect_output "^ok +all-reduce +on Host"
 
 begin_case "1,000 ranks, with 1,024 descriptors for each, and the short queue of older kernels"
 on alpha sh -c 'echo 128 >/proc/sys/net/core/somaxconn'

@@ -29,3 +29,25 @@ expect_sums nccl 0 0 0
 begin_case "the check knows the launcher"
 expect_status 0 "${mpirun[@]}" -np 2 "$tutti_run" --check
 expect_output "launcher +$name: rank 1 of 2, local rank 1"
+
+begin_case "in a pod, and inside and around tutti-run"
+RANK=0 WORLD_SIZE=1 expect_status 0 "${mpirun[@]}" -np 3 "$rank" host
+expect_sums host 0 0 0
+expect_status 0 "${mpirun[@]}" -np 2 "$tutti_run" -n 2 "$rank" host
+expect_count 2 "rank 1 of 2 on device 0 has 3"
+RANK=1 WORLD_SIZE=2 expect_status 1 "${mpirun[@]}" -np 3 "$rank" host
+expect_output "RANK=1 WORLD_SIZE=2 and .*SIZE=3 disagree"
+
+begin_case "with a port, only MPICH needs a key file"
+[[ ! -e home/.tutti-key ]] || fail "a job without a port made a key file"
+MASTER_PORT=29500 expect_status 0 "${mpirun[@]}" -np 2 "$rank" nccl
+expect_sums nccl 0 1
+[[ $([[ -e home/.tutti-key ]] && echo mpich || echo openmpi) == "$3" ]] || fail "the key came from elsewhere"
+
+if [[ $3 == mpich ]]; then
+  begin_case "a launcher that tells no size"
+  expect_status 1 "${mpirun[@]}" -pmi-port -np 2 "$rank" host
+  expect_output "PMI_ID is set, but WORLD_SIZE is not"
+  WORLD_SIZE=2 expect_status 0 "${mpirun[@]}" -pmi-port -np 2 "$rank" host
+  expect_sums host 0 0
+fi

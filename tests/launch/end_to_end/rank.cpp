@@ -1,12 +1,16 @@
 // The one program that every launcher starts. Each argument is a job to take part in, in turn: "host",
-// "nccl", or "loss", in which the last rank dies and the others go on without it.
+// "nccl", or "loss", in which the last rank dies and the others go on without it. With FILE_STORE set to a
+// folder, the ranks of Nccl meet through that.
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <span>
 #include <string_view>
 
 #include <tutti/nccl.hpp>
 #include <tutti/tutti.hpp>
+
+#include "../file_store.hpp"
 
 namespace {
 
@@ -36,7 +40,9 @@ int main(int argc, char** argv) try {
       sum_and_print("host", tutti::init<tutti::Host>(), 0);
       continue;
     }
-    auto world = tutti::init<tutti::Nccl>();
+    const char* folder = std::getenv("FILE_STORE");
+    auto world =
+        folder != nullptr ? tutti::init<tutti::Nccl>(support::FileStore{folder}) : tutti::init<tutti::Nccl>();
     int device = -1;
     cudaGetDevice(&device);
     sum_and_print("nccl", job == "loss" ? survivors_of(world) : std::move(world), device);

@@ -59,6 +59,21 @@ begin_case "the check knows the launcher, and what it lacks"
 expect_status 1 "${srun[@]}" -N 2 -n 2 "$tutti_run" --check
 expect_count 2 "^PROBLEM +launcher +Slurm: .*set MASTER_ADDR"
 
+begin_case "tutti-run in a step of two machines"
+expect_status 2 "${srun[@]}" -N 2 -n 2 "$tutti_run" -n 2 "$rank" nccl
+expect_output "SLURM_STEP_NUM_NODES=2.*give --nnodes"
+expect_status 0 "${srun[@]}" -N 2 -n 2 "$tutti_run" -n 2 --nnodes 2 --master-addr alpha "$rank" nccl
+expect_sums nccl 0 1 0 1
+
+begin_case "a second job on the same address and port gets no rank of the first"
+at_alpha=("${srun[@]}" -N 2 -n 2 env MASTER_ADDR=alpha MASTER_PORT=29500 sh -c)
+expect_status 0 "${at_alpha[@]}" 'until [ $SLURM_PROCID = 0 ] || [ -e refused ]; do sleep 0.05; done; exec "$0" nccl' "$rank" &
+expect_status 1 "${at_alpha[@]}" '[ $SLURM_PROCID = 0 ] || exec "$0" nccl' "$rank"
+touch refused
+wait $!
+expect_output "rank 1 is of the job SLURM_JOB_ID=.*, but rank 0 is of the job SLURM_JOB_ID="
+expect_sums nccl 0 0
+
 begin_case "the manual's batch script, in which a program without srun is one rank"
 cat >job.sh <<'END'
 #!/bin/sh -e

@@ -41,6 +41,14 @@ expect_count 8 " has 10$"
 expect_count 2 "after 0 restarts"
 expect_count 2 "after 1 restarts"
 
+begin_case "a machine with another key is refused at the agent's store"
+job=("${torchrun[0]}" --no-python --monitor-interval 0.1 --nnodes 2 --master-addr alpha --node-rank)
+expect_status 0 on alpha "${job[@]}" 0 "$rank" nccl &
+expect_status 0 on beta "${job[@]}" 1 sh -c '! HOME=$1 "$0" nccl && exec "$0" nccl' "$rank" "$work/other_home"
+wait $!
+expect_output "rank 1 has another key than rank 0" "export TUTTI_TOKEN="
+expect_sums nccl 0 0
+
 begin_case "the c10d rendezvous on one machine, where rank 0 hosts the store, and each rank sees one device"
 TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 TUTTI_DOUBLE_DEVICES=1 expect_status 0 on alpha "${torchrun[@]}" --standalone \
   --nproc-per-node 2 sh -c 'TUTTI_DOUBLE_FIRST_DEVICE=$LOCAL_RANK exec "$0" host nccl' "$rank"
