@@ -55,6 +55,44 @@ inline std::string safetensors(const std::string& header, const std::string& dat
   return bytes_of<std::uint64_t>({header.size()}) + header + data;
 }
 
+inline std::string header_entry(const std::string& name, const std::string& dtype, const std::string& shape,
+                                std::size_t begin, std::size_t end) {
+  return tutti::detail::text({"\"", name, R"(":{"dtype":")", dtype, R"(","shape":)", shape,
+                              R"(,"data_offsets":[)", begin, ",", end, "]}"});
+}
+
+struct FileTensor {
+  std::string name;
+  std::string dtype;
+  tutti::Shape shape;
+  std::string data;
+};
+
+inline std::string tensors_file(const std::vector<FileTensor>& tensors, const std::string& metadata = {}) {
+  std::string header = metadata.empty() ? "" : "\"__metadata__\":" + metadata;
+  std::string all;
+  for (const auto& [name, dtype, shape, data] : tensors) {
+    if (!header.empty()) header += ',';
+    header += header_entry(name, dtype, to_string(shape), all.size(), all.size() + data.size());
+    all += data;
+  }
+  return safetensors("{" + header + "}", all);
+}
+
+inline std::string one_tensor(const std::string& name, const std::string& dtype, const tutti::Shape& shape,
+                              const std::string& data) {
+  return tensors_file({{name, dtype, shape, data}});
+}
+
+inline FileTensor one_float(const std::string& name, float value) {
+  return {name, "F32", {1}, bytes_of<float>({value})};
+}
+
+inline void check_does_not_open(const fs::path& path, std::initializer_list<std::string_view> parts,
+                                tutti::Site site = tutti::Site::current()) {
+  check_throws<tutti::ArgumentError>([&] { tutti::Checkpoint{path}; }, parts, site);
+}
+
 /// A shard of the tensor whose every element is its own flat index plus `first`, by a plain loop.
 inline std::vector<float> numbered_shard(const tutti::ShardedInfo& info, float first = 1) {
   std::vector<float> values(tutti::element_count(info.local_shape));
@@ -85,4 +123,14 @@ std::vector<T> whole_of(const tutti::Checkpoint& checkpoint, const std::string& 
 
 inline constexpr const char* nanotron_reference = "tests/data/nanotron-tp2";
 
+struct TwoF4 {
+  std::uint8_t bits;
+};
+
 }  // namespace support
+
+template <>
+struct tutti::dtype_traits<support::TwoF4> {
+  static constexpr DType value = DType::opaque;
+  static constexpr const char* stored_dtype = "F4";
+};

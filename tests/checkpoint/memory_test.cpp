@@ -1,4 +1,7 @@
 // Loading, saving and resharding in the back end's memory.
+#include <chrono>
+#include <thread>
+
 #include "fixtures.hpp"
 
 using namespace support;
@@ -39,6 +42,46 @@ TEST_CASE("shards larger than the staging buffer are saved and loaded", "[checkp
       checkpoint.load(parameters);
       CHECK(bool{download(world, weight) == by_columns});
     }
+  });
+}
+
+TEST_CASE("a save refuses copies that differ, and leaves the previous checkpoint", "[checkpoint]") {
+  const Folder folder;
+  on_world(2, [&](Comm& world) {
+    const tutti::ParallelContext ctx{world, {.dp = 2}};
+    tutti::Parameters parameters{ctx};
+    auto weight = upload(world, Floats{1});
+    parameters.add("w", weight);
+    const std::function<void()> saves[] = {[&] { tutti::save_checkpoint(parameters, folder / "shards"); },
+                                           [&] { tutti::save_safetensors(parameters, folder / "merged"); }};
+    for (const auto& save : saves) save();
+    tutti::copy(world, Floats{10 + static_cast<float>(world.rank())}, weight);
+    for (const auto& save : saves) check_throws<tutti::ArgumentError>(save, {"\"w\""});
+    tutti::barrier(world);
+  });
+  for (const char* name : {"shards", "merged"})
+    CHECK(whole_of(tutti::Checkpoint{folder / name}, "w") == Floats{1});
+}
+
+TEST_CASE("a save and a load wait for another communicator's unwaited call", "[checkpoint]") {
+  const Folder folder;
+  on_world(2, [&](Comm& world) {
+    const Comm alone = world.split(world.rank());
+    const tutti::ParallelContext ctx{alone, {}};
+    tutti::Parameters parameters{ctx};
+    auto weight = upload(world, Floats{1});
+    parameters.add("w", weight);
+    const Stream stream;
+    const auto while_summing = [&](const std::function<void()>& action) {
+      if (world.rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds{150});
+      stream.delay();
+      tutti::Work work = tutti::all_reduce(world.on(stream.get()).async(), weight);
+      if (world.rank() == 0) action();
+      work.synchronize();
+    };
+    while_summing([&] { tutti::save_safetensors(parameters, folder / "w"); });
+    while_summing([&] { tutti::Checkpoint{folder / "w"}.load(parameters); });
+    CHECK(download(world, weight) == Floats{world.rank() == 0 ? 2.0F : 4.0F});
   });
 }
 

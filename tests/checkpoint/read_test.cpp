@@ -1,5 +1,6 @@
-// Reading files and folders: the ordinary, the odd and the broken.
+// Reading files: the ordinary, the odd and the broken.
 #include <algorithm>
+#include <cfenv>
 #include <cmath>
 #include <complex>
 #include <random>
@@ -16,26 +17,6 @@ using tutti::Checkpoint;
 using tutti::Remainder;
 using tutti::Shape;
 using Floats = std::vector<float>;
-using Words = std::initializer_list<std::string_view>;
-
-namespace {
-
-std::string entry(const std::string& name, const std::string& dtype, const std::string& shape,
-                  std::size_t begin, std::size_t end) {
-  return tutti::detail::text({"\"", name, R"(":{"dtype":")", dtype, R"(","shape":)", shape,
-                              R"(,"data_offsets":[)", begin, ",", end, "]}"});
-}
-
-std::string one_tensor(const std::string& name, const std::string& dtype, const Shape& shape,
-                       const std::string& data) {
-  return safetensors("{" + entry(name, dtype, to_string(shape), 0, data.size()) + "}", data);
-}
-
-void check_refused(const fs::path& path, Words parts, tutti::Site site = tutti::Site::current()) {
-  check_throws<ArgumentError>([&] { Checkpoint{path}; }, parts, site);
-}
-
-}  // namespace
 
 TEST_CASE("nanotron's own checkpoint loads on any number of ranks, bit for bit", "[checkpoint]") {
   const Checkpoint checkpoint{nanotron_reference};
@@ -129,10 +110,16 @@ TEST_CASE("every dtype of the format opens, and loads as it is stored", "[checkp
   check_throws<ArgumentError>([&] { whole_of<std::int16_t>(Checkpoint{folder / "U16"}, "x"); },
                               {"of U16", "holds I16"});
   check_throws<ArgumentError>([&] { whole_of(Checkpoint{folder / "I32"}, "x"); }, {"of I32", "holds F32"});
-  std::vector<std::byte> half(2);
-  check_throws<ArgumentError>(
-      [&] { Checkpoint{folder / "F4"}.load("x", tutti::shard_of({}, {2, 4}, 0, 2), half); },
-      {"less than a byte"});
+  const auto packed = [&](const char* dtype, int dim, int size, std::size_t bytes) {
+    std::vector<std::byte> part(bytes);
+    Checkpoint{folder / dtype}.load("x", tutti::shard_of({.split_dim = dim}, {2, 4}, 1, size), part);
+    return bytes_of(part);
+  };
+  CHECK(packed("F4", 0, 2, 2) == "\3\4");
+  CHECK(packed("F4", 1, 2, 2) == "\2\4");
+  CHECK(packed("F6_E2M3", 0, 2, 3) == "\4\5\6");
+  check_throws<ArgumentError>([&] { packed("F4", 1, 4, 1); }, {"less than a byte"});
+  check_throws<ArgumentError>([&] { packed("F6_E2M3", 1, 2, 3); }, {"less than a byte"});
 }
 
 TEST_CASE("floating-point dtypes convert", "[checkpoint]") {
@@ -155,15 +142,94 @@ TEST_CASE("floating-point dtypes convert", "[checkpoint]") {
   CHECK(Floats(halves.begin(), halves.end()) == counting(2000, 0.0F));
 }
 
+TEST_CASE("a value outside the buffer's range is refused", "[checkpoint]") {
+  const Folder folder;
+  const auto stored = [&](const char* dtype, const std::string& value) {
+    return Checkpoint{write_file(folder / "f", one_tensor("x", dtype, {1}, value))};
+  };
+  const auto refused = [&]<tutti::Reducible T>(T, const char* dtype, const std::string& value,
+                                               const char* shown) {
+    check_throws<ArgumentError>([&] { whole_of<T>(stored(dtype, value), "x"); },
+                                {"\"x\"", shown, "outside the range"});
+  };
+  const auto f32 = [](float value) { return bytes_of<float>({value}); };
+  refused(tutti::float16{}, "BF16", bytes_of<std::uint16_t>({0x4800}), "131072");
+  refused(tutti::float16{}, "F32", f32(-65520), "-65520");
+  refused(tutti::float16{}, "F8_E8M0", "\x8F", "65536");
+  refused(tutti::bfloat16{}, "F32", f32(3.4e38F), "e+38");
+  refused(float{}, "F64", bytes_of<double>({1e300}), "1e+300");
+  refused(tutti::float8_e4m3{}, "F32", f32(465), "465");
+  refused(tutti::float8_e4m3{}, "F32", f32(INFINITY), "inf");
+  refused(tutti::float8_e5m2{}, "F32", f32(61440), "61440");
+  CHECK(whole_of<tutti::float16>(stored("F32", f32(65519)), "x")[0].bits == 0x7BFF);
+  CHECK(whole_of<tutti::float16>(stored("F32", f32(-INFINITY)), "x")[0].bits == 0xFC00);
+  CHECK(whole_of<tutti::float8_e4m3>(stored("F32", f32(464)), "x")[0].bits == 0x7E);
+  CHECK(whole_of<tutti::float8_e5m2>(stored("F32", f32(INFINITY)), "x")[0].bits == 0x7C);
+  CHECK(std::isnan(float{whole_of<tutti::float8_e4m3>(stored("F32", f32(NAN)), "x")[0]}));
+  CHECK(whole_of<double>(stored("F32", f32(-INFINITY)), "x")[0] == -HUGE_VAL);
+  // Through `float` this would be a tie, and round down.
+  CHECK(whole_of<tutti::float16>(stored("F64", bytes_of<double>({1 + 0x1p-11 + 0x1p-40})), "x")[0].bits ==
+        0x3C01);
+}
+
+TEST_CASE("small values load whatever the FPU's mode", "[checkpoint]") {
+  const Folder folder;
+  const Checkpoint checkpoint{
+      write_file(folder / "f", tensors_file({{"half", "F16", {1}, "\x01\x80"},
+                                             {"e4m3", "F8_E4M3", {1}, "\x01"},
+                                             {"e8m0", "F8_E8M0", {1}, std::string(1, '\0')},
+                                             {"brain", "BF16", {1}, "\x01\x80"},
+                                             {"double", "F64", {1}, bytes_of<double>({0x1.cp-148})}}))};
+  std::fenv_t saved;
+  std::fegetenv(&saved);
+  std::fesetround(FE_TOWARDZERO);
+#ifdef __x86_64__
+  __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);  // as linking with -ffast-math does
+#endif
+  std::string floats;
+  std::string doubles;
+  for (const char* name : {"half", "e4m3", "e8m0", "brain", "double"}) {
+    floats += bytes_of(whole_of(checkpoint, name));
+    doubles += bytes_of(whole_of<double>(checkpoint, name));
+  }
+  std::fesetenv(&saved);
+  CHECK(bool{floats == bytes_of<float>({-0x1p-24F, 0x1p-9F, 0x1p-127F, -0x1p-133F, 0x1p-147F})});
+  CHECK(bool{doubles == bytes_of<double>({-0x1p-24, 0x1p-9, 0x1p-127, -0x1p-133, 0x1.cp-148})});
+}
+
+TEST_CASE("a weight with a scale loads only as it is stored", "[checkpoint]") {
+  const Folder folder;
+  const auto beside = [&](const char* scale, float value, const char* dtype = "F8_E4M3",
+                          const std::string& two = "\x40") {
+    return Checkpoint{write_file(
+        folder / "f",
+        tensors_file({{"up.weight", dtype, {1}, two}, one_float(scale, value)}, R"({"twin":"up.weight"})"))};
+  };
+  for (const char* scale :
+       {"up.weight_scale_inv", "up.weight_scale", "up.scale_weight", "up.scale", "up.weight._scale"}) {
+    const Checkpoint checkpoint = beside(scale, 1.0F / 256);
+    for (const char* name : {"up.weight", "twin"})
+      check_throws<ArgumentError>([&] { whole_of<tutti::bfloat16>(checkpoint, name); }, {name, scale});
+    CHECK(whole_of<tutti::float8_e4m3>(checkpoint, "up.weight")[0].bits == 0x40);
+    CHECK(bytes_of(whole_of<std::byte>(checkpoint, "up.weight")) == "\x40");
+    CHECK(whole_of<double>(checkpoint, scale)[0] == 1.0 / 256);
+  }
+  for (const char* other : {"up.input_scale", "down.weight_scale", "up.weight_2_scale"})
+    CHECK(whole_of(beside(other, 3), "up.weight") == Floats{2});
+  CHECK(whole_of(beside("up.weight_scale", 1), "up.weight") == Floats{2});
+  CHECK(whole_of(beside("up.weight_scale", 3, "BF16", {'\0', '\x40'}), "up.weight") == Floats{2});
+}
+
 TEST_CASE("odd but valid headers open", "[checkpoint]") {
   const Folder folder;
-  const Checkpoint checkpoint{write_file(
-      folder / "odd",
-      safetensors(R"({ "b\u00e9\"" : {"data_offsets":[5,9], "new":{"shape":[-1,null]}, "shape":[],
+  const Checkpoint checkpoint{
+      write_file(folder / "odd",
+                 safetensors(R"({ "b\u00e9\"" : {"data_offsets":[5,9], "new":{"shape":[-1,null]}, "shape":[],
         "dtype":"F32"}, "__metadata__":{"dtype":"any"},)" +
-                      entry("empty", "F16", "[3,0]", 5, 5) + "," + entry("", "F32", "[1,1]", 1, 5) + "," +
-                      entry("flag", "BOOL", "[1]", 0, 1) + "}     ",
-                  "\1" + bytes_of<float>({3, 7})))};
+                                 header_entry("empty", "F16", "[3,0]", 5, 5) + "," +
+                                 header_entry("", "F32", "[1,1]", 1, 5) + "," +
+                                 header_entry("flag", "BOOL", "[1]", 0, 1) + "}     ",
+                             "\1" + bytes_of<float>({3, 7})))};
   CHECK(checkpoint.names() == std::vector<std::string>{"", "bé\"", "empty", "flag"});
   CHECK(checkpoint.shape("bé\"").empty());
   CHECK(whole_of(checkpoint, "bé\"") == Floats{7});
@@ -180,7 +246,7 @@ TEST_CASE("a broken file is refused with its name and the cause", "[checkpoint]"
   const Folder folder;
   const std::string good = one_tensor("x", "F32", {2}, "12345678");
   const auto with = [](const std::string& entries) { return safetensors("{" + entries + "}", "12345678"); };
-  const std::string first = entry("a", "U8", "[4]", 0, 4) + ",";
+  const std::string first = header_entry("a", "U8", "[4]", 0, 4) + ",";
   const std::pair<std::string, const char*> cases[] = {
       {"", "is empty"},
       {good.substr(0, 5), "truncated"},
@@ -194,6 +260,7 @@ TEST_CASE("a broken file is refused with its name and the cause", "[checkpoint]"
       {bytes_of<std::uint64_t>({UINT64_MAX}) + "{}", "too large"},
       {safetensors("{\"x\":"), "not valid JSON"},
       {safetensors("{\"\xFF\":{}}"), "not valid JSON"},
+      {safetensors(std::string{"{}\0junk", 7}), "null byte"},
       {safetensors("[]"), "not a JSON object"},
       {with("\"x\":3"), "not an object"},
       {with(R"("x":{"more":)" + std::string(1000, '[')), "nested"},
@@ -201,25 +268,25 @@ TEST_CASE("a broken file is refused with its name and the cause", "[checkpoint]"
       {with(R"("x":{"shape":[8],"data_offsets":[0,8]})"), "no dtype"},
       {with(R"("x":{"dtype":"F64","data_offsets":[0,8]})"), "no shape"},
       {with(R"("x":{"dtype":"U8","shape":[8],"data_offsets":[8]})"), "two data_offsets"},
-      {with(entry("x", "F33", "[2]", 0, 8)), "unknown dtype \"F33\""},
-      {with(entry("x", "F32", "[-2]", 0, 8)), "-2 in \"shape\""},
-      {with(entry("x", "F32", "[2.0]", 0, 8)), "whole numbers"},
-      {with(entry("x", "F32", "[[2]]", 0, 8)), "a list in"},
-      {with(entry("x", "F32", "[3]", 0, 8)), "takes 12 bytes"},
-      {with(entry("x", "F4", "[17]", 0, 8)), "not whole bytes"},
-      {with(entry("x", "F32", "[4294967296,4294967296,0]", 0, 0)), "too large"},
-      {with(entry("x", "F32", "[1,1,1,1,1,1,1,1,2]", 0, 8)), "more than 8 dimensions"},
-      {with(entry("x", "F32", "[2]", 800, 808)), "outside the file"},
-      {with(entry("x", "F32", "[2]", 8, 0)), "wrong order"},
-      {with(first + entry("b", "U8", "[5]", 3, 8)), "overlap"},
-      {with(first + entry("b", "U8", "[3]", 5, 8)), "gap"},
-      {with(first + entry("a", "U8", "[4]", 4, 8)), "listed twice"}};
+      {with(header_entry("x", "F33", "[2]", 0, 8)), "unknown dtype \"F33\""},
+      {with(header_entry("x", "F32", "[-2]", 0, 8)), "-2 in \"shape\""},
+      {with(header_entry("x", "F32", "[2.0]", 0, 8)), "whole numbers"},
+      {with(header_entry("x", "F32", "[[2]]", 0, 8)), "a list in"},
+      {with(header_entry("x", "F32", "[3]", 0, 8)), "takes 12 bytes"},
+      {with(header_entry("x", "F4", "[17]", 0, 8)), "not whole bytes"},
+      {with(header_entry("x", "F32", "[4294967296,4294967296,0]", 0, 0)), "too large"},
+      {with(header_entry("x", "F32", "[1,1,1,1,1,1,1,1,2]", 0, 8)), "more than 8 dimensions"},
+      {with(header_entry("x", "F32", "[2]", 800, 808)), "outside the file"},
+      {with(header_entry("x", "F32", "[2]", 8, 0)), "wrong order"},
+      {with(first + header_entry("b", "U8", "[5]", 3, 8)), "overlap"},
+      {with(first + header_entry("b", "U8", "[3]", 5, 8)), "gap"},
+      {with(first + header_entry("a", "U8", "[4]", 4, 8)), "listed twice"}};
   for (const auto& [content, cause] : cases)
-    check_refused(write_file(folder / "bad.safetensors", content), {"bad.safetensors", cause});
-  check_refused(folder / "absent", {"absent", "No such file"});
-  check_refused("", {"empty"});
+    check_does_not_open(write_file(folder / "bad.safetensors", content), {"bad.safetensors", cause});
+  check_does_not_open(folder / "absent", {"absent", "No such file"});
+  check_does_not_open("", {"empty"});
   REQUIRE(mkfifo((folder / "pipe").c_str(), 0600) == 0);
-  check_refused(folder / "pipe", {"not a regular file"});
+  check_does_not_open(folder / "pipe", {"not a regular file"});
 }
 
 TEST_CASE("a wrong request is refused before the buffer changes", "[checkpoint]") {
@@ -247,74 +314,4 @@ TEST_CASE("a wrong request is refused before the buffer changes", "[checkpoint]"
        {"decoder.0.attn.o_prj.weight", "o_proj.weight", "model.decoder.0.attn.o_proj.weight"})
     check_throws<ArgumentError>([&] { model.load(name, buffer); },
                                 {"nanotron-tp2", name, "nearest is \"decoder.0.attn.o_proj.weight\""});
-}
-
-TEST_CASE("Hugging Face folders open, through the links of its cache too", "[checkpoint]") {
-  const Folder cache;
-  const fs::path folder = cache / "snapshots/main";
-  fs::create_directories(folder);
-  check_refused(folder, {"snapshots/main", "no .safetensors file"});
-  write_file(cache / "blobs/1", one_tensor("a", "F32", {1}, bytes_of<float>({1})));
-  write_file(cache / "blobs/2", one_tensor("b", "F32", {1}, bytes_of<float>({2})));
-  fs::create_symlink("../../blobs/1", folder / "one.safetensors");
-  CHECK(whole_of(Checkpoint{folder}, "a") == Floats{1});
-  fs::create_symlink("../../blobs/2", folder / "two.safetensors");
-  check_refused(folder, {"2 files"});
-
-  fs::create_symlink("../../blobs/3", folder / "model.safetensors.index.json");
-  const auto index_with = [&](const std::string& file) {
-    write_file(
-        cache / "blobs/3",
-        R"({"metadata":{"weight_map":[1,{"c":"d"}]},"weight_map":{"a":"one.safetensors","b":)" + file + "}}");
-  };
-  index_with("\"two.safetensors\"");
-  CHECK(whole_of(Checkpoint{folder}, "a") == Floats{1});
-  CHECK(whole_of(Checkpoint{folder / "model.safetensors.index.json"}, "b") == Floats{2});
-  const std::pair<std::string, const char*> cases[] = {
-      {"\"../../blobs/2\"", "outside its folder"},
-      {'"' + (cache / "blobs/2").string() + '"', "outside its folder"},
-      {"\"three.safetensors\"", "\"three.safetensors\", which is missing"},
-      {"\"one.safetensors\"", "does not have it"},
-      {"7", "not a string"},
-      {R"({"b":"two.safetensors"})", "not a string"},
-      {R"("two.safetensors"},"more":)" + std::string(1000, '['), "nested"},
-      {R"("two.safetensors"},"weight_map":[],"more":{)", "no object \"weight_map\""},
-      {"", "not valid JSON"}};
-  for (const auto& [file, cause] : cases) {
-    index_with(file);
-    check_refused(folder, {"model.safetensors.index.json", cause});
-  }
-}
-
-TEST_CASE("nanotron's shards must make up their tensor", "[checkpoint]") {
-  const Folder folder;
-  const auto shard = [&](int rank, const std::string& pairs, const std::string& shape = "(np.int64(4),)",
-                         int ranks = 2) {
-    const std::string name =
-        tutti::detail::text({"model/a/model_b_pp-rank-1-of-2_tp-rank-", rank, "-of-", ranks, ".safetensors"});
-    return write_file(folder / name, safetensors(R"({"__metadata__":{"local_global_slices_pairs":")" + pairs +
-                                                     R"(","unsharded_shape":")" + shape + "\"}," +
-                                                     entry("data", "F32", "[2]", 0, 8) + "}",
-                                                 bytes_of(counting(2, static_cast<float>(2 * rank)))));
-  };
-  shard(0, "None,None,None#None,2,None");
-  check_refused(folder.path(), {"tp-rank-0-of-2", "\"a.b\" is missing", "2 of the 4"});
-  const std::pair<const char*, const char*> cases[] = {
-      {"0,2,None#1,3,None", "overlap"},    {"0,2,None#0,2,None", "overlap"},
-      {"0,2,None#3,5,None", "do not fit"}, {"0,1,None#2,4,None", "joins a box"},
-      {"0,2,None#0,4,2", "a step of 1"},   {"0,2,None", "\"#\" is expected"}};
-  for (const auto& [pairs, cause] : cases) {
-    shard(1, pairs);
-    check_refused(folder.path(), {"tp-rank-1-of-2", cause});
-  }
-  shard(1, "0,2,None#2,4,None", "(6,)");
-  check_refused(folder.path(), {"tp-rank-1-of-2", "[6]", "[4]"});
-  shard(1, "0,2,1#2,None,None");
-  CHECK(whole_of(Checkpoint{folder.path()}, "a.b") == Floats{0, 1, 2, 3});
-  // What a save leaves if it dies between its two renames, on a file system that cannot swap folders.
-  fs::rename(folder / "model", folder / ".model.previous");
-  CHECK(whole_of(Checkpoint{folder.path()}, "a.b") == Floats{0, 1, 2, 3});
-  fs::rename(folder / ".model.previous", folder / "model");
-  shard(0, "0,2,None#0,2,None", "(4,)", 3);
-  check_refused(folder.path(), {"tp-rank-0-of-3", "overlaps", "another number of ranks"});
 }

@@ -1,14 +1,13 @@
-// Saving: the layouts, who writes what, and what a failure leaves.
-#include <csignal>
+// Saving: the layouts, who writes what, and what is refused.
+#include <array>
 #include <cstring>
-#include <deque>
 #include <set>
 
 #include <sys/resource.h>
 
 #include <nlohmann/json.hpp>
 
-#include "fixtures.hpp"
+#include "counting_model.hpp"
 
 using namespace support;
 using tutti::ArgumentError;
@@ -20,34 +19,8 @@ using Names = std::set<std::string>;
 
 namespace {
 
-/// Parameters whose elements count up from `first`.
-struct Model {
-  Model(const Comm& world, const tutti::Mesh& mesh, float first = 1) : ctx{world, mesh}, first{first} {}
-
-  void add(const std::string& name, const Shape& shape) {
-    parameters.add(name,
-                   tutti::view(buffers.emplace_back(counting(tutti::element_count(shape), first)), shape));
-  }
-
-  void add(const std::string& name, const Shape& shape, const Comm& group, const tutti::SplitConfig& config) {
-    const auto info = tutti::shard_of(config, shape, group.rank(), group.size());
-    parameters.add(name, tutti::view(buffers.emplace_back(numbered_shard(info, first)), info.local_shape));
-    parameters.mark_sharded(name, group, config, shape);
-  }
-
-  void save(const fs::path& path) const {
-    path.has_extension() ? tutti::save_safetensors(parameters, path)
-                         : tutti::save_checkpoint(parameters, path);
-  }
-
-  tutti::ParallelContext<Backend> ctx;
-  float first;
-  tutti::Parameters<Backend> parameters{ctx};
-  std::deque<Floats> buffers;
-};
-
 /// Two layers, spread over the stages, and a tied embedding.
-void build(Model& model) {
+void build(CountingModel& model) {
   const Comm& tp = model.ctx.tp();
   for (int layer = model.ctx.pp().rank(); layer < 2; layer += model.ctx.pp().size()) {
     const std::string at = std::to_string(layer) + ".";
@@ -64,27 +37,24 @@ void build(Model& model) {
   model.parameters.mark_tied(name, model.ctx.pp(), {.key = "embed"});
 }
 
-void check_counts_from(const fs::path& path, std::size_t tensors, float first) {
-  const Checkpoint checkpoint{path};
-  CHECK(checkpoint.names().size() == tensors);
-  for (const std::string& name : checkpoint.names())
-    CHECK(bool{whole_of(checkpoint, name) == counting(tutti::element_count(checkpoint.shape(name)), first)});
-}
-
-Names files_under(const fs::path& folder) {
-  Names names;
-  for (const auto& entry : fs::recursive_directory_iterator{folder}) {
-    if (!entry.is_directory()) names.insert(entry.path().lexically_relative(folder));
-  }
-  return names;
-}
-
 nlohmann::json header_of(const std::string& content) {
   std::uint64_t length = 0;
   std::memcpy(&length, content.data(), sizeof length);
   CHECK(length % 8 == 0);
   return nlohmann::json::parse(content.substr(8, length));
 }
+
+/// A field of /proc/self/status, in bytes.
+std::size_t status_bytes(const std::string& field) {
+  std::ifstream status{"/proc/self/status"};
+  std::size_t kibibytes = 0;
+  for (std::string word; status >> word && word != field;) continue;
+  status >> kibibytes;
+  return kibibytes << 10;
+}
+
+/// A sanitizer reserves terabytes, pads allocations, and ends the process when one fails.
+bool has_plain_allocator() { return status_bytes("VmSize:") < std::size_t{1} << 40; }
 
 }  // namespace
 
@@ -95,7 +65,7 @@ TEST_CASE("what one mesh saves, any other loads", "[checkpoint]") {
   for (const tutti::Mesh& mesh : {tutti::Mesh{.pp = 2, .tp = 2}, {.dp = 2, .tp = 2}, {.ep = 2, .cp = 2}}) {
     first += 100;
     on_world(4, [&](Comm& world) {
-      Model model{world, mesh, first};
+      CountingModel model{world, mesh, first};
       build(model);
       for (const fs::path& path : paths) model.save(path);
     });
@@ -105,7 +75,7 @@ TEST_CASE("what one mesh saves, any other loads", "[checkpoint]") {
             .contains("model/1/model_experts_pp-rank-0-of-1_tp-rank-0-of-1_exp-rank-1-of-2.safetensors"));
   CHECK(files_under(folder / "merged") == Names{"model.safetensors"});
   on_world(6, [&](Comm& world) {
-    Model model{world, {.pp = 2, .tp = 3}, first};
+    CountingModel model{world, {.pp = 2, .tp = 3}, first};
     build(model);
     const auto expected = model.buffers;
     for (const fs::path& path : paths) {
@@ -120,32 +90,38 @@ TEST_CASE("shards that are cut among a part of dp are saved once", "[checkpoint]
   const Folder folder;
   on_world(4, [&](Comm& world) {
     const Comm pair = world.split(world.rank() / 2);
-    Model model{world, {.dp = 4}};
+    CountingModel model{world, {.dp = 4}};
     model.add("w", {6}, pair, {});
     model.add("empty", {0}, pair, {});
     model.save(folder / "step");
   });
   check_counts_from(folder / "step", 2, 1);
-  CHECK(files_under(folder / "step/model") == Names{"model_w_pp-rank-0-of-1_tp-rank-0-of-2.safetensors",
-                                                    "model_w_pp-rank-0-of-1_tp-rank-1-of-2.safetensors",
-                                                    "model_empty_pp-rank-0-of-1_tp-rank-0-of-1.safetensors"});
+  CHECK(files_under(folder / "step/model") ==
+        Names{"manifest.tutti", "model_w_pp-rank-0-of-1_tp-rank-0-of-1_part-0-of-2.safetensors",
+              "model_w_pp-rank-0-of-1_tp-rank-0-of-1_part-1-of-2.safetensors",
+              "model_empty_pp-rank-0-of-1_tp-rank-0-of-1_part-0-of-1.safetensors"});
 }
 
-TEST_CASE("a save keeps the permissions of what it replaces, damaged or not", "[checkpoint]") {
+TEST_CASE("only the shards that nanotron would cut get its names", "[checkpoint]") {
   const Folder folder;
-  write_file(folder / "step/model/model_a.safetensors", "damaged");
-  write_file(folder / "model.safetensors", "damaged");
-  const fs::path replaced[] = {folder / "step/model", folder / "model.safetensors"};
-  for (const fs::path& path : replaced) fs::permissions(path, fs::perms::owner_all);
-  on_world(1, [&](Comm& world) {
-    Model model{world, {}};
-    model.add("a", {2});
-    for (const char* name : {"step", "model.safetensors"}) model.save(folder / name);
+  on_world(2, [&](Comm& world) {
+    const Comm reversed = world.split(0, -world.rank());
+    CountingModel model{world, {.tp = 2}};
+    model.add("fused", {8}, model.ctx.tp(), {.contiguous_chunks = {4, 2, 2}});
+    model.add("heads", {6}, model.ctx.tp(), {.contiguous_chunks = {4, 1, 1}, .replicate = true});
+    model.add("padded", {3}, model.ctx.tp(), {.remainder = Remainder::pad});
+    model.add("reversed", {4}, reversed, {});
+    for (const char* name : {"w1", "w10"}) model.add(name, {2});
+    model.save(folder.path());
   });
-  for (const fs::path& path : replaced) {
-    check_counts_from(path, 1, 1);
-    CHECK(bool{fs::status(path).permissions() == fs::perms::owner_all});
-  }
+  check_counts_from(folder.path(), 6, 1);
+  const Names files = files_under(folder / "model");
+  CHECK(files.contains("model_fused_pp-rank-0-of-1_tp-rank-1-of-2.safetensors"));
+  for (const char* name : {"heads", "padded", "reversed"})
+    CHECK(files.contains(
+        tutti::detail::text({"model_", name, "_pp-rank-0-of-1_tp-rank-1-of-2_part-1-of-2.safetensors"})));
+  // With slice pairs, nanotron would merge it into w1.
+  CHECK(header_of(content_of(folder / "model/model_w10.safetensors"))["__metadata__"].empty());
 }
 
 TEST_CASE("a save has the files, headers and bytes that nanotron writes", "[checkpoint]") {
@@ -167,13 +143,19 @@ TEST_CASE("a save has the files, headers and bytes that nanotron writes", "[chec
     tutti::save_checkpoint(parameters, folder / "step-100");
     tutti::save_safetensors(parameters, folder / "model.safetensors");
   });
-  const Names files = files_under(folder / "step-100");
+  Names files = files_under(folder / "step-100");
+  CHECK(files.erase("model/manifest.tutti") == 1);
   CHECK(files.size() == 5);
   for (const std::string& name : files) {
     const std::string ours = content_of(folder / "step-100" / name);
     const std::string theirs = content_of(reference / name);
     nlohmann::json expected = header_of(theirs);
     if (name.find("qkv") != std::string::npos) expected["__metadata__"]["unsharded_shape"] = "(48, 24)";
+    if (name.find("norm") != std::string::npos) {  // so that nanotron can shard it
+      expected["__metadata__"] = {{"version", "1.5"},
+                                  {"unsharded_shape", "(24,)"},
+                                  {"local_global_slices_pairs", "None,None,None#None,None,None"}};
+    }
     CHECK(header_of(ours).dump() == expected.dump());
     const std::size_t bytes = expected["data"]["data_offsets"][1];
     CHECK(bool{ours.substr(ours.size() - bytes) == theirs.substr(theirs.size() - bytes)});
@@ -182,46 +164,6 @@ TEST_CASE("a save has the files, headers and bytes that nanotron writes", "[chec
   CHECK(merged.dtype("decoder.0.attn.qkv_proj.weight") == tutti::DType::bfloat16);
   for (const std::string& name : merged.names())
     CHECK(whole_of(merged, name) == whole_of(Checkpoint{reference / "unsharded.safetensors"}, name));
-}
-
-TEST_CASE("a full disk or a killed rank leaves the previous checkpoint whole", "[checkpoint]") {
-  for (const char* name : {"step", "model.safetensors"}) {
-    const Folder folder;
-    // A limit on the size of files stops one rank's write halfway, with an error or with a signal.
-    const auto save = [&](const Comm& world, float first, int failing_rank = -1,
-                          void (*handler)(int) = SIG_IGN) {
-      Model model{world, {.tp = 2}, first};
-      model.add("a", {4}, model.ctx.tp(), {});
-      model.add("b", {2, 4096}, model.ctx.tp(), {});
-      const rlimit limit{8192, 8192};
-      std::signal(SIGXFSZ, handler);
-      if (world.rank() == failing_rank) setrlimit(RLIMIT_FSIZE, &limit);
-      model.save(folder / name);
-    };
-    on_world(2, [&](Comm& world) { save(world, 1); });
-    const Names files = files_under(folder.path());
-
-    on_world(2, [&](Comm& world) {
-      check_throws<tutti::BackendError>([&] { save(world, 50, 1, SIG_IGN); },
-                                        {"on rank 1", "cannot write", "too large"});
-      tutti::barrier(world);
-    });
-    check_counts_from(folder / name, 2, 1);
-    CHECK(files_under(folder.path()) == files);
-
-    for (const int failing_rank : {1, 0}) {
-      const auto body = [&](Comm& world) {
-        check_throws<tutti::PeerError>(
-            [&] { save(world, 50, failing_rank, [](int) { std::raise(SIGKILL); }); });
-      };
-      on_world(2, body, {}, {.casualties = {failing_rank}});
-      check_counts_from(folder / name, 2, 1);
-    }
-    CHECK(files_under(folder.path()) != files);
-    on_world(2, [&](Comm& world) { save(world, 9); });
-    check_counts_from(folder / name, 2, 9);
-    CHECK(files_under(folder.path()) == files);
-  }
 }
 
 TEST_CASE("a save that would lose something is refused on all ranks", "[checkpoint]") {
@@ -233,7 +175,7 @@ TEST_CASE("a save that would lose something is refused on all ranks", "[checkpoi
   on_world(2, [&](Comm& world) {
     const auto refused = [&](const tutti::Mesh& mesh, const std::string& name, const std::string& path,
                              const char* cause) {
-      Model model{world, mesh};
+      CountingModel model{world, mesh};
       model.add(name, {2});
       check_throws<ArgumentError>([&] { model.save(folder / path); }, {cause});
     };
@@ -247,11 +189,11 @@ TEST_CASE("a save that would lose something is refused on all ranks", "[checkpoi
     refused({.tp = 2}, "a", "merged", "model_all.safetensors");
     for (const char* path : {"out", "out.safetensors"}) {
       refused({.ep = 2}, "expert" + std::to_string(world.rank()), path, "no rank would save \"expert1\"");
-      Model model{world, {.tp = 2}};
+      CountingModel model{world, {.tp = 2}};
       model.add("a", {2 + world.rank()});
       check_throws<ArgumentError>([&] { model.save(folder / path); }, {"[2] of F32 on rank 0", "[3] of F32"});
     }
-    check_throws<ArgumentError>([&] { Model{world, {.tp = 2}}.save(folder / "out"); },
+    check_throws<ArgumentError>([&] { CountingModel{world, {.tp = 2}}.save(folder / "out"); },
                                 {"no rank has a parameter"});
   });
   CHECK(files_under(folder.path()) == Names{"used/model/notes.txt", "merged/model/model_all.safetensors"});
@@ -259,7 +201,7 @@ TEST_CASE("a save that would lose something is refused on all ranks", "[checkpoi
 
 TEST_CASE("a parameter set is checked before any of it is loaded", "[checkpoint]") {
   on_world(1, [&](Comm& world) {
-    Model model{world, {}};
+    CountingModel model{world, {}};
     model.add("embed.weight", {48, 24});
     model.add("final_norm.weight", {25});
     const auto before = model.buffers;
@@ -270,5 +212,101 @@ TEST_CASE("a parameter set is checked before any of it is loaded", "[checkpoint]
     check_throws<ArgumentError>(
         [&] { checkpoint.load(world, "embed.weight", {.granule = 5}, model.buffers[0]); },
         {"embed.weight", "granule 5"});
+  });
+}
+
+TEST_CASE("a tied parameter that is stored twice must be equal", "[checkpoint]") {
+  const Folder folder;
+  on_world(1, [&](Comm& world) {
+    CountingModel model{world, {}};
+    model.add("head", {1});
+    model.parameters.mark_tied("head", model.ctx.pp(), {.key = "embed"});
+    const auto load = [&](const FileTensor& embed) {
+      Checkpoint{write_file(folder / "f", tensors_file({one_float("head", 2), embed}))}.load(
+          model.parameters);
+    };
+    check_throws<ArgumentError>([&] { load(one_float("embed", 3)); }, {"\"head\" and \"embed\" differ"});
+    CHECK(model.buffers[0] == Floats{1});
+    load(one_float("embed", 2));
+    load({"embed", "F8_E4M3", {1}, "\x40"});
+    CHECK(model.buffers[0] == Floats{2});
+  });
+}
+
+TEST_CASE("dtypes that cannot be reduced are saved as they were loaded", "[checkpoint]") {
+  const Folder folder;
+  const std::vector<FileTensor> tensors{
+      {"bool", "BOOL", {2}, {'\0', '\1'}}, {"i16", "I16", {2}, "abcd"},    {"u16", "U16", {2}, "efgh"},
+      {"scale", "F8_E8M0", {2}, "ij"},     {"rows", "F4", {2, 4}, "klmn"}, {"columns", "F4", {2, 4}, "opqr"},
+      {"six", "F6_E2M3", {1, 4}, "stu"}};
+  const Checkpoint source{write_file(folder / "source", tensors_file(tensors))};
+  on_world(2, [&](Comm& world) {
+    const tutti::ParallelContext ctx{world, {.tp = 2}};
+    tutti::Parameters parameters{ctx};
+    std::array<bool, 1> flags{};
+    std::array<std::int16_t, 2> signed_values{};
+    std::array<std::uint16_t, 2> unsigned_values{};
+    std::vector<std::byte> scale(2);
+    std::vector<std::byte> rows(2);
+    std::vector<std::byte> six(3);
+    std::vector<TwoF4> columns(2);
+    parameters.add("bool", flags);
+    parameters.add("i16", signed_values);
+    parameters.add("u16", unsigned_values);
+    parameters.add("scale", scale);
+    parameters.add("rows", tutti::view(rows, {1, 2}));
+    parameters.add("six", tutti::view(six, {1, 3}));
+    parameters.add("columns", tutti::view(columns, {2, 1}));
+    for (const char* name : {"bool", "rows"}) parameters.mark_sharded(name, ctx.tp(), {.split_dim = 0});
+    parameters.mark_sharded("columns", ctx.tp(), {.split_dim = 1});
+    check_throws<ArgumentError>([&] { tutti::save_checkpoint(parameters, folder / "step"); },
+                                {"\"rows\"", "not of a dtype"});
+    source.load(parameters);
+    CHECK(bytes_of(rows) == (world.rank() == 0 ? "kl" : "mn"));
+    CHECK(bytes_of(columns) == (world.rank() == 0 ? "oq" : "pr"));
+    tutti::save_checkpoint(parameters, folder / "step");
+    tutti::save_safetensors(parameters, folder / "merged");
+  });
+  for (const char* path : {"step", "merged"}) {
+    const Checkpoint saved{folder / path};
+    for (const auto& [name, dtype, shape, data] : tensors) {
+      std::vector<std::byte> bytes(data.size());
+      saved.load(name, bytes);
+      CHECK(saved.stored_dtype(name) == dtype);
+      CHECK(saved.shape(name) == shape);
+      CHECK(bytes_of(bytes) == data);
+    }
+  }
+}
+
+TEST_CASE("a lack of memory is a BackendError that names the call, on all ranks of a save", "[checkpoint]") {
+  SKIP_UNLESS(has_plain_allocator(), "a sanitizer cannot run under a limit on memory");
+  const Folder folder;
+  constexpr std::size_t large = 90'000'000;
+  fs::resize_file(write_file(folder / "f", bytes_of<std::uint64_t>({large})), large + 8);
+  on_world(2, [&](Comm& world) {
+    CountingModel model{world, {.pp = 2}};
+    model.add(std::string(world.rank() == 1 ? large : 1, 'a'), {1});
+    const rlimit limit{status_bytes("VmSize:") + (8 << 20), RLIM_INFINITY};
+    REQUIRE(setrlimit(RLIMIT_AS, &limit) == 0);
+    check_throws<tutti::BackendError>([&] { Checkpoint{folder / "f"}; },
+                                      {"out of memory", "in Checkpoint at"});
+    check_throws<tutti::BackendError>([&] { model.save(folder / "step"); },
+                                      {"on rank 1", "out of memory", "save_checkpoint"});
+  });
+}
+
+TEST_CASE("adding and saving takes less than 2 KiB for each tensor", "[checkpoint]") {
+  SKIP_UNLESS(has_plain_allocator(), "a sanitizer pads allocations");
+  const Folder folder;
+  on_world(1, [&](Comm& world) {
+    constexpr std::size_t count = 10'000;
+    CountingModel model{world, {}};
+    model.add("first", {8});
+    model.save(folder / "model.safetensors");
+    const std::size_t before = status_bytes("VmHWM:");
+    for (std::size_t index = 0; index < count; ++index) model.add(std::to_string(index), {8});
+    model.save(folder / "model.safetensors");
+    CHECK(status_bytes("VmHWM:") - before < count * 2048);
   });
 }

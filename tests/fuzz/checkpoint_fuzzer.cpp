@@ -55,10 +55,15 @@ void read(const fs::path& path) {
     checkpoint->load(name, zeros);
     checkpoint->load(name, ones);
     if (zeros != ones) std::abort();  // an element was left out
-    if (shape.empty() || type.to_float == nullptr) continue;
+    if (shape.empty() || !type.is_float()) continue;
     const auto info = tutti::shard_of({.split_dim = -1, .remainder = tutti::Remainder::pad}, shape, 1, 2);
     std::vector<tutti::bfloat16> shard(tutti::element_count(info.local_shape));
-    checkpoint->load(name, info, shard);
+    try {
+      checkpoint->load(name, info, shard);
+    } catch (const tutti::ArgumentError& error) {
+      if (!std::strstr(error.what(), "outside the range") && !std::strstr(error.what(), "has the scale"))
+        throw;
+    }
   }
 }
 

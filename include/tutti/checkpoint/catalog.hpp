@@ -1,55 +1,110 @@
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include <tutti/checkpoint/atomic_replace.hpp>
-#include <tutti/checkpoint/index.hpp>
-#include <tutti/checkpoint/nanotron.hpp>
+#include <tutti/checkpoint/compare.hpp>
+#include <tutti/checkpoint/hugging_face.hpp>
+#include <tutti/checkpoint/nanotron_folder.hpp>
 
-// Finds out what kind of checkpoint is at a path, and lists its tensors.
+// Finds out what kind of checkpoint is at a path, and lists its tensors. A folder may hold several versions
+// of its model, of which one is usually left from an earlier save. Nothing says which, so they must agree.
 namespace tutti::detail {
 
-inline Catalog read_single_file(const fs::path& path) {
-  const ParsedFile file{File{path}};
+struct ModelVersion {
+  fs::path path;
   Catalog catalog;
-  for (const auto& [name, tensor] : file.header.tensors) catalog.emplace(name, file.whole(tensor));
-  return catalog;
+
+  [[nodiscard]] bool has_all_of(const ModelVersion& other) const {
+    return std::ranges::all_of(other.catalog, [&](const auto& named) {
+      return named.second.is_twin() || catalog.contains(named.first);
+    });
+  }
+
+  void expect_same_values(const ModelVersion& other) const {
+    for (const auto& [name, tensor] : other.catalog) {
+      const auto own = catalog.find(name);
+      if (own != catalog.end() && !have_same_values(own->second, tensor))
+        reject(other, text({"tensor ", excerpt(name)}));
+    }
+  }
+
+  /// Becomes the other, if that has more tensors.
+  void reconcile(ModelVersion other) {
+    expect_same_values(other);
+    if (has_all_of(other)) return;
+    if (!other.has_all_of(*this)) reject(other, "the names of their tensors");
+    *this = std::move(other);
+  }
+
+  [[noreturn]] void reject(const ModelVersion& other, const std::string& difference) const {
+    reject_file(path.parent_path(),
+                {"it holds two checkpoints, ", in_quotes(path.native()), " and ",
+                 in_quotes(other.path.native()), ", which differ in ", difference, "; give the path of one"});
+  }
+};
+
+inline ModelVersion read_version(const hugging_face::Form& form) {
+  return {form.files[0], hugging_face::read(form)};
 }
 
-inline Catalog read_file(const fs::path& path) {
-  return path.extension() == ".json" ? read_index(path) : read_single_file(path);
+/// A file beside nanotron's folder, like an optimizer's, is no version of the model unless their names meet.
+inline Catalog read_sharded(const nanotron::ModelFolder& sharded, const hugging_face::Models& beside) {
+  ModelVersion chosen{sharded.path, nanotron::read(sharded)};
+  for (const auto& [name, forms] : beside) {
+    for (const hugging_face::Form& form : forms) {
+      if (name == hugging_face::default_model) {
+        chosen.reconcile(read_version(form));
+      } else if (!sharded.files.contains(form.files[0])) {
+        ModelVersion other;
+        failure_of([&] { other = read_version(form); });
+        chosen.expect_same_values(other);
+      }
+    }
+  }
+  return std::move(chosen.catalog);
 }
 
-inline Catalog read_folder(const fs::path& folder) {
-  fs::path model = folder / nanotron::folder;
-  if (!fs::exists(model)) model = AtomicReplace::backup_path(model);
-  if (const auto files = nanotron::files_in(model); !files.empty()) return nanotron::read(model, files);
+[[noreturn]] inline void reject_folder(const fs::path& folder) {
+  std::string hint;
+  for (const fs::path& entry : entries_of(folder)) {
+    const std::string name = excerpt(entry.filename().native());
+    for (const char* extension : {".bin", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".pt", ".pth"}) {
+      if (entry.extension() == extension) hint = text({"; ", name, " is in another format"});
+    }
+    if (entry.filename() == "model_index.json") {
+      hint = text({"; ", name, " is that of a pipeline, so give the folder of one of its models"});
+      break;
+    }
+  }
+  reject_file(
+      folder,
+      {"it has no .safetensors file, no index of such files and no model folder of nanotron's", hint});
+}
 
-  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
-    if (fs::exists(fs::symlink_status(folder / name))) return read_file(folder / name);
-  }
-  if (fs::canonical(folder).filename() == nanotron::folder) {
-    if (const auto files = nanotron::files_in(folder); !files.empty()) return nanotron::read(folder, files);
-  }
-  for (const char* ending : {".safetensors.index.json", ".safetensors"}) {
-    std::vector<fs::path> found;
-    for (const auto& entry : fs::directory_iterator{folder}) {
-      const std::string name = entry.path().filename();
-      if (name.ends_with(ending) && !name.starts_with('.')) found.push_back(entry.path());
-    }
-    if (found.size() > 1) {
-      reject_file(folder, {"it has ", found.size(), " files that end in ", ending,
-                           ", and no model.safetensors.index.json; give the path of one"});
-    }
-    if (!found.empty()) return read_file(found[0]);
-  }
-  reject_file(folder,
-              {"it has no .safetensors file, no index of such files and no model folder of nanotron's"});
+/// nullopt if the folder holds no checkpoint.
+inline std::optional<Catalog> read_folder(const fs::path& folder) {
+  hugging_face::Models models = hugging_face::models_in(folder);
+  if (const auto sharded = nanotron::find_model_folder(folder, !models.empty()))
+    return read_sharded(*sharded, models);
+  if (models.empty()) return std::nullopt;
+  const std::vector<hugging_face::Form> forms = hugging_face::main_model(folder, std::move(models));
+  ModelVersion chosen = read_version(forms[0]);
+  for (std::size_t next = 1; next < forms.size(); ++next) chosen.reconcile(read_version(forms[next]));
+  return std::move(chosen.catalog);
 }
 
 inline Catalog read_catalog(const fs::path& path) {
-  return fs::is_directory(path) ? read_folder(path) : read_file(path);
+  if (!fs::is_directory(path)) return hugging_face::read_file(path);
+  if (std::optional<Catalog> catalog = read_folder(path)) return *std::move(catalog);
+  const fs::path snapshot = hugging_face::snapshot_in(path);
+  if (snapshot.empty()) reject_folder(path);
+  if (std::optional<Catalog> catalog = read_folder(snapshot)) return *std::move(catalog);
+  reject_folder(snapshot);
 }
 
 }  // namespace tutti::detail

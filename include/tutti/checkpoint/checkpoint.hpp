@@ -30,10 +30,10 @@ class Checkpoint {
   TUTTI_INLINE explicit Checkpoint(std::filesystem::path path, CheckpointOptions options = {},
                                    Site site = Site::current());
 
-  /// The tensors' names, in order.
-  [[nodiscard]] TUTTI_INLINE std::vector<std::string> names() const;
+  /// The stored tensors' names, in order.
+  [[nodiscard]] TUTTI_INLINE std::vector<std::string> names(Site site = Site::current()) const;
 
-  /// Whether it has a tensor of this name.
+  /// Whether it has a tensor of this name, or the metadata gives one this second name.
   [[nodiscard]] bool contains(std::string_view name) const { return catalog_.contains(name); }
 
   /// The shape of the whole tensor, however it was sharded.
@@ -48,6 +48,7 @@ class Checkpoint {
 
   /// Fills `shard`, in host memory or the back end's, with this rank's slices under `config`, and its padding
   /// with zeros. Floating-point dtypes are converted, and a buffer of `std::byte` gets the stored bytes.
+  /// A value outside the buffer's range is an ArgumentError, as is converting a weight that has a scale.
   /// It follows the work on the target's stream, and blocks the host.
   template <OrderedTarget To, detail::CopyableOn<To> Shard>
     requires Writable<Shard>
@@ -91,14 +92,16 @@ class Checkpoint {
   }
 
   /// Fills every parameter as it is marked. A tied one that is not there by its name is sought by its key.
-  /// All names, shapes and dtypes are checked before any buffer changes.
+  /// All names, shapes and dtypes are checked before any buffer changes. A parameter whose elements have no
+  /// dtype, like `std::byte`, takes that of its tensor, and is saved with it.
   template <Backend B>
   void load(Parameters<B>& parameters, Site site = Site::current()) const {
     const detail::ParameterSet<B>& set = set_of(parameters);
-    std::vector<detail::LoadRequest> requests;
-    for (const detail::ParameterInfo& parameter : set.parameters)
-      requests.push_back(request_for(parameter, site));
-    run(requests, detail::backend_copy_on(set.world->on(set.stream), B::memory, call, site), site);
+    std::vector<const detail::ParameterInfo*> all;
+    detail::local_step(call, site, [&] {
+      for (const detail::ParameterInfo& parameter : set.parameters) all.push_back(&parameter);
+    });
+    load_all(all, detail::backend_copy_on(set.world->on(set.stream), B::memory, call, site), site);
   }
 
  private:
@@ -111,8 +114,10 @@ class Checkpoint {
   [[nodiscard]] TUTTI_INLINE detail::LoadRequest request_for(std::string_view name, const ShardedInfo* info,
                                                              const detail::LoadBuffer& buffer,
                                                              const Site& site) const;
-  [[nodiscard]] TUTTI_INLINE detail::LoadRequest request_for(const detail::ParameterInfo& parameter,
+  [[nodiscard]] TUTTI_INLINE std::string_view stored_name_of(const Parameter& parameter,
                                                              const Site& site) const;
+  TUTTI_INLINE void load_all(std::span<const detail::ParameterInfo* const> parameters,
+                             detail::BackendCopy backend_copy, const Site& site) const;
   TUTTI_INLINE void run(std::span<const detail::LoadRequest> requests, detail::BackendCopy backend_copy,
                         const Site& site) const;
 

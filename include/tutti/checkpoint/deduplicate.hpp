@@ -18,7 +18,8 @@ inline void deduplicate_shards(const std::string& name, StoredTensor& tensor) {
   std::size_t covered = 0;
   std::string repeats;
   for (StoredShard& shard : tensor.shards) {
-    for (const SlicesPair& pair : std::exchange(shard.pairs, {})) {
+    std::vector<SlicesPair> own;
+    for (const SlicesPair& pair : shard.pairs) {
       const Slices box = with_explicit_stops(pair.global_slices, tensor.shape);
       std::size_t count = element_count(extents_of(box, tensor.shape));
       for (const auto& [earlier, file] : kept) {
@@ -33,8 +34,9 @@ inline void deduplicate_shards(const std::string& name, StoredTensor& tensor) {
       if (count == 0) continue;
       covered += count;
       kept.emplace_back(pair, shard.file.get());
-      shard.pairs.push_back(pair);
+      own.push_back(pair);
     }
+    shard.pairs = StoredPairs{own};
   }
   if (covered == element_count(tensor.shape)) return;
   throw Failure{

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstring>
 #include <filesystem>
+#include <new>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -49,11 +50,15 @@ Failure failure_of(Action&& action) {
   return {};
 }
 
-/// Runs `action`, and throws its Failure as an Error.
+/// Runs `action`, and throws its Failure or lack of memory as an Error. A user's callback may throw anything.
 template <std::invocable Action>
-void rethrow_as_error(const char* call, const Site& site, Action&& action) {
-  if (const Failure failure = failure_of(action); !failure.message.empty())
-    raise(failure.kind, {failure.message, "\n  in ", call, " at ", file_of(site), ":", site.line()});
+void run_as(const char* call, const Site& site, Action&& action) {
+  try {
+    if (const Failure failure = failure_of(action); !failure.message.empty())
+      raise(failure.kind, {failure.message, "\n  in ", call, " at ", file_of(site), ":", site.line()});
+  } catch (const std::bad_alloc&) {
+    rethrow_as_error(call, site);
+  }
 }
 
 }  // namespace tutti::detail

@@ -30,7 +30,9 @@ class IndexParser final : public JsonHandler {
   bool binary(Json::binary_t& /*value*/) override { return non_string(); }
 
   bool string(std::string& value) override {
-    if (WeightMap* map = open_map()) (*map)[key_] = std::move(value);
+    WeightMap* map = open_map();
+    if (map != nullptr && map->try_emplace(key_, value).first->second != value)
+      reject_file(path_, {"it puts tensor ", excerpt(key_), " in two files"});
     return true;
   }
 
@@ -81,7 +83,7 @@ inline WeightMap read_weight_map(const File& file) {
                 {"it has ", file.size(), " bytes, but the limit of an index is ", max_header_bytes});
   std::optional<WeightMap> map;
   IndexParser parser{file.path(), map};
-  parse_json(file.read(0, file.size()), parser);
+  parse_json(file.path(), file.read(0, file.size()), parser);
   if (!map) reject_file(file.path(), {"it has no object \"weight_map\""});
   return *std::move(map);
 }
@@ -93,28 +95,33 @@ inline bool stays_inside(const std::string& name) {
          std::find(path.begin(), path.end(), "..") == path.end();
 }
 
-inline Catalog read_index(const fs::path& path) {
+inline Catalog read_index(const File& index) {
+  const fs::path& path = index.path();
   std::map<std::string, std::vector<std::string>> names_by_file;
-  for (const auto& [name, file_name] : read_weight_map(File{path})) {
+  for (const auto& [name, file_name] : read_weight_map(index)) {
     if (!stays_inside(file_name))
       reject_file(path,
                   {"it puts tensor ", excerpt(name), " in ", excerpt(file_name), ", outside its folder"});
     names_by_file[file_name].push_back(name);
   }
   Catalog catalog;
+  Catalog twins;
   for (const auto& [file_name, names] : names_by_file) {
     const fs::path shard_path = path.parent_path() / file_name;
     if (!fs::exists(shard_path))
       reject_file(path, {"it lists the shard ", excerpt(file_name), ", which is missing"});
-    const ParsedFile shard{File{shard_path}};
+    Catalog shard = ParsedFile{File{shard_path}}.catalog();
     for (const std::string& name : names) {
-      const auto tensor = shard.header.tensors.find(name);
-      if (tensor == shard.header.tensors.end())
+      auto tensor = shard.extract(name);
+      if (!tensor)
         reject_file(
             path, {"it puts tensor ", excerpt(name), " in ", excerpt(file_name), ", which does not have it"});
-      catalog.emplace(name, shard.whole(tensor->second));
+      catalog.insert(std::move(tensor));
     }
+    std::erase_if(shard, [](const auto& unlisted) { return !unlisted.second.is_twin(); });
+    twins.merge(shard);
   }
+  catalog.merge(twins);
   return catalog;
 }
 

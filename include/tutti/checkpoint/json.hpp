@@ -4,6 +4,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include <tutti/checkpoint/errors.hpp>
+
 namespace tutti::detail {
 
 using Json = nlohmann::json;
@@ -13,6 +15,10 @@ using JsonHandler = Json::json_sax_t;
 
 inline constexpr int max_json_depth = 128;
 
-inline void parse_json(const std::string& json, JsonHandler& handler) { Json::sax_parse(json, &handler); }
+/// The parser would take a null byte for the end, and ignore what follows.
+inline void parse_json(const fs::path& path, const std::string& json, JsonHandler& handler) {
+  Json::sax_parse(json, &handler);
+  if (json.find('\0') != std::string::npos) reject_file(path, {"it is not valid JSON: it has a null byte"});
+}
 
 }  // namespace tutti::detail

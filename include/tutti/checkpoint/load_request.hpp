@@ -1,10 +1,9 @@
 #pragma once
 
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string_view>
-#include <type_traits>
 
 #include <tutti/checkpoint/stored_tensor.hpp>
 #include <tutti/core/layout.hpp>
@@ -22,23 +21,13 @@ struct LoadProgress {
 
 namespace detail {
 
-/// The name in safetensors of an element type that has no DType; empty if there is none.
-template <Object T>
-constexpr std::string_view stored_name_of() {
-  if constexpr (std::same_as<T, bool>) return "BOOL";
-  if constexpr (std::integral<T> && sizeof(T) == 2) return std::is_signed_v<T> ? "I16" : "U16";
-  if constexpr (ComplexFloat<T>) return "C64";
-  return {};
-}
-
 /// The buffer that a load fills, without its type.
 struct LoadBuffer {
   Region region;
   Shape shape;
   std::size_t element_bytes;
   DType dtype;
-  std::string_view stored_name{};  ///< it overrides `dtype` unless it is empty
-  bool is_raw = false;             ///< it takes any dtype as it is stored
+  StoredAs stored;
   bool is_contiguous = true;
 };
 
@@ -49,8 +38,7 @@ LoadBuffer load_buffer_of(T& buffer) {
           .shape = shape_of(buffer),
           .element_bytes = sizeof(Element),
           .dtype = dtype_v<Element>,
-          .stored_name = stored_name_of<Element>(),
-          .is_raw = std::same_as<Element, std::byte>,
+          .stored = stored_as<Element>(),
           .is_contiguous = is_contiguous(buffer)};
 }
 
@@ -59,8 +47,9 @@ struct LoadRequest {
   std::string_view name;
   const StoredTensor* tensor;
   const ShardedInfo* info;  ///< null for the whole tensor
-  std::byte* data;
-  const StoredType* type;  ///< the buffer's
+  Region region;
+  const StoredType* type;                           ///< the buffer's
+  std::unique_ptr<const ShardedInfo> owned_info{};  ///< where `info` is not the caller's own
 };
 
 }  // namespace detail

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -11,6 +13,7 @@
 
 #include <tutti/checkpoint/file.hpp>
 #include <tutti/checkpoint/load_request.hpp>
+#include <tutti/checkpoint/packing.hpp>
 #include <tutti/checkpoint/staging.hpp>
 #include <tutti/checkpoint/stored_type.hpp>
 #include <tutti/core/copy.hpp>
@@ -57,6 +60,28 @@ inline std::uint64_t stored_bytes(const LoadRequest& request) {
   return count * request.tensor->type->bits / 8;
 }
 
+/// Visits the rectangles of a stored shard that a wanted one needs.
+inline void for_each_wanted_rect(const StoredShard& shard, const ShardedInfo& wanted,
+                                 const std::function<void(const CopyRect&)>& visit) {
+  for (const SlicesPair& stored : shard.pairs) {
+    for (const SlicesPair& pair : wanted.slices_pairs) {
+      if (const auto common = overlap_of(pair, stored, wanted.unsharded_shape))
+        for_each_rect({wanted.local_shape, shard.shape}, *common, visit);
+    }
+  }
+}
+
+/// Whether a shard can be loaded without taking a byte apart.
+inline bool is_whole_bytes(const StoredTensor& tensor, const ShardedInfo& wanted) {
+  if (tensor.type->bytes() != 0) return true;
+  bool is_whole = element_count(wanted.local_shape) * tensor.type->bits % 8 == 0;
+  for (const StoredShard& shard : tensor.shards) {
+    for_each_wanted_rect(shard, wanted,
+                         [&](const CopyRect& rect) { is_whole = is_whole && in_bytes(rect, *tensor.type); });
+  }
+  return is_whole;
+}
+
 /// Runs the requests of one call of `Checkpoint::load`.
 class Loader {
  public:
@@ -70,23 +95,19 @@ class Loader {
   void load(const LoadRequest& request) {
     const StoredTensor& tensor = *request.tensor;
     progress_.tensor = request.name;
-    if (tensor.type->bytes() == 0) return load_sub_byte(request);
     const ShardedInfo info = wanted_shard(request);
-    if (has_padding(info))
-      store({.to = request.data, .width = element_count(info.local_shape) * request.type->bytes()});
+    if (has_padding(info)) store({.to = request.region.data, .width = request.region.bytes});
+    // Values of less than a byte are read as bytes.
+    const StoredType* byte = tensor.type->bytes() == 0 ? stored_type(DType::uint8) : nullptr;
     for (const StoredShard& shard : tensor.shards) {
-      const ShardRead read{shard, *tensor.type, *request.type, request.data};
+      const ShardRead read{shard, byte != nullptr ? *byte : *tensor.type,
+                           byte != nullptr ? *byte : *request.type, request.region.data};
       CoalescedRead coalesced;
-      const auto add = [&](const CopyRect& rect) {
+      for_each_wanted_rect(shard, info, [&](const CopyRect& values) {
+        const CopyRect rect = byte != nullptr ? *in_bytes(values, *tensor.type) : values;
         if (!coalesced.can_add(rect)) load_coalesced(read, std::exchange(coalesced, {}));
         coalesced.rects.push_back(rect);
-      };
-      for (const SlicesPair& stored : shard.pairs) {
-        for (const SlicesPair& wanted : info.slices_pairs) {
-          if (const auto common = overlap_of(wanted, stored, tensor.shape))
-            for_each_rect({info.local_shape, shard.shape}, *common, add);
-        }
-      }
+      });
       if (!coalesced.rects.empty()) load_coalesced(read, coalesced);
     }
   }
@@ -106,14 +127,6 @@ class Loader {
       return shard.offset + element * from.bytes();
     }
   };
-
-  /// Values of less than a byte are read whole, as bytes.
-  void load_sub_byte(const LoadRequest& request) {
-    const std::size_t bytes = stored_bytes(request);
-    const StoredType& byte = *stored_type(DType::uint8);
-    if (bytes != 0)
-      load_rows({request.tensor->shards[0], byte, byte, request.data}, {{0, bytes}, {0, bytes}, bytes});
-  }
 
   void load_coalesced(const ShardRead& read, const CoalescedRead& coalesced) {
     const CopyRect& first = coalesced.rects.front();
@@ -165,17 +178,35 @@ class Loader {
                     piece.rows,
                     piece.local.pitch * bytes,
                     from_pitch};
-    &read.from == &read.to ? store(copy) : store_converted(copy, read.from, read.to);
+    &read.from == &read.to ? store(copy) : store_converted(read, copy);
     progress_.bytes_done += piece.rows * piece.width * read.from.bytes();
     if (callback_) callback_(progress_);
   }
 
-  void store_converted(const Copy& copy, const StoredType& from, const StoredType& to) {
+  void store_converted(const ShardRead& read, const Copy& copy) {
     std::byte* into = backend_copy_ ? staging(converted_) : copy.to;
     const std::size_t pitch = backend_copy_ ? copy.width : copy.to_pitch;
-    for (std::size_t row = 0; row < copy.rows; ++row)
-      convert(from, copy.from + row * copy.from_pitch, to, into + row * pitch, copy.width / to.bytes());
+    const std::size_t count = copy.width / read.to.bytes();
+    for (std::size_t row = 0; row < copy.rows; ++row) {
+      const std::byte* from = copy.from + row * copy.from_pitch;
+      const std::size_t in_range = convert(read.from, from, read.to, into + row * pitch, count);
+      if (in_range != count) reject_value(read, from + in_range * read.from.bytes());
+    }
     if (backend_copy_) backend_copy_({copy.to, into, copy.width, copy.rows, copy.to_pitch, pitch});
+  }
+
+  [[noreturn]] void reject_value(const ShardRead& read, const std::byte* stored) const {
+    double value = 0;
+    if (const StoredType& wide = *stored_type(DType::float64); &read.from == &wide) {
+      std::memcpy(&value, stored, sizeof value);
+    } else {
+      convert(read.from, stored, wide, reinterpret_cast<std::byte*>(&value), 1);
+    }
+    char digits[32];
+    std::snprintf(digits, sizeof digits, "%.9g", value);
+    reject_file(read.shard.file->path,
+                {"tensor ", excerpt(progress_.tensor), " of ", read.from.name, " holds ", digits,
+                 ", which is outside the range of ", read.to.name, "; load it into a wider dtype"});
   }
 
   void store(const Copy& copy) const { backend_copy_ ? backend_copy_(copy) : copy_on_host(copy); }

@@ -4,20 +4,16 @@
 #include <charconv>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
-#include <map>
-#include <set>
 #include <string>
 #include <string_view>
 
-#include <tutti/checkpoint/deduplicate.hpp>
 #include <tutti/checkpoint/safetensors.hpp>
 
 // nanotron's layout. The parameter "a.b.weight" is the tensor "data" in model/a/b/model_weight.safetensors.
 // A shard's file has its ranks at the end of its name, and its slice pairs in its metadata.
 namespace tutti::detail::nanotron {
 
-inline constexpr std::string_view folder = "model";
+inline constexpr std::string_view folder_name = "model";
 inline constexpr std::string_view prefix = "model_";
 inline constexpr std::string_view extension = ".safetensors";
 inline constexpr std::string_view rank_suffix_start = "_pp-rank-";
@@ -117,7 +113,7 @@ inline Metadata metadata_of(const ShardedInfo& info) {
 }
 
 /// Where a parameter goes within the model's folder. `rank_suffix` is empty unless it is sharded.
-inline fs::path path_of(std::string name, std::string_view rank_suffix) {
+inline std::string path_of(std::string name, std::string_view rank_suffix) {
   if (name.find_first_of(std::string_view{"/\0", 2}) != std::string::npos ||
       ("." + name + ".").find("..") != std::string::npos ||
       name.find(rank_suffix_start) != std::string::npos) {
@@ -134,78 +130,8 @@ inline bool is_parameter_file(const fs::path& path) {
   return path.filename().native().starts_with(prefix) && path.native().ends_with(extension);
 }
 
-/// Whether a save may delete it: a parameter's file, even a damaged one, but no other file of such a name.
-inline bool is_replaceable(const fs::path& path) {
-  if (!is_parameter_file(path)) return false;
-  SafetensorsHeader header;
-  if (!failure_of([&] { header = read_header(File{path}); }).message.empty()) return true;
+inline bool holds_one_parameter(const SafetensorsHeader& header) {
   return header.tensors.size() == 1 && header.tensors.contains(tensor_key);
-}
-
-/// The parameters' files under the model's folder, in order. Links are followed, to each folder once.
-inline std::set<fs::path> files_in(const fs::path& model) {
-  std::set<fs::path> files;
-  if (!fs::is_directory(model)) return files;
-  std::set<fs::path> visited{fs::canonical(model)};
-  for (fs::recursive_directory_iterator entry{model, fs::directory_options::follow_directory_symlink};
-       entry != fs::recursive_directory_iterator{}; ++entry) {
-    if (is_parameter_file(entry->path())) files.insert(entry->path());
-    if (entry->is_directory() && !visited.insert(fs::canonical(entry->path())).second)
-      entry.disable_recursion_pending();
-  }
-  return files;
-}
-
-/// What the files of one save have in common: "_pp-rank-0-of-1_tp-rank-1-of-2" gives "_1_2".
-inline std::string sizes_in(std::string_view rank_suffix) {
-  std::string sizes;
-  for (std::size_t at = 0; (at = rank_suffix.find("-of-", at)) != std::string_view::npos;) {
-    at += 4;
-    append(sizes, {"_", rank_suffix.substr(at, rank_suffix.find('_', at) - at)});
-  }
-  return sizes;
-}
-
-inline void add_shard(const ParsedFile& file, bool is_sharded, StoredTensor& tensor) {
-  const fs::path path = file.version->path;
-  const auto data = file.header.tensors.find(tensor_key);
-  if (data == file.header.tensors.end()) reject_file(path, {"it has no tensor ", in_quotes(tensor_key)});
-  ShardedInfo info = whole_as_shard(data->second.shape);
-  if (is_sharded) {
-    info.unsharded_shape = MetadataParser{path, file.header.metadata, shape_key}.shape();
-    info.slices_pairs =
-        MetadataParser{path, file.header.metadata, pairs_key}.pairs(info.unsharded_shape.size());
-    if (const std::string reason = slices_error(info); !reason.empty()) reject_file(path, {reason});
-  }
-  if (!tensor.shards.empty() && (tensor.type != data->second.type || tensor.shape != info.unsharded_shape)) {
-    reject_file(path, {"it is a shard of ", to_string(info.unsharded_shape), " of ", data->second.type->name,
-                       ", but ", in_quotes(tensor.shards[0].file->path), " is one of ",
-                       to_string(tensor.shape), " of ", tensor.type->name});
-  }
-  tensor.type = data->second.type;
-  tensor.shape = info.unsharded_shape;
-  tensor.shards.push_back(file.shard(data->second, info.slices_pairs));
-}
-
-inline Catalog read(const fs::path& model, const std::set<fs::path>& files) {
-  Catalog catalog;
-  std::map<std::string, std::string, std::less<>> sizes;
-  for (const fs::path& path : files) {
-    const std::string stem = path.stem().native().substr(prefix.size());
-    const std::size_t split = std::min(stem.rfind(rank_suffix_start), stem.size());
-    std::string name = (path.lexically_relative(model).parent_path() / stem.substr(0, split)).native();
-    std::replace(name.begin(), name.end(), '/', '.');
-
-    StoredTensor& tensor = catalog[name];
-    const std::string own_sizes = sizes_in(stem.substr(split));
-    if (sizes.emplace(name, own_sizes).first->second != own_sizes) {
-      reject_file(path, {"it overlaps ", in_quotes(tensor.shards[0].file->path),
-                         ", which was saved on another number of ranks; remove the older shards"});
-    }
-    add_shard(ParsedFile{File{path}}, split != stem.size(), tensor);
-  }
-  for (auto& [name, tensor] : catalog) deduplicate_shards(name, tensor);
-  return catalog;
 }
 
 }  // namespace tutti::detail::nanotron

@@ -26,7 +26,7 @@ using Metadata = std::map<std::string, std::string, std::less<>>;
 
 /// The limit of the format's own reader.
 inline constexpr std::uint64_t max_header_bytes = 100'000'000;
-inline constexpr std::size_t length_bytes = sizeof(std::uint64_t);
+inline constexpr std::size_t length_field_bytes = sizeof(std::uint64_t);
 inline constexpr std::string_view metadata_key = "__metadata__";
 
 struct SafetensorsHeader {
@@ -122,8 +122,8 @@ class HeaderParser final : public JsonHandler {
 
   bool parse_error(std::size_t position, const std::string& /*token*/,
                    const Json::exception& /*error*/) override {
-    reject_file(path_,
-                {"its header is not valid JSON, at byte ", position + length_bytes - 1, " of the file"});
+    reject_file(
+        path_, {"its header is not valid JSON, at byte ", position + length_field_bytes - 1, " of the file"});
   }
 
  private:
@@ -206,26 +206,42 @@ inline void expect_tiling(const File& file, const SafetensorsHeader& header) {
     reject_file(file.path(), {"it has ", available - next, " bytes after its last tensor"});
 }
 
-inline SafetensorsHeader read_header(const File& file) {
+/// Whether the file ends before its header does, as a writer that was killed leaves it.
+inline bool ends_within_header(const File& file) {
+  if (file.size() < length_field_bytes) return true;
+  std::uint64_t length = 0;
+  file.read(0, &length, length_field_bytes);
+  return length <= max_header_bytes && length_field_bytes + length > file.size();
+}
+
+/// Whether it starts with a length and that much JSON, whatever the JSON says.
+inline bool has_json_header(const File& file) {
+  if (ends_within_header(file)) return false;
+  std::uint64_t length = 0;
+  file.read(0, &length, length_field_bytes);
+  return length <= max_header_bytes && Json::accept(file.read(length_field_bytes, length));
+}
+
+/// It does not check the offsets.
+inline SafetensorsHeader parse_header(const File& file) {
   reject_common_wrong_files(file);
-  if (file.size() < length_bytes)
+  if (file.size() < length_field_bytes)
     reject_file(file.path(), {"it is truncated: it has ", file.size(), " bytes, too few for a header"});
   std::uint64_t length = 0;
-  file.read(0, &length, length_bytes);
+  file.read(0, &length, length_field_bytes);
   if (length > max_header_bytes) {
     if (file.read(0, 4) == "PK\3\4")
       reject_file(file.path(), {"it is a zip archive, as torch.save writes, not a safetensors file"});
     reject_file(file.path(), {"its header would be too large, at ", length, " bytes against a limit of ",
                               max_header_bytes, "; it may not be a safetensors file"});
   }
-  SafetensorsHeader header{.data_start = length_bytes + length};
+  SafetensorsHeader header{.data_start = length_field_bytes + length};
   if (header.data_start > file.size()) {
     reject_file(file.path(), {"it is truncated: its header ends at byte ", header.data_start, ", but it has ",
                               file.size()});
   }
   HeaderParser parser{file.path(), header};
-  parse_json(file.read(length_bytes, length), parser);
-  expect_tiling(file, header);
+  parse_json(file.path(), file.read(length_field_bytes, length), parser);
   return header;
 }
 
@@ -233,14 +249,29 @@ inline SafetensorsHeader read_header(const File& file) {
 struct ParsedFile {
   explicit ParsedFile(const File& file)
       : version{std::make_shared<FileVersion>(FileVersion{file.path(), file.stamp()})},
-        header{read_header(file)} {}
+        header{parse_header(file)} {
+    expect_tiling(file, header);
+  }
 
   [[nodiscard]] StoredShard shard(const SafetensorsHeader::Tensor& tensor, const SlicesPairs& pairs) const {
-    return {version, header.data_start + tensor.begin, tensor.shape, {pairs.begin(), pairs.end()}};
+    return {version, header.data_start + tensor.begin, tensor.shape, StoredPairs{pairs}};
   }
 
   [[nodiscard]] StoredTensor whole(const SafetensorsHeader::Tensor& tensor) const {
     return {tensor.type, tensor.shape, {shard(tensor, whole_as_shard(tensor.shape).slices_pairs)}};
+  }
+
+  /// Its tensors, and their twins: the metadata maps the name of each to that of the tensor that was kept.
+  [[nodiscard]] Catalog catalog() const {
+    Catalog all;
+    for (const auto& [name, tensor] : header.tensors) all.emplace(name, whole(tensor));
+    for (const auto& [name, kept_name] : header.metadata) {
+      const auto kept = header.tensors.find(kept_name);
+      if (kept == header.tensors.end() || kept_name.empty() || name == "format" || all.contains(name))
+        continue;
+      all.emplace(name, whole(kept->second)).first->second.kept_name = kept_name;
+    }
+    return all;
   }
 
   std::shared_ptr<const FileVersion> version;
@@ -250,30 +281,31 @@ struct ParsedFile {
 /// Sets the tensors' offsets, the widest dtypes first so that all are aligned. Returns the bytes that precede
 /// their data.
 inline std::string serialize_header(const fs::path& path, SafetensorsHeader& header) {
-  std::string json = text({"{", in_quotes(metadata_key), ":{"});
+  std::string json = text({std::string(length_field_bytes, ' '), "{", in_quotes(metadata_key), ":{"});
   for (const auto& [key, value] : header.metadata)
     append(json, {json.back() == '{' ? "" : ",", in_quotes(key), ":", in_quotes(value)});
   json += '}';
   std::uint64_t next = 0;
-  for (const std::size_t bytes : {8U, 4U, 2U, 1U}) {
+  for (const std::size_t bytes : {8U, 4U, 2U, 1U, 0U}) {
     for (auto& [name, tensor] : header.tensors) {
       if (tensor.type->bytes() != bytes) continue;
       const std::string quoted = in_quotes(name);
       if (name == metadata_key || !Json::accept(quoted))
         reject_file(path, {"a tensor cannot be named ", excerpt(name), ", which is reserved or not UTF-8"});
       tensor.begin = next;
-      tensor.end = next += element_count(tensor.shape) * bytes;
+      tensor.end = next += element_count(tensor.shape) * tensor.type->bits / 8;
       append(json, {",", quoted, R"(:{"dtype":")", tensor.type->name, R"(","shape":)",
                     to_string(tensor.shape), R"(,"data_offsets":[)", tensor.begin, ",", tensor.end, "]}"});
     }
   }
   json += '}';
-  json.resize((json.size() + length_bytes - 1) / length_bytes * length_bytes, ' ');
-  const std::uint64_t length = json.size();
+  json.resize((json.size() + length_field_bytes - 1) / length_field_bytes * length_field_bytes, ' ');
+  const std::uint64_t length = json.size() - length_field_bytes;
   if (length > max_header_bytes)
     reject_file(path, {"its header would take ", length, " bytes, but the limit is ", max_header_bytes});
-  header.data_start = length_bytes + length;
-  return json.insert(0, reinterpret_cast<const char*>(&length), length_bytes);
+  header.data_start = length_field_bytes + length;
+  std::memcpy(json.data(), &length, length_field_bytes);
+  return json;
 }
 
 }  // namespace tutti::detail

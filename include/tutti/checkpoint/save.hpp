@@ -16,12 +16,13 @@ TUTTI_INLINE void save_merged(const SaveInput& input, const std::filesystem::pat
 
 /// Collective over the context's world, with one path on a file system that all ranks share. Saves the
 /// parameters in nanotron's layout, each rank its own shards, and replaces `folder`/model with them in one
-/// step. If any rank fails before that, all get an error and the previous checkpoint stays.
+/// step. If any rank fails before that, all get an error and the previous checkpoint stays. Copies of a
+/// parameter that differ are an ArgumentError.
 template <Backend B>
 void save_checkpoint(const Parameters<B>& parameters, const std::filesystem::path& folder,
                      Site site = Site::current()) {
   using namespace detail;
-  save_sharded(save_input_of(set_of(parameters), {origin_named<"save_checkpoint">(), site}), folder);
+  run_save(save_sharded, parameters, folder, {origin_named<"save_checkpoint">(), site});
 }
 
 /// The same as one safetensors file of whole tensors, which no rank has to hold.
@@ -29,7 +30,7 @@ template <Backend B>
 void save_safetensors(const Parameters<B>& parameters, const std::filesystem::path& file,
                       Site site = Site::current()) {
   using namespace detail;
-  save_merged(save_input_of(set_of(parameters), {origin_named<"save_safetensors">(), site}), file);
+  run_save(save_merged, parameters, file, {origin_named<"save_safetensors">(), site});
 }
 
 }  // namespace tutti

@@ -11,20 +11,20 @@
 #include <vector>
 
 #include <tutti/checkpoint/atomic_replace.hpp>
-#include <tutti/checkpoint/nanotron.hpp>
+#include <tutti/checkpoint/nanotron_save.hpp>
 #include <tutti/checkpoint/save.hpp>
 #include <tutti/checkpoint/save_plan.hpp>
 
 namespace tutti::detail {
 
-/// One save. The ranks agree on a plan, rank 0 creates a temporary file or folder, the writers fill it, and
+/// One save. The ranks agree on a plan, rank 0 creates a draft, the writers fill it, and
 /// rank 0 renames it to the target. No step begins before all ranks have succeeded in the one before.
 class Saver {
  public:
   /// Collective. Makes the plan.
   Saver(const SaveInput& input, const fs::path& path) : input_{input} {
     const std::vector<std::string> paths = input_.all_gather(path.lexically_normal());
-    std::vector<WriteItem> items;
+    std::string items;
     step([&] {
       if (path.empty()) reject_file(path, {"the path is empty"});
       if (paths[input_.rank()] != paths[0]) reject_file(path, {"rank 0 saves to ", in_quotes(paths[0])});
@@ -32,32 +32,42 @@ class Saver {
         const SaveCandidate candidate{&input, parameter};
         if (!candidate.is_first_copy()) continue;
         own_.push_back(candidate);
-        items.push_back(candidate.write_item());
+        candidate.write_item().encode(items);
       }
     });
-    const auto all = input_.all_gather(encode<std::vector<WriteItem>>(items));
+    std::vector<std::string> all = input_.all_gather(std::move(items));
     step([&] {
-      plan_ = merge_write_items(all);
+      plan_ = merge_write_items(std::exchange(all, {}));
       if (plan_.empty()) reject_file(path, {"no rank has a parameter to save"});
       for (const ParameterInfo* parameter : input.parameters)
         SaveCandidate{&input, parameter}.expect_in(plan_);
     });
+    if (const std::string reason = input_.replica_error(); !reason.empty())
+      input_.world.raise(ErrorKind::argument, input_.call.name(), input_.call.site, {reason});
   }
 
   void write_sharded(const fs::path& folder) {
-    const fs::path target = folder / nanotron::folder;
-    std::vector<std::pair<const ParameterInfo*, fs::path>> files;
+    const fs::path target = folder / nanotron::folder_name;
+    std::vector<std::pair<const SaveCandidate*, std::string>> files;
+    std::string listed;
     step([&] {
-      if (input_.rank() == 0) expect_only_parameters(target);
+      if (input_.rank() == 0) nanotron::expect_only_parameters(target);
       for (const SaveCandidate& own : own_) {
-        if (const auto suffix = own.rank_suffix(plan_.at(own.name())))
-          files.emplace_back(own.parameter, nanotron::path_of(own.name(), *suffix));
+        const auto suffix = nanotron::rank_suffix(own, plan_.at(own.name()));
+        if (!suffix) continue;
+        files.emplace_back(&own, nanotron::path_of(own.name(), *suffix));
+        listed += Manifest::line_for(files.back().second);
       }
     });
-    const fs::path temp = create_temp(target, [](const fs::path& path) { fs::create_directory(path); });
-    step([&] {
-      if (!fs::exists(temp)) reject_file(folder, {"it is not on a file system that rank 0 shares"});
-      for (const auto& [parameter, file] : files) write_shard(*parameter, temp / file);
+    const std::vector<std::string> manifest = input_.all_gather(std::move(listed));
+    const fs::path draft = create_draft(target, fs::file_type::directory);
+    write_step(draft, [&] {
+      for (const auto& [own, file] : files) write_shard(*own, draft, file);
+    });
+    write_step(draft, [&] {
+      if (input_.rank() != 0) return;
+      write_manifest(draft / Manifest::file_name, manifest);
+      nanotron::expect_only_parameters(target);  // again, as writing may have taken minutes
     });
     commit();
   }
@@ -75,15 +85,15 @@ class Saver {
         reject_file(target, {"it is not a regular file; give a name like model.safetensors"});
       prefix = serialize_header(target, header);
     });
-    const fs::path temp = create_temp(target, [&](const fs::path& path) {
-      const File file{path, O_WRONLY | O_CREAT | O_EXCL};
-      file.write(0, prefix.data(), prefix.size());
-      file.flush();
-    });
+    const fs::path draft = create_draft(target, fs::file_type::regular);
+    writers.insert(0);
     // One rank at a time: a network file system may lose writes that two machines make to one page at once.
     for (const std::uint64_t writer : writers) {
-      step([&] {
-        if (writer == input_.rank()) write_slices(File{temp, O_WRONLY}, header);
+      write_step(draft, [&] {
+        if (writer != input_.rank()) return;
+        const File file{draft, O_WRONLY};
+        if (writer == 0) file.write(0, prefix.data(), prefix.size());
+        write_slices(file, header);
       });
     }
     commit();
@@ -97,9 +107,15 @@ class Saver {
     try {
       own = failure_of(action);
     } catch (const std::exception& error) {  // from a copy or an allocation, of which no other rank knows
-      own = {ErrorKind::backend, error.what()};
+      const std::string reason = describe_foreign_exception();
+      own = {ErrorKind::backend, reason.empty() ? error.what() : reason};
     }
     throw_first_failure(own);
+  }
+
+  template <std::invocable Action>
+  void write_step(const fs::path& draft, Action action) {
+    step([&] { use_draft(draft, action); });
   }
 
   void throw_first_failure(const Failure& own) const {
@@ -112,13 +128,12 @@ class Saver {
     }
   }
 
-  /// Collective. Rank 0 creates the temporary file or folder, and all get its path.
-  template <std::invocable<const fs::path&> Create>
-  fs::path create_temp(const fs::path& target, Create create) {
+  /// Collective. Rank 0 creates the draft, and all get its path.
+  fs::path create_draft(const fs::path& target, fs::file_type type) {
     step([&] {
-      if (input_.rank() == 0) create(replace_.emplace(target).new_path());
+      if (input_.rank() == 0) replace_.emplace(target, type);
     });
-    return input_.all_gather(replace_ ? replace_->new_path().native() : "")[0];
+    return input_.all_gather(replace_ ? replace_->draft().native() : "")[0];
   }
 
   void commit() {
@@ -128,25 +143,26 @@ class Saver {
     });
   }
 
-  static void expect_only_parameters(const fs::path& target) {
-    if (!fs::exists(target)) return;
-    for (const auto& entry : fs::recursive_directory_iterator{target}) {
-      if (!entry.is_directory() && !nanotron::is_replaceable(entry.path()))
-        reject_file(entry.path(),
-                    {"it is not a part of a checkpoint, and saving would delete it; move it away"});
+  static void write_manifest(const fs::path& path, const std::vector<std::string>& parts) {
+    const File file{path, O_WRONLY | O_CREAT | O_EXCL};
+    std::uint64_t offset = 0;
+    for (const std::string& part : parts) {
+      file.write(offset, part.data(), part.size());
+      offset += part.size();
     }
+    file.flush();
   }
 
-  void write_shard(const ParameterInfo& parameter, const fs::path& path) {
-    SafetensorsHeader header{
-        .tensors = {{nanotron::tensor_key, {stored_type(parameter.dtype), parameter.shape}}},
-        .metadata = parameter.sharding ? nanotron::metadata_of(*parameter.sharding) : Metadata{}};
-    const std::string prefix = serialize_header(path, header);
-    fs::create_directories(path.parent_path());
-    const File file{path, O_WRONLY | O_CREAT | O_EXCL};
+  void write_shard(const SaveCandidate& own, const fs::path& draft, const fs::path& relative) {
+    // One level at a time, so that a draft which another save has removed is not made again.
+    fs::path folder = draft;
+    for (const fs::path& part : relative.parent_path()) fs::create_directory(folder /= part);
+    const File file{draft / relative, O_WRONLY | O_CREAT | O_EXCL};
+    SafetensorsHeader header = nanotron::header_for(own, plan_);
+    const std::string prefix = serialize_header(file.path(), header);
     file.write(0, prefix.data(), prefix.size());
-    const std::size_t count = element_count(parameter.shape);
-    if (count != 0) write_rect(file, header.data_start, parameter, {{0, count}, {0, count}, count});
+    const std::size_t bytes = own.parameter->bytes.size();
+    if (bytes != 0) write_rect(file, header.data_start, *own.parameter, {{0, bytes}, {0, bytes}, bytes});
     file.flush();
   }
 
@@ -157,21 +173,22 @@ class Saver {
       for (const StoredShard& shard : tensor.shards) {
         if (shard.writer != input_.rank()) continue;
         for (const SlicesPair& pair : shard.pairs) {
-          for_each_rect({shard.shape, tensor.shape}, pair,
-                        [&](const CopyRect& rect) { write_rect(file, start, *own.parameter, rect); });
+          for_each_rect({shard.shape, tensor.shape}, pair, [&](const CopyRect& rect) {
+            write_rect(file, start, *own.parameter, *in_bytes(rect, *tensor.type));
+          });
         }
       }
     }
     file.flush();
   }
 
+  /// `rect` counts bytes.
   void write_rect(const File& file, std::uint64_t start, const ParameterInfo& parameter,
                   const CopyRect& rect) {
-    const std::size_t bytes = parameter.values.element_bytes;
-    for_each_piece(rect, staging_bytes / bytes, [&](const CopyRect& piece) {
-      const std::byte* from = parameter.bytes.data() + piece.local.offset * bytes;
-      const std::size_t width = piece.width * bytes;
-      std::size_t pitch = piece.local.pitch * bytes;
+    for_each_piece(rect, staging_bytes, [&](const CopyRect& piece) {
+      const std::byte* from = parameter.bytes.data() + piece.local.offset;
+      const std::size_t width = piece.width;
+      std::size_t pitch = piece.local.pitch;
       if (input_.backend_copy) {
         staging_.resize(staging_bytes);
         input_.backend_copy({staging_.data(), from, width, piece.rows, width, pitch});
@@ -179,8 +196,7 @@ class Saver {
         pitch = width;
       }
       for (std::size_t row = 0; row < piece.rows; ++row)
-        file.write(start + (piece.global.offset + row * piece.global.pitch) * bytes, from + row * pitch,
-                   width);
+        file.write(start + piece.global.offset + row * piece.global.pitch, from + row * pitch, width);
     });
   }
 

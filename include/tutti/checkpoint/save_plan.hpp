@@ -7,28 +7,63 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <tuple>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include <tutti/checkpoint/deduplicate.hpp>
+#include <tutti/checkpoint/packing.hpp>
 #include <tutti/checkpoint/save_input.hpp>
-#include <tutti/checkpoint/stored_type.hpp>
-#include <tutti/objects/codec.hpp>
+#include <tutti/core/serialization.hpp>
 
 // Which rank saves what. Each rank lists a write item for every parameter of which it holds the first copy.
 // The lists are all-gathered, and every rank merges them into the same plan: a Catalog in which each shard
 // names its writer, and each box of a tensor has exactly one.
 namespace tutti::detail {
 
-struct ShardMetadata {
-  Shape shape;
-  Shape unsharded_shape;
-  std::uint64_t dtype;
-  std::uint64_t tensor_id;  ///< equal on the ranks whose shards of this name are of one tensor
-};
+/// A name in the checkpoint, and the shard that one rank can write under it. Its encoding has only the
+/// dimensions and pairs in use, as a model may have 100,000 tensors.
+struct WriteItem {
+  std::string_view name;
+  const StoredType* type = nullptr;
+  std::uint64_t tensor_id = 0;  ///< equal on the ranks whose shards of this name are of one tensor
+  ShardedInfo info{};
 
-/// A name in the checkpoint, and the shard that one rank can write under it.
-using WriteItem = std::tuple<std::string, ShardMetadata, std::vector<SlicesPair>>;
+  void encode(std::string& out) const {
+    put_string(out, name);
+    put_string(out, type->name);
+    put(out, tensor_id);
+    put(out, static_cast<std::uint8_t>(info.local_shape.size()));
+    put(out, static_cast<std::uint8_t>(info.slices_pairs.size()));
+    for (std::size_t axis = 0; axis < info.local_shape.size(); ++axis) {
+      put(out, info.local_shape[axis]);
+      put(out, info.unsharded_shape[axis]);
+      for (const SlicesPair& pair : info.slices_pairs) {
+        put(out, pair.local_slices[axis]);
+        put(out, pair.global_slices[axis]);
+      }
+    }
+  }
+
+  /// nullopt if it is malformed.
+  static std::optional<WriteItem> decode(ByteReader& reader) {
+    WriteItem item{reader.take_string(SIZE_MAX), stored_type(reader.take_string(SIZE_MAX)),
+                   reader.take<std::uint64_t>()};
+    const std::size_t dimensions = reader.take<std::uint8_t>();
+    const std::size_t pairs = reader.take<std::uint8_t>();
+    if (item.type == nullptr || dimensions > max_dimensions || pairs > max_chunks) return std::nullopt;
+    item.info.slices_pairs.count = pairs;
+    for (std::size_t axis = 0; axis < dimensions; ++axis) {
+      item.info.local_shape.push_back(reader.take<std::int64_t>());
+      item.info.unsharded_shape.push_back(reader.take<std::int64_t>());
+      for (SlicesPair& pair : item.info.slices_pairs) {
+        pair.local_slices.push_back(reader.take<Slice>());
+        pair.global_slices.push_back(reader.take<Slice>());
+      }
+    }
+    return reader.ok() ? std::optional{item} : std::nullopt;
+  }
+};
 
 /// `type` is null if the rank's elements have no dtype.
 inline void expect_same_type_and_shape(const std::string& name, const StoredTensor& tensor,
@@ -48,8 +83,22 @@ struct SaveCandidate {
   [[nodiscard]] const std::string& name() const {
     return parameter->tie ? parameter->tie->key : parameter->name;
   }
-  [[nodiscard]] ShardedInfo info() const {
-    return parameter->sharding ? ShardedInfo{*parameter->sharding} : whole_as_shard(parameter->shape);
+
+  /// Null if its elements have no dtype, nor a load has given them one.
+  [[nodiscard]] const StoredType* type() const {
+    const UntypedBuffer& values = parameter->values;
+    if (parameter->dtype != DType::opaque)
+      return size_of(parameter->dtype) == values.element_bytes ? stored_type(parameter->dtype) : nullptr;
+    return stored_type(values.stored.declared != nullptr ? values.stored.declared : values.stored.loaded);
+  }
+
+  /// Its shard, in values of `type`.
+  [[nodiscard]] ShardedInfo info(const StoredType& type) const {
+    const std::optional<ShardedInfo> values =
+        in_values(parameter->sharding ? ShardedInfo{*parameter->sharding} : whole_as_shard(parameter->shape),
+                  parameter->values.element_bytes, type);
+    if (!values) reject({"rows or slices do not hold whole values of ", type.name});
+    return *values;
   }
 
   /// Of the ranks with the same values, only the first saves them.
@@ -63,20 +112,17 @@ struct SaveCandidate {
   }
 
   [[nodiscard]] WriteItem write_item() const {
-    if (parameter->dtype == DType::opaque || size_of(parameter->dtype) != parameter->values.element_bytes) {
-      throw Failure{ErrorKind::argument,
-                    text({"parameter ", excerpt(parameter->name), " cannot be saved: its ",
-                          parameter->values.element_bytes, "-byte elements are not of a dtype"})};
+    const StoredType* own_type = type();
+    if (own_type == nullptr) {
+      reject({parameter->values.element_bytes, "-byte elements are not of a dtype; they take one from ",
+              "Checkpoint::load(parameters), or from the stored_dtype of their dtype_traits"});
     }
     std::uint64_t tensor_id = 0;
     for (const Axis axis : all_axes)
       tensor_id =
           mix(tensor_id,
               is_unrelated_along(axis) && !parameter->is_sharded_along(axis) ? to_size(along(axis).rank) : 0);
-    const ShardedInfo own = info();
-    return {name(),
-            {own.local_shape, own.unsharded_shape, static_cast<std::uint64_t>(parameter->dtype), tensor_id},
-            {own.slices_pairs.begin(), own.slices_pairs.end()}};
+    return {name(), own_type, tensor_id, info(*own_type)};
   }
 
   /// A parameter that this rank skips as a copy must be in the plan, or it would be lost.
@@ -87,41 +133,17 @@ struct SaveCandidate {
                     text({"no rank would save ", excerpt(name()), ": it counts as replicated, but the first ",
                           "of its replicas lacks it; mark_distinct says along which axis it differs"})};
     }
-    expect_same_type_and_shape(name(), saved->second, stored_type(parameter->dtype),
-                               parameter->unsharded_shape(), rank());
+    // A copy that was broadcast, not loaded, has the dtype of the first.
+    const StoredType* own =
+        type() == nullptr && parameter->dtype == DType::opaque ? saved->second.type : type();
+    expect_same_type_and_shape(name(), saved->second, own,
+                               own != nullptr ? info(*own).unsharded_shape : parameter->unsharded_shape(),
+                               rank());
   }
 
-  /// The ranks in the name of its file, which is one shard of `tensor`; nullopt if it needs no file.
-  [[nodiscard]] std::optional<std::string> rank_suffix(const StoredTensor& tensor) const {
-    if (!parameter->sharding) return "";
-    const auto place = [](const char* axis, TextPart rank, TextPart size) {
-      return text({"_", axis, "-rank-", rank, "-of-", size});
-    };
-    const auto place_along = [&](const char* word, Axis axis) {
-      return place(word, along(axis).rank, along(axis).size);
-    };
-    const std::string stage = place_along("pp", Axis::pp);
-    if (!spans_data_axes(tensor)) {
-      return stage + place_along("tp", Axis::tp) +
-             (parameter->is_sharded_along(Axis::ep) ? place_along("exp", Axis::ep) : "");
-    }
-    // nanotron's names cannot express a cut along dp or cp, so the non-empty shards are numbered as tp ranks.
-    std::vector<std::uint64_t> writers;
-    for (const StoredShard& shard : tensor.shards) {
-      if (writers.empty() || !shard.pairs.empty()) writers.push_back(shard.writer);
-    }
-    const auto own = std::find(writers.begin(), writers.end(), rank());
-    if (own == writers.end()) return std::nullopt;
-    return stage + place("tp", own - writers.begin(), writers.size());
-  }
-
-  /// Whether the ranks that hold its shards differ along dp or cp.
-  [[nodiscard]] bool spans_data_axes(const StoredTensor& tensor) const {
-    const std::size_t step = to_size(along(Axis::tp).size);
-    const std::size_t places = to_size(along(Axis::dp).size * along(Axis::cp).size);
-    return std::ranges::any_of(tensor.shards, [&](const StoredShard& shard) {
-      return shard.writer / step % places != rank() / step % places;
-    });
+  [[noreturn]] void reject(TextParts reason) const {
+    throw Failure{ErrorKind::argument,
+                  text({"parameter ", excerpt(parameter->name), " cannot be saved: its ", text(reason)})};
   }
 
   [[nodiscard]] std::size_t rank() const { return input->rank(); }
@@ -135,26 +157,29 @@ struct SaveCandidate {
 /// Merges every rank's encoded write items. Of the ranks that hold the same box, the first writes it.
 inline Catalog merge_write_items(const std::vector<std::string>& encoded) {
   Catalog catalog;
-  std::map<std::string, std::uint64_t> tensor_ids;
+  std::map<const StoredTensor*, std::uint64_t> tensor_ids;
   for (std::size_t rank = 0; rank < encoded.size(); ++rank) {
-    std::vector<WriteItem> items;
-    if (!decode(encoded[rank], items))
-      throw Failure{ErrorKind::backend, text({"the parameters of rank ", rank, " arrived malformed"})};
     const auto source = std::make_shared<FileVersion>(FileVersion{text({"rank ", rank})});
-    for (auto& [name, metadata, pairs] : items) {
-      const StoredType* type = stored_type(static_cast<DType>(metadata.dtype));
+    for (ByteReader reader{encoded[rank]}; !reader.rest().empty();) {
+      const std::optional<WriteItem> item = WriteItem::decode(reader);
+      if (!item)
+        throw Failure{ErrorKind::backend, text({"the parameters of rank ", rank, " arrived malformed"})};
+      const std::string name{item->name};
+      const ShardedInfo& info = item->info;
       StoredTensor& tensor =
-          catalog.try_emplace(name, StoredTensor{type, metadata.unsharded_shape}).first->second;
-      tensor.shards.push_back(
-          {.file = source, .shape = metadata.shape, .pairs = std::move(pairs), .writer = rank});
+          catalog.try_emplace(name, StoredTensor{item->type, info.unsharded_shape}).first->second;
+      tensor.shards.push_back({.file = source,
+                               .shape = info.local_shape,
+                               .pairs = StoredPairs{info.slices_pairs},
+                               .writer = rank});
       const std::uint64_t first = tensor.shards[0].writer;
       const bool repeats = tensor.shards.size() > 1 && tensor.shards.end()[-2].writer == rank;
-      if (repeats || tensor_ids.emplace(name, metadata.tensor_id).first->second != metadata.tensor_id) {
+      if (repeats || tensor_ids.emplace(&tensor, item->tensor_id).first->second != item->tensor_id) {
         throw Failure{ErrorKind::argument,
                       text({"ranks ", first, " and ", rank, " have unrelated parameters named ",
                             excerpt(name), "; give them different names, or mark them as tied or sharded"})};
       }
-      expect_same_type_and_shape(name, tensor, type, metadata.unsharded_shape, rank);
+      expect_same_type_and_shape(name, tensor, item->type, info.unsharded_shape, rank);
     }
   }
   for (auto& [name, tensor] : catalog) deduplicate_shards(name, tensor);

@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 #include <type_traits>
 
 #include <tutti/core/floats.hpp>
@@ -98,9 +99,9 @@ namespace detail {
 
 /// What a checkpoint calls elements that have no DType.
 struct StoredAs {
-  const char* declared = nullptr;        ///< the name in safetensors that their type implies, if any
-  bool is_byte = false;                  ///< they take any dtype as it is stored
-  mutable const char* loaded = nullptr;  ///< the dtype of the tensor that a parameter was last loaded from
+  const char* declared = nullptr;     ///< the name in safetensors that their type implies, if any
+  bool is_byte = false;               ///< they take any dtype as it is stored
+  mutable std::string_view loaded{};  ///< the dtype of the tensor that a parameter was last loaded from
 };
 
 template <class T>

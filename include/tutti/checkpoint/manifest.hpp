@@ -1,0 +1,60 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include <tutti/checkpoint/safetensors.hpp>
+
+// nanotron's layout does not say which parameters a checkpoint has, so a save lists its files in a manifest,
+// which nanotron ignores. Each line is a path within the model's folder, in quotes.
+namespace tutti::detail {
+
+class Manifest {
+ public:
+  static constexpr std::string_view file_name = "manifest.tutti";
+
+  [[nodiscard]] static bool is_in(const fs::path& model) { return fs::exists(model / file_name); }
+  [[nodiscard]] static std::string line_for(const std::string& relative) {
+    return in_quotes(relative) + '\n';
+  }
+
+  /// It lists nothing if the folder has none.
+  explicit Manifest(fs::path model) : model_{std::move(model)} {
+    if (!is_in(model_)) return;
+    const File file{model_ / file_name};
+    if (file.size() > max_header_bytes)
+      reject_file(file.path(), {"it has ", file.size(), " bytes, but the limit is ", max_header_bytes});
+    const std::string content = file.read(0, file.size());
+    for (std::size_t start = 0; start < content.size();) {
+      const std::size_t end = std::min(content.find('\n', start), content.size());
+      const std::string_view line = std::string_view{content}.substr(start, end - start);
+      if (const std::string_view entry = line.substr(0, line.find('\r')); !entry.empty())
+        lines_.emplace(entry);
+      start = end + 1;
+    }
+  }
+
+  [[nodiscard]] bool lists(const fs::path& path) const { return lines_.contains(quoted(path)); }
+
+  void expect_all_among(const std::set<fs::path>& files) && {
+    const std::size_t listed = lines_.size();
+    for (const fs::path& path : files) lines_.erase(quoted(path));
+    if (lines_.empty()) return;
+    reject_file(model_, {"it is incomplete: it lacks ", lines_.size(), " of the ", listed, " files that its ",
+                         file_name, " lists, such as ", lines_.begin()->substr(0, 300)});
+  }
+
+ private:
+  [[nodiscard]] std::string quoted(const fs::path& path) const {
+    return in_quotes(path.lexically_relative(model_).native());
+  }
+
+  fs::path model_;
+  std::set<std::string> lines_;
+};
+
+}  // namespace tutti::detail
