@@ -44,7 +44,7 @@ class Quarantine {
   using Block = std::span<unsigned char>;
 
   static constexpr unsigned char poison = 0xa5;
-  static constexpr std::size_t capacity = std::size_t{24} << 20;
+  static constexpr std::size_t capacity = std::size_t{2} << 20;  // what a few communicators free
 
   static void check(Block block) {
     if (block.front() == poison && std::memcmp(block.data(), block.data() + 1, block.size() - 1) == 0) return;
