@@ -99,6 +99,7 @@ struct Datagram {
   }
 };
 
+/// Has no thread: it answers only in `serve`.
 class DescriptorServer {
  public:
   [[nodiscard]] const DescriptorLocator& locator() const { return locator_; }
@@ -128,6 +129,7 @@ class DescriptorServer {
 [[gnu::cold]] inline bool send_to_server(const LocalSocket& own, const DescriptorLocator& server,
                                          std::string_view note, const Descriptor& attached = {}) {
   SocketAddress address = LocalSocket::address_of(server.socket);
+  const auto lock = own.lock();
   return Datagram::send(own.descriptor(), &address, server.request_secret, note, attached);
 }
 

@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <cstdint>
+#include <mutex>
 
 #include <sys/socket.h>
 
@@ -30,10 +31,14 @@ class LocalSocket {
   [[nodiscard]] std::uint64_t name() const { return name_; }
   [[nodiscard]] const Descriptor& descriptor() const { return socket_; }
 
+  /// For a thread that sends while another may probe.
+  [[nodiscard]] std::unique_lock<std::mutex> lock() const { return std::unique_lock{mutex_}; }
+
   /// Whether the socket with this name exists. It needs no free descriptor, and nothing of the other
   /// process. This socket can afterwards send to any, but no longer receive from any.
   [[nodiscard, gnu::cold]] bool probe(std::uint64_t name) const {
     SocketAddress address = address_of(name);
+    const std::lock_guard guard{mutex_};
     return ::connect(socket_.get(), address.get(), address.length) == 0 || errno != ECONNREFUSED;
   }
 
@@ -47,6 +52,7 @@ class LocalSocket {
   std::uint64_t name_ = random_u64() | 1;
   Descriptor socket_ = open();
   CloseOnFork close_on_fork_{socket_.get()};
+  mutable std::mutex mutex_;
 };
 
 }  // namespace tutti::detail

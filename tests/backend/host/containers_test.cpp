@@ -1,6 +1,8 @@
 // Host under a container's namespaces and limits, and who gets its memory.
+#include <array>
 #include <deque>
 #include <fstream>
+#include <ranges>
 
 #include <sched.h>
 #include <sys/mount.h>
@@ -18,6 +20,12 @@ using tutti::BackendError;
 using tutti::PeerError;
 
 namespace {
+
+#ifdef __clang__
+constexpr bool is_sanitized = __has_feature(undefined_behavior_sanitizer);
+#else
+constexpr bool is_sanitized = false;
+#endif
 
 constexpr int time_namespace = 0x80;  // CLONE_NEWTIME, which older C libraries lack
 
@@ -62,7 +70,6 @@ rlim_t address_space_in_use() {
 /// Runs `call` under a limit on one rank. That rank must get the `cause` itself, and the others must hear it.
 void check_all_get_cause(bool is_limited, decltype(RLIMIT_AS) resource, rlim_t limit, const char* cause,
                          const char* in_call, const std::function<void()>& call) {
-  // Sanitizers need descriptors and memory to look at an exception, so the limit ends as it is thrown.
   const auto limited_call = [&] {
     const LoweredLimit lowered{resource, limit, is_limited};
     call();
@@ -70,6 +77,40 @@ void check_all_get_cause(bool is_limited, decltype(RLIMIT_AS) resource, rlim_t l
   is_limited ? check_throws<BackendError>(limited_call, {cause, in_call})
              : check_throws<PeerError>(limited_call, {"cannot go on", cause, in_call});
 }
+
+/// A store in memory that the ranks of a test share.
+class SharedStore {
+ public:
+  void set(const std::string& key, const std::string& value) const {
+    Entry& entry = table_->entries.at(table_->used++);
+    REQUIRE(key.size() + value.size() <= sizeof entry.bytes);
+    (key + value).copy(entry.bytes, sizeof entry.bytes);
+    entry.value_bytes = value.size();
+    entry.key_bytes = key.size();
+  }
+
+  [[nodiscard]] std::string get(const std::string& key) const {
+    for (;; std::this_thread::sleep_for(1ms)) {
+      for (const Entry& entry : table_->entries | std::views::reverse) {
+        if (std::string_view{entry.bytes, entry.key_bytes} == key)
+          return {entry.bytes + key.size(), entry.value_bytes};
+      }
+    }
+  }
+
+ private:
+  struct Entry {
+    std::atomic<std::size_t> key_bytes;
+    std::size_t value_bytes;
+    char bytes[4096];
+  };
+  struct Table {
+    std::atomic<std::size_t> used;
+    std::array<Entry, 32> entries;
+  };
+
+  Shared<Table> table_;
+};
 
 }  // namespace
 
@@ -103,7 +144,21 @@ TEST_CASE("Host works where each rank has its own user, PID, time and IPC namesp
   });
 }
 
+TEST_CASE("ranks that meet through a store, but share no network namespace, are told so", "[faults]") {
+  constexpr int own_network = CLONE_NEWUSER | CLONE_NEWNET;
+  SKIP_UNLESS(succeeds_in_child([] { return ::unshare(own_network) == 0; }),
+              "this system allows no such namespaces");
+  const SharedStore store;
+  tutti::on_ranks(2, [&] {
+    REQUIRE(::unshare(own_network) == 0);
+    const tutti::Options options{.timeout = 1h, .rank = tutti::detail::env_int("RANK", 0), .size = 2};
+    check_throws<PeerError>([&] { static_cast<void>(tutti::init<tutti::Host>(store, options)); },
+                            {"another network namespace"});
+  });
+}
+
 TEST_CASE("a rank with no free descriptor learns of a death", "[faults]") {
+  SKIP_UNLESS(!is_sanitized, "UBSan needs free descriptors to check a virtual call");
   const Gate met;
   const auto body = [&](Comm& world) {
     const auto wait_without_descriptors = [&] {
@@ -118,6 +173,7 @@ TEST_CASE("a rank with no free descriptor learns of a death", "[faults]") {
 }
 
 TEST_CASE("all ranks get the cause at once if one cannot create or map the memory", "[faults]") {
+  SKIP_UNLESS(!is_sanitized, "UBSan needs free descriptors to check a virtual call");
   constexpr int ranks = 6;
   const Gate told;
   tutti::on_ranks(ranks, [&] {

@@ -237,11 +237,11 @@ TEST_CASE("160,000 sends and receives in one group arrive in order") {
 TEST_CASE("a symmetric all-reduce is right wherever its output begins and ends in a page") {
   for (const int ranks : {2, 3}) {
     on_world(ranks, [](Comm& world) {
-      constexpr std::size_t size = 10'000;
+      constexpr std::size_t size = 20'000;
       auto in = tutti::allocate_symmetric<int>(world, size);
       auto out = tutti::allocate_symmetric<int>(world, size);
-      for (const std::size_t begin : {0U, 1U, 1020U, 1024U, 7000U}) {
-        for (const std::size_t end : {8100U, 8192U, 8195U, 9999U, 10'000U}) {
+      for (const std::size_t begin : {0U, 1U, 1020U, 1024U, 15'000U}) {
+        for (const std::size_t end : {18'400U, 18'432U, 18'435U, 19'999U, 20'000U}) {
           for (auto* const result : {&in, &out}) {
             std::iota(out.begin(), out.end(), world.rank());
             std::iota(in.begin(), in.end(), world.rank());

@@ -153,14 +153,15 @@ class Algorithms {
   }
 
   /// Between two barriers, each rank reduces its segment straight from all inputs into all outputs. False
-  /// also if this rank's buffers lie in no window.
+  /// also if this rank's buffers lie in no window, or too little of the output lies in whole pages.
   ///
   /// A peer may be held up for any time, and then write. So a rank whose call throws first stops sharing the
   /// output's pages. Peers write only the pages that hold nothing else.
   bool all_reduce_zero_copy(const Op& op, Signature signature) {
     const auto in = windows.find(op.in);
     const auto out = windows.find(op.out);
-    if (in.stride == 0 || out.own_pages.bytes == 0) return false;
+    // The edges, outside those pages, cost more than staging does.
+    if (in.stride == 0 || out.own_pages.bytes < op.out.bytes / 8 * 7) return false;
     signature.rows = RoundProtocol::proposal | mix(mix(in.digest, out.digest * 3), signature.rows);
     rounds.begin(op, signature);
     rounds.post();
@@ -220,7 +221,10 @@ class Algorithms {
     const Signature first{*ops[0], size_};
     rounds.record(*ops[0], first);
     std::uint64_t digest = 0;
-    for (const Op* op : ops) digest = mix(mix(digest, Signature{*op, size_}.call), op->in.bytes);
+    for (const Op* op : ops) {
+      const Signature signature{*op, size_};
+      digest = mix(mix(mix(digest, signature.call), signature.bytes), signature.rows);
+    }
     rounds.begin(*ops[0], {first.call, digest, RoundProtocol::proposal | ops.size()});
 
     std::byte* packed = rounds.shared_send_buffer(ShmLayout::max_slot_bytes);
