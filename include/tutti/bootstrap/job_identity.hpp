@@ -25,7 +25,7 @@ struct JobIdentity {
   std::string name{};
 
   static JobIdentity of(const JobConfig& job) {
-    return {random_u64(), ProcessRanks::instance().process_id(), job.size, job.job_id, job.name};
+    return {random_u64(), process_id(), job.size, job.job_id, job.name};
   }
 
   [[nodiscard, gnu::cold]] std::string seal(const Key& key) const {
@@ -49,7 +49,7 @@ struct JobIdentity {
                    "; give each job a port of its own or, if they are meant to be one, all ranks the same "
                    "TUTTI_JOB_ID"});
     }
-    if (name != job.name && process == ProcessRanks::instance().process_id()) {
+    if (name != job.name && process == process_id()) {
       return text({"rank ", job.rank, " of ", in_quotes(job.name), " has found rank 0 of ", in_quotes(name),
                    " in its process; give each set of threads a port of its own, or use tutti::init_all"});
     }

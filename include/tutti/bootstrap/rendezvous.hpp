@@ -258,7 +258,7 @@ class Rendezvous {
 
 /// Exchanges `own` and rank 0's `root_payload` among all ranks of the job, and with nobody else. It fills in
 /// the machine, the nonce, the process and the host of `own`.
-[[gnu::cold]] inline RendezvousResult run_rendezvous(JobConfig job, PeerInfo own,
+[[gnu::cold]] inline RendezvousResult run_rendezvous(const JobConfig& job, PeerInfo own,
                                                      std::string_view root_payload, const Site& site) {
   char host_name[256]{};
   ::gethostname(host_name, sizeof host_name - 1);
@@ -274,7 +274,6 @@ class Rendezvous {
   } else if (job.exchange != nullptr) {
     peer_table = job.exchange->exchange(job, own, peer_table, site);
   } else {
-    ProcessRanks::instance().place(job, site);
     Rendezvous rendezvous{job, site};
     peer_table = rendezvous.exchange(own, peer_table);
     if (job.one_machine != true) root_host = rendezvous.root_host();

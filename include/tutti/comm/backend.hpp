@@ -45,13 +45,28 @@ concept AsyncTask = requires(Task& task, std::span<const Call<E, Stream>> calls,
   { task.done() } -> std::same_as<bool>;
 };
 
+struct JobConfig;
+
+/// An engine connects, collectively, in one of two ways. Its ranks meet in tutti's rendezvous, which also
+/// gives it `init_all` and `init` through a store,
+template <class E>
+concept RendezvousEngine = requires(const JobConfig& job, const Options& options, const Site& site) {
+  { E::connect(job, options, site) } -> std::same_as<std::unique_ptr<E>>;
+};
+
+/// or it gets them from another library.
+template <class E>
+concept SelfConnectingEngine = requires(const Options& options, const Site& site) {
+  { E::connect(options, site) } -> std::same_as<std::unique_ptr<E>>;
+};
+
 template <class E, class Stream>
 concept Engine =
+    (RendezvousEngine<E> || SelfConnectingEngine<E>) &&
     requires(E& engine, const Op& op, std::span<const Call<E, Stream>> calls, Stream stream, const Copy& copy,
              const Options& options, const CommInfo* child, int color, const Failure& failure,
              std::string_view what, const Site& site, std::size_t bytes, int device) {
-      // Connect and split, both collective. A rank that joins no child gives null, and gets null.
-      { E::connect(options, site) } -> std::same_as<std::unique_ptr<E>>;
+      // Split, which is collective. A rank that joins no child gives null, and gets null.
       { engine.split(child, color, options, site) } -> std::same_as<std::unique_ptr<E>>;
       { engine.info() } -> std::same_as<const CommInfo&>;
 
@@ -77,14 +92,6 @@ concept Engine =
       engine.check(what, site);  // throws a failure that is already known, without blocking
       engine.leave();            // this rank will call nothing more
     };
-
-struct JobConfig;
-
-/// Its ranks meet in tutti's rendezvous. Without this, there is no `init_all`, nor an `init` through a store.
-template <class E>
-concept RendezvousEngine = requires(const JobConfig& job, const Options& options, const Site& site) {
-  { E::connect(job, options, site) } -> std::same_as<std::unique_ptr<E>>;
-};
 
 /// Each of its ranks needs a device of its own. Without this, a process may have any number of ranks.
 template <class E>

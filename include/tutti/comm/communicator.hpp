@@ -15,6 +15,7 @@
 #include <vector>
 
 #include <tutti/bootstrap/options.hpp>
+#include <tutti/bootstrap/process_ranks.hpp>
 #include <tutti/comm/comm_state.hpp>
 #include <tutti/comm/split.hpp>
 #include <tutti/comm/submit.hpp>
@@ -209,7 +210,13 @@ concept Blocking = std::same_as<std::remove_cvref_t<To>, Communicator<BackendOf<
 template <Backend B>
 [[nodiscard]] Communicator<B> init(const Options& options = {}, Site site = Site::current()) {
   detail::expect_valid(options, "init", site);
-  return detail::local_step("init", site, [&] { return Communicator<B>{B::Engine::connect(options, site)}; });
+  return detail::local_step("init", site, [&] {
+    if constexpr (detail::RendezvousEngine<typename B::Engine>) {
+      return Communicator<B>{B::Engine::connect(detail::job_of_caller(options, site), options, site)};
+    } else {
+      return Communicator<B>{B::Engine::connect(options, site)};
+    }
+  });
 }
 
 }  // namespace tutti

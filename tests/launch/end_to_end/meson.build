@@ -12,7 +12,8 @@ test('check', find_program('check.sh'), args: [tutti_run, faulty_machine], timeo
 
 for_world = {'override_options': quickly, 'build_by_default': false}
 rank = executable('rank', 'rank.cpp', dependencies: [tutti_dep, double_dep], kwargs: for_world)
-rendezvous_only = executable('rendezvous_only', 'rendezvous_only.cpp', dependencies: tutti_dep, kwargs: for_world)
+# Optimised, as each of 1,000 ranks decrypts the table of all.
+rendezvous_only = executable('rendezvous_only', 'rendezvous_only.cpp', dependencies: tutti_dep, build_by_default: false)
 foreach name, arguments : {
   'machines': [files('machines.sh'), tutti_run, rank, rendezvous_only, faulty_machine],
   'torchrun': [files('torchrun.sh'), rank, tutti_run],
