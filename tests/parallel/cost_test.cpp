@@ -24,6 +24,6 @@ TEST_CASE("80,000 parameters are marked and reduced in a kilobyte each", "[layou
     }
     CHECK(mallinfo2().uordblks - before < count * 1024);
     reduce_gradients(parameters);
-    CHECK(std::accumulate(gradients.begin(), gradients.end(), 0.0) == count / 4 + 2 * (count - count / 4));
+    CHECK(std::accumulate(gradients.begin(), gradients.end(), 0.0) == 20'000 + 2 * 60'000);
   });
 }

@@ -88,7 +88,7 @@ inline std::vector<NamedRngState> parse_rng_states(std::string_view text, Site s
   const auto take_number = [&] {
     std::uint64_t number = 0;
     const char* const end = text.data() + text.size();
-    const auto [next, error] = std::from_chars(text.data(), end, number);
+    const auto [next, error] = std::from_chars(text.data(), text.data() + text.size(), number);
     expect(error == std::errc{} && next != end && *next == ' ');
     text = {next + 1, end};
     return number;

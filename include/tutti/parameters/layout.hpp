@@ -15,12 +15,10 @@
 // groups combine each copy's gradient exactly once. No rank sees the whole model. Instead:
 //
 // 1. The world checks that each group that a mark names is named by all of its ranks, so none waits in vain.
-// 2. Each shard group exchanges its boxes, which must cover the tensor, and finds those that overlap. Where
-// it
-//    has only a part of an axis, that axis finds the ranks with the same shard.
+// 2. Each shard group exchanges its boxes, which must cover the tensor, and finds those that overlap.
+//    Where it has only a part of an axis, that axis finds the ranks with the same shard.
 // 3. Each rank works out a parameter's Placement, and checks it.
-// 4. Each group compares names, shapes, slices and placements, so that what one rank has checked holds for
-// all.
+// 4. Each group compares names, shapes, slices and placements, so that one rank's check holds for all.
 //
 // At a set's first use, and in the calls that block the host anyway, the world agrees on the outcome after
 // each step. A later change may be one stage's alone, so `reduce_gradients` then skips step 1 and the groups

@@ -28,14 +28,18 @@ class OptionalSharding {
 
   /// Whether there is one.
   [[nodiscard]] bool has_value() const { return sharding_ != nullptr; }
+  /// The same.
   explicit operator bool() const { return has_value(); }
+  /// Whether there is none.
   bool operator==(std::nullopt_t /*none*/) const { return !has_value(); }
 
-  /// The Sharding. If there is none, `value` throws `std::bad_optional_access`.
+  /// The Sharding. If there is none, it throws `std::bad_optional_access`.
   [[nodiscard]] const Sharding& value() const {
     return has_value() ? **this : throw std::bad_optional_access{};
   }
+  /// The Sharding, which must be there.
   const Sharding& operator*() const { return *sharding_; }
+  /// Its members.
   const Sharding* operator->() const { return sharding_.get(); }
 
  private:

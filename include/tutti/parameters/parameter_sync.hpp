@@ -30,9 +30,9 @@ void initial_sync(Parameters<B>& parameters, Sync how = Sync::broadcast, Site si
 
 /// Collective over the world, with one launch for each group. Turns the gradients of each rank's own loss
 /// into those of the mean loss over dp, cp and ep. It averages copies along those axes, and divides what is
-/// sharded or distinct along them, like experts, by their size. It sums over tp if sequence-parallel, over
-/// the ranks whose shards overlap, and over a tie. It blocks the host only at the set's first use and after a
-/// change.
+/// sharded or distinct along them, like experts, by the number of shards. It sums over tp if
+/// sequence-parallel, over the ranks whose shards overlap, and over a tie. It blocks the host only at the
+/// set's first use and after a change.
 template <Backend B>
 void reduce_gradients(Parameters<B>& parameters, GradientOptions options = {}, Site site = Site::current());
 
