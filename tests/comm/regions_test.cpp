@@ -1,11 +1,11 @@
 // The sets of addresses behind groups and unwaited calls, against plain loops, and what they cost.
 #include <array>
-#include <ctime>
-#include <functional>
+#include <optional>
 #include <random>
 #include <set>
 #include <string>
 
+#include "growth.hpp"
 #include "support/suite.hpp"
 
 using namespace support;
@@ -21,17 +21,6 @@ struct ListedLaunch final : tutti::detail::UnwaitedLaunch {
 
   std::optional<Region> read, written;  // what the table should have
 };
-
-/// How many times as much CPU time `work` takes for ten times the count: 10 if linear, 100 if quadratic.
-double growth_of(std::size_t count, const std::function<void(std::size_t)>& work) {
-  const auto seconds = [&](std::size_t size) {
-    const std::clock_t start = std::clock();
-    work(size);
-    return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
-  };
-  const double for_few = std::max(seconds(count / 10), 0.01);  // some systems count in ticks
-  return seconds(count) / for_few;
-}
 
 }  // namespace
 
@@ -95,7 +84,6 @@ TEST_CASE("a call conflicts with the unwaited launches that write what it uses, 
 
 TEST_CASE("groups, unwaited calls and the pool cost about the same for each item at any size") {
   on_world(1, [](Comm& world) {
-    constexpr double nearly_linear = 35;
     auto& pool = tutti::MemoryBuffer<Backend>::instance();
     std::vector<int> values(100'000);
     const auto at = [&](std::size_t index) { return std::span{&values[index], 1}; };
