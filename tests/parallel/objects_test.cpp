@@ -249,7 +249,6 @@ TEST_CASE("a rank without memory gets a BackendError that names the call, and it
             tutti::all_gather(comm, std::span{ints.data(), std::size_t{1} << (is_poor ? 45 : 0)}));
       tutti::barrier(comm);
     };
-    tutti::barrier(comm);
     if (!is_poor)
       return check_throws<tutti::PeerError>(make_call, {"rank " + std::to_string(poor), "memory"});
     with_little_memory([&] {

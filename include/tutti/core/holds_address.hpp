@@ -68,12 +68,14 @@ struct MemberProbe {
     requires(holds_address_v<T> == wanted)
   operator T() const;
 
- private:
+#if defined(__clang__) && !defined(__NVCC__)
+ private:  // clang elides braces past a deleted conversion, and nvcc past a private one
   template <Object T>
     requires(holds_address_v<T> != wanted)
-#if defined(__clang__) && !defined(__EDG__)
-  operator T() const;  // NOLINT(modernize-use-equals-delete): clang elides braces past a deleted one
+  operator T() const;  // NOLINT(modernize-use-equals-delete)
 #else
+  template <Object T>
+    requires(holds_address_v<T> != wanted)
   operator T() const = delete;
 #endif
 };

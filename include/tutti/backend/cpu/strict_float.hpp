@@ -200,7 +200,9 @@ template <std::floating_point Scalar, Object Words>
   requires(sizeof(Words) == 32)
 [[gnu::target("avx2,f16c")]] inline bool has_sign(const Words& bits) {
   constexpr int signs = sizeof(Scalar) == 4 ? 0xFF : 0xAA;
-  return (__builtin_ia32_movmskps256(reinterpret_cast<Vector<float, 32>>(bits)) & signs) != 0;
+  Vector<float, 32> floats;
+  std::memcpy(&floats, &bits, sizeof floats);
+  return (__builtin_ia32_movmskps256(floats) & signs) != 0;
 }
 #endif
 
