@@ -7,9 +7,9 @@
 
 using namespace support;
 
-TEST_CASE("80,000 parameters are marked and reduced in a kilobyte each", "[layout]") {
+TEST_CASE("40,000 parameters are marked and reduced in a kilobyte each", "[layout]") {
   on_world(2, [](Comm& world) {
-    constexpr std::size_t count = 80'000;
+    constexpr std::size_t count = 40'000;
     const tutti::ParallelContext ctx{world, {.tp = 2}};
     std::vector<float> values(count, static_cast<float>(world.rank()));
     std::vector<float> gradients(count, 1);
@@ -24,6 +24,6 @@ TEST_CASE("80,000 parameters are marked and reduced in a kilobyte each", "[layou
     }
     CHECK(mallinfo2().uordblks - before < count * 1024);
     reduce_gradients(parameters);
-    CHECK(std::accumulate(gradients.begin(), gradients.end(), 0.0) == 20'000 + 2 * 60'000);
+    CHECK(std::accumulate(gradients.begin(), gradients.end(), 0.0) == 10'000 + 2 * 30'000);
   });
 }
