@@ -34,7 +34,7 @@ bool isolate_children(int clock_offset) {
   if (::unshare(CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWNS | time_namespace) != 0)
     return false;
   std::ofstream offsets{"/proc/self/timens_offsets"};
-  offsets << "monotonic " << clock_offset << " 0\nboottime " << clock_offset << " 0" << std::endl;
+  offsets << "monotonic " << clock_offset << " 0\nboottime " << clock_offset << " 0\n" << std::flush;
   return offsets.good() && ::mount("tmpfs", "/proc", "tmpfs", 0, nullptr) == 0;
 }
 

@@ -70,7 +70,8 @@ class Engine : public HostDevice, public Traits {
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
-  static std::unique_ptr<Engine> connect(const Options& options, const Site& site);
+  static std::unique_ptr<Engine> connect(const Options& options, const Site& site)
+    requires(!Traits::has_rendezvous);
   static std::unique_ptr<Engine> connect(const JobConfig& job, const Options& options, const Site& site)
     requires Traits::has_rendezvous;
   std::unique_ptr<Engine> split(const CommInfo* child, int color, const Options& options, const Site& site);

@@ -26,7 +26,9 @@ template <TransportTraits Traits>
 Engine<Traits>::~Engine() = default;
 
 template <TransportTraits Traits>
-auto Engine<Traits>::connect(const Options& options, const Site& site) -> std::unique_ptr<Engine> {
+auto Engine<Traits>::connect(const Options& options, const Site& site) -> std::unique_ptr<Engine>
+  requires(!Traits::has_rendezvous)
+{
   return std::make_unique<Engine>(TransportType::connect(options, site));
 }
 

@@ -11,7 +11,7 @@
 
 // A transport connects one rank to its peers on one communicator. It decides how data moves, in which order
 // ranks exchange it, and how they wait. A transfer is a send or a receive. Functions that the engine has too
-// have the contracts in comm/backend.hpp.
+// have the contracts in comm/backend.hpp. Its static `connect` takes what the engine's does.
 namespace tutti::detail::cpu {
 
 template <class T>
@@ -19,7 +19,6 @@ concept Transport =
     requires(T& transport, const Options& options, const CommInfo* child, int color, const Op& op,
              std::span<const Op* const> ops, bool flag, std::span<typename T::Transfer> transfers,
              typename T::TransferSet* set, const Failure& failure, std::string_view what, const Site& site) {
-      { T::connect(options, site) } -> std::same_as<std::unique_ptr<T>>;
       { transport.split(child, color, options, site) } -> std::same_as<std::unique_ptr<T>>;
       { transport.info() } -> std::same_as<const CommInfo&>;
       { transport.checks_order() } -> std::same_as<bool>;  // the same on all ranks; see order_check.hpp

@@ -46,10 +46,6 @@ class ShmTransport {
     context_.memory.close_file();
   }
 
-  [[gnu::cold]] static std::unique_ptr<ShmTransport> connect(const Options& options, const Site& site) {
-    return connect(JobConfig{options, site}, options, site);
-  }
-
   [[gnu::cold]] static std::unique_ptr<ShmTransport> connect(const JobConfig& job, const Options& options,
                                                              const Site& site) {
     const Creation creation{
