@@ -44,7 +44,6 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
   TUTTI_INLINE ~Engine();
 
-  TUTTI_INLINE static std::unique_ptr<Engine> connect(const Options& options, const Site& site);
   TUTTI_INLINE static std::unique_ptr<Engine> connect(const JobConfig& job, const Options& options,
                                                       const Site& site);
   TUTTI_INLINE static std::unique_ptr<Engine> borrow(ncclComm_t comm, bool checked, const Options& options,

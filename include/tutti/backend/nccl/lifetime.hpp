@@ -20,10 +20,6 @@ TUTTI_INLINE void Engine::fail(const Failure& failure) {
   if (process_.is_current()) comm_->failure_state.fail(failure);
 }
 
-TUTTI_INLINE std::unique_ptr<Engine> Engine::connect(const Options& options, const Site& site) {
-  return connect(JobConfig{options, site}, options, site);
-}
-
 TUTTI_INLINE std::unique_ptr<Engine> Engine::connect(const JobConfig& job, const Options& options,
                                                      const Site& site) {
   CommConfig config = CommConfig{}.with(options);
