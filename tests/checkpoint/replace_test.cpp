@@ -27,7 +27,8 @@ struct FileSystem {
   std::function<void()> pause{};  ///< runs before that call
 
   void count_call() {
-    if (calls_until_pause >= 0 && calls_until_pause-- == 0) pause();
+    if (calls_until_pause < 0) return;
+    if (--calls_until_pause < 0) pause();
   }
 } file_system;
 
@@ -235,13 +236,16 @@ TEST_CASE("a draft is private, and every file keeps its mode, group and ACL", "[
   });
 }
 
-TEST_CASE("a save neither deletes another user's file nor opens one to another group", "[checkpoint]") {
+TEST_CASE("another user's files are not deleted or needed, and another group gains nothing", "[checkpoint]") {
   const Folder folder;
   SKIP_UNLESS(can_change_owner(folder), "only root can act as two users");
   const fs::path secret =
       write_file(folder / "model/model_final.safetensors", tensors_file({one_float("data", 1)}));
   const fs::path file = write_file(folder / "f.safetensors", "old");
-  fs::permissions(folder / "model", fs::perms::all);
+  write_file(folder / "volume/model/model.safetensors", tensors_file({one_float("a", 1)}));
+  for (const char* name : {"model", "volume", "volume/model", "volume/model/model.safetensors"})
+    fs::permissions(folder / name, fs::perms::all);
+  REQUIRE(::mkdir((folder / "volume/model/lost+found").c_str(), 0700) == 0);
   REQUIRE(::chmod(secret.c_str(), 0600) == 0);
   REQUIRE(::chown(file.c_str(), nobody, nobody - 1) == 0);
   REQUIRE(::chmod(file.c_str(), 0640) == 0);
@@ -250,6 +254,7 @@ TEST_CASE("a save neither deletes another user's file nor opens one to another g
     check_throws<ArgumentError>([&] { save_two_tensors(world, folder.path(), 1); },
                                 {"model_final.safetensors", "Permission denied"});
     save_two_tensors(world, file, 1);
+    CHECK(tutti::Checkpoint{folder / "volume/model"}.contains("a"));
     REQUIRE(::seteuid(0) == 0);
   });
   CHECK(fs::exists(secret));

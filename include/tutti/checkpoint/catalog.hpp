@@ -89,8 +89,7 @@ inline Catalog read_sharded(const nanotron::ModelFolder& sharded, const hugging_
 /// nullopt if the folder holds no checkpoint.
 inline std::optional<Catalog> read_folder(const fs::path& folder) {
   hugging_face::Models models = hugging_face::models_in(folder);
-  if (const auto sharded = nanotron::find_model_folder(folder, !models.empty()))
-    return read_sharded(*sharded, models);
+  if (const auto sharded = nanotron::find_model_folder(folder, models)) return read_sharded(*sharded, models);
   if (models.empty()) return std::nullopt;
   const std::vector<hugging_face::Form> forms = hugging_face::main_model(folder, std::move(models));
   ModelVersion chosen = read_version(forms[0]);

@@ -12,6 +12,7 @@
 
 #include <tutti/checkpoint/atomic_replace.hpp>
 #include <tutti/checkpoint/deduplicate.hpp>
+#include <tutti/checkpoint/hugging_face.hpp>
 #include <tutti/checkpoint/manifest.hpp>
 #include <tutti/checkpoint/nanotron.hpp>
 
@@ -66,14 +67,15 @@ inline bool has_own_parameter(const ModelFolder& outer) {
 }
 
 /// The model's folder, which is `path` or is in it. Parameters' names often start with "model.", so a folder
-/// of that name may be either.
-inline std::optional<ModelFolder> find_model_folder(const fs::path& path, bool has_safetensors) {
+/// of that name may be either. `models` are those in `path`.
+inline std::optional<ModelFolder> find_model_folder(const fs::path& path,
+                                                    const hugging_face::Models& models) {
   if (Manifest::is_in(path)) return ModelFolder{path};
   ModelFolder inner{latest_version(path / folder_name)};
   if (fs::is_directory(inner.path) && Manifest::is_in(inner.path)) return inner;
-  if (fs::canonical(path).filename() == folder_name) {
+  if (!models.contains(hugging_face::default_model) && fs::canonical(path).filename() == folder_name) {
     ModelFolder outer{path};
-    const bool is_only_choice = inner.files.empty() && !has_safetensors && !outer.files.empty();
+    const bool is_only_choice = inner.files.empty() && models.empty() && !outer.files.empty();
     if (is_only_choice || has_own_parameter(outer)) return outer;
   }
   if (inner.files.empty()) return std::nullopt;
