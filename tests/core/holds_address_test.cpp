@@ -33,13 +33,16 @@ struct Derived : After<T> {
   int more;
 };
 
+template <tutti::detail::Object... Ts>
+constexpr bool all_are(bool travels) {
+  return ((Transferable<Ts> == travels) && ...);
+}
+
 /// Whether all ways to hold a `T` give one answer.
 template <tutti::detail::Object T>
 constexpr bool always(bool travels) {
-  return Transferable<T> == travels && Transferable<const T> == travels &&
-         Transferable<std::optional<T>> == travels && Transferable<std::array<T, 2>> == travels &&
-         Transferable<std::variant<int, T>> == travels && Transferable<After<T>> == travels &&
-         Transferable<After<T[2][3]>> == travels && Transferable<Derived<After<std::optional<T>>>> == travels;
+  return all_are<T, const T, std::optional<T>, std::array<T, 2>, std::variant<int, T>, After<T>,
+                 After<T[2][3]>, Derived<After<std::optional<T>>>>(travels);
 }
 
 /// A string that is stored in place, though it looks like a view and is made from one.
