@@ -35,7 +35,7 @@ struct Derived : After<T> {
 
 template <tutti::detail::Object... Ts>
 constexpr bool all_are(bool travels) {
-  return ((Transferable<Ts> == travels) && ...);
+  return (int{Transferable<Ts>} + ...) == (travels ? int{sizeof...(Ts)} : 0);
 }
 
 /// Whether all ways to hold a `T` give one answer.
