@@ -46,8 +46,8 @@ struct JobIdentity {
   [[nodiscard, gnu::cold]] std::string difference_from(const JobConfig& job) const {
     if (!job_id.empty() && !job.job_id.empty() && job_id != job.job_id) {
       return text({"rank ", job.rank, " is of the job ", job.job_id, ", but rank 0 is of the job ", job_id,
-                   "; give each job a port of its own or, if they are meant to be one, all ranks the same "
-                   "TUTTI_JOB_ID"});
+                   "; give each job a port of its own or, if they are meant to be one, ",
+                   "all ranks the same TUTTI_JOB_ID"});
     }
     if (name != job.name && process == process_id()) {
       return text({"rank ", job.rank, " of ", in_quotes(job.name), " has found rank 0 of ", in_quotes(name),

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
+#include <iterator>
+#include <list>
 #include <mutex>
 #include <string>
+#include <utility>
 
 #include <pthread.h>
 #include <sys/stat.h>
@@ -41,8 +43,7 @@ class ProcessRanks {
     const std::lock_guard lock{mutex_};
     if (job.threads == JobConfig::Threads::yes) return job.meet_in_process(process, own_.secret);
     // The children of a job's ranks make a world of their own.
-    while (holders_.try_emplace(text({job.master.label(), " ", job.rank}), process).first->second !=
-           process) {
+    while (holder_of(job, process) != process) {
       if (!job.master.is_unix) {
         fail_rendezvous(
             job, site, ErrorKind::argument,
@@ -57,11 +58,20 @@ class ProcessRanks {
   /// How long a thread waits for others to ask for the remaining ranks.
   static constexpr Milliseconds thread_skew{500};
 
-  /// The threads that ask for ranks of one name and size.
-  struct ThreadSet {
-    std::map<int, pid_t> waiting;  ///< by rank
-    std::map<int, pid_t> gone;     ///< to meet other processes
-    std::uint64_t completions = 0;
+  /// A rank at an address, and the process that asked for it first.
+  struct Holder {
+    std::string place;
+    std::uint64_t process;
+  };
+
+  /// A thread that has asked for a rank.
+  struct Caller {
+    enum class State { waiting, in_process, gone_to_others };
+
+    std::string world;  ///< its size and name
+    int rank;
+    pid_t thread;
+    State state = State::waiting;
   };
 
   /// What a forked child does not inherit.
@@ -69,7 +79,7 @@ class ProcessRanks {
     OwningProcess process{};
     std::uint64_t id = random_u64();
     std::string secret = random_bytes(Key::mac_bytes);
-    std::map<std::string, ThreadSet> thread_sets{};
+    std::list<Caller> callers{};
   };
 
   static bool has_one_thread() {
@@ -77,28 +87,57 @@ class ProcessRanks {
     return ::stat("/proc/self/task", &threads) == 0 && threads.st_nlink == 3;
   }
 
-  [[gnu::cold]] bool holds_all_ranks(const JobConfig& job, const Site& site) {
-    const Deadline deadline{has_one_thread() ? Milliseconds{0} : thread_skew};
-    const auto thread = static_cast<pid_t>(::syscall(SYS_gettid));
-    std::unique_lock lock{mutex_};
-    ThreadSet& set = own_.thread_sets[text({job.size, " ", job.name})];
-    const std::uint64_t completions = set.completions;
-    set.waiting[job.rank] = thread;
-    if (set.waiting.size() == to_size(job.size)) {
-      set.waiting.clear();
-      ++set.completions;
+  [[gnu::cold]] std::uint64_t holder_of(const JobConfig& job, std::uint64_t process) {
+    const std::string place = text({job.master.label(), " ", job.rank});
+    for (const Holder& holder : holders_) {
+      if (holder.place == place) return holder.process;
     }
-    for (Backoff backoff; set.completions == completions && !deadline.passed(); lock.lock()) {
+    holders_.push_back({place, process});
+    return process;
+  }
+
+  /// How many different ranks of its world have a caller in the state that `own` is in.
+  [[nodiscard, gnu::cold]] int ranks_like(const Caller& own, int size) const {
+    std::string is_counted(to_size(size), '\0');
+    int ranks = 0;
+    for (const Caller& other : own_.callers) {
+      if (other.world == own.world && other.state == own.state &&
+          std::exchange(is_counted[to_size(other.rank)], '\1') == '\0')
+        ++ranks;
+    }
+    return ranks;
+  }
+
+  [[gnu::cold]] bool holds_all_ranks(const JobConfig& job, const Site& site) {
+    using State = Caller::State;
+    const Deadline deadline{has_one_thread() ? Milliseconds{0} : thread_skew};
+    std::unique_lock lock{mutex_};
+    std::list<Caller>& callers = own_.callers;
+    const auto own = callers.insert(callers.end(), Caller{text({job.size, " ", job.name}), job.rank,
+                                                          static_cast<pid_t>(::syscall(SYS_gettid))});
+    if (ranks_like(*own, job.size) == job.size) {
+      for (Caller& other : callers) {
+        if (other.world == own->world && other.state == State::waiting) other.state = State::in_process;
+      }
+    }
+    for (Backoff backoff; own->state == State::waiting && !deadline.passed(); lock.lock()) {
       lock.unlock();
       backoff.pause();
     }
-    if (set.completions != completions) return true;
+    if (own->state == State::in_process) {
+      callers.erase(own);
+      return true;
+    }
 
-    set.waiting.erase(job.rank);
-    std::erase_if(set.gone, [&](const auto& entry) { return entry.second == thread; });
-    set.gone[job.rank] = thread;
-    if (job.has_sibling_processes && set.gone.size() == to_size(job.size)) {
-      set.gone.erase(job.rank);
+    // Only the latest call of a thread, and for a rank, is remembered.
+    for (auto other = callers.begin(); other != callers.end();) {
+      const bool is_outdated = other->state == State::gone_to_others && other->world == own->world &&
+                               (other->thread == own->thread || other->rank == own->rank);
+      other = is_outdated ? callers.erase(other) : std::next(other);
+    }
+    own->state = State::gone_to_others;
+    if (job.has_sibling_processes && ranks_like(*own, job.size) == job.size) {
+      callers.erase(own);
       fail_rendezvous(
           job, site, ErrorKind::argument,
           {"threads of this process have asked for all ", job.size, " ranks of ", in_quotes(job.name),
@@ -110,7 +149,7 @@ class ProcessRanks {
 
   std::mutex mutex_;
   Process own_;
-  std::map<std::string, std::uint64_t> holders_;  // the process that has each rank at each address
+  std::list<Holder> holders_;
 };
 
 [[gnu::cold]] TUTTI_INLINE JobConfig job_of_caller(const Options& options, const Site& site) {

@@ -165,7 +165,7 @@ class Rendezvous {
         !job_.kept_to_loopback) {
       append(hints,
              {"\n  rank 0 listened on loopback only (", store_endpoint(job_).host,
-              "), which no other machine can reach; ", "for a job on several, ",
+              "), which no other machine can reach; for a job on several, ",
               job_.master.is_loopback() ? text({"set its ", job_.address_source, " to its machine's name"})
                                         : "have the launcher start ranks on each"});
     }
