@@ -18,12 +18,12 @@ namespace {
 /// An event's values as text, by their JSON pointers, such as "/args/name".
 using TraceEvent = std::map<std::string, std::string>;
 
-/// A file for the ranks to trace into, which starts with something else in it.
+/// A file for the ranks to trace into, which starts with an earlier run's trace, cut short.
 class TraceFile {
  public:
-  TraceFile() {
+  explicit TraceFile(const char* contents = R"([{"ph":"M","name":"tutti_run","pid":0,"args":{"id":"1"}},)") {
     const tutti::detail::Descriptor file{mkstemp(path_.data())};
-    REQUIRE(file.write("left over from an earlier run"));
+    REQUIRE(file.write(contents));
   }
   TraceFile(const TraceFile&) = delete;
   TraceFile& operator=(const TraceFile&) = delete;
@@ -202,13 +202,15 @@ TEST_CASE("a trace that fills its disk stays valid, with one warning, and the jo
 }
 
 TEST_CASE("a trace that cannot be written is an error at the start", "[faults]") {
-  const TraceFile log;
+  const TraceFile log{"left over from an earlier run"};
   tutti::on_ranks(1, [&] {
     int ends[2]{};
     REQUIRE(pipe(ends) == 0);
     setenv("TUTTI_TRACE", ("/dev/fd/" + std::to_string(ends[1])).c_str(), 1);
     check_throws<tutti::ArgumentError>([] { start(); }, {"TUTTI_TRACE", "not a regular file"});
 
+    log.ask_for();
+    check_throws<tutti::ArgumentError>([] { start(); }, {log.path(), "something other than a trace"});
     log.take_errors();
     for (const char* path : {"/dev/stderr", log.path()}) {
       setenv("TUTTI_TRACE", path, 1);

@@ -59,7 +59,6 @@ TEST_CASE("the innermost launcher gives a rank its place", "[launch]") {
   check_mentions(output_of(open_mpi, launched(mpich, show_place)), {"<2 of 4 "});
   check_mentions(output_of("", run_here + "-n 1 " + under_open_mpi), {"[0] <1 of 3 "});
   check_mentions(output_of("", run_here + "-n 3 " + under_open_mpi), {"[1] <1 of 3 in PMIX_NAMESPACE=77>"});
-  check_mentions(output_of(pod, launched(open_mpi, run_here + "-n 1 " + show_place)), {"<0 of 1 "});
   check_mentions(output_of(open_mpi, run_here + "-n 2 " + show_place),
                  {"<0 of 2 in TUTTI_JOB_ID=", "<1 of 2 "});
   check_mentions(output_of(slurm_step, "RANK=3 WORLD_SIZE=4 MASTER_PORT=7 " + show_place),
@@ -82,6 +81,30 @@ TEST_CASE("launchers that disagree are named, and never give worlds of one", "[l
   // Only the rendezvous can tell whether each process has a rank of its own.
   check_mentions(output_of("RANK=0 WORLD_SIZE=2 MASTER_PORT=7 " + slurm_step, show_place),
                  {"<0 of 2 ", "RANK=0 WORLD_SIZE=2 and SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 disagree"});
+}
+
+TEST_CASE("a world of one inside a launcher of several ranks must be asked for", "[launch]") {
+  const std::string alone = run_here + "-n 1 --nnodes 1 ";
+  for (const std::string& outer : {open_mpi, "PET_NNODES=1 " + open_mpi, "RANK=9 " + open_mpi}) {
+    check_mentions(output_of(outer, run_here + "-n 1 " + show_place),
+                   {"OMPI_COMM_WORLD_SIZE=3", "each would start a world of one", "--nnodes 1"});
+  }
+  check_mentions(output_of(pod, launched(open_mpi, alone + show_place)), {"<0 of 1 "});
+  check_mentions(output_of(pod, run_here + "-n 1 " + show_place), {"<0 of 1 "});
+  // In a container the ancestors do not show, as if all variables had been set at once.
+  const std::string torchrun = pod + " LOCAL_RANK=0 LOCAL_WORLD_SIZE=1";
+  const std::string asked = " TUTTI_ALONE_IN='[OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=3]' ";
+  check_mentions(output_of(open_mpi + asked + torchrun, show_place), {"<0 of 1 "});
+  check_mentions(output_of(open_mpi, alone + launched(mpich, show_place)), {"<2 of 4 "});
+
+  const std::string first_task = slurm_step + " SLURM_PROCID=0 SLURM_STEP_NUM_NODES=1";
+  const std::string under_torchrun = launched(torchrun, show_place);
+  check_mentions(output_of(first_task, under_torchrun), {"ArgumentError", pod, "SLURM_STEP_NUM_TASKS=2"});
+  for (const std::string& command : {under_torchrun, run_here + "-n 1 " + show_place})
+    check_mentions(output_of(first_task + " SLURM_PTY_PORT=7", command), {"<0 of 1 "});
+  const std::string under_mpirun = launched("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1", show_place);
+  check_mentions(output_of(first_task, under_mpirun), {"<0 of 1 "});
+  check_mentions(output_of(slurm_step, under_mpirun), {"ArgumentError", "SIZE=1 and SLURM_PROCID=1"});
 }
 
 TEST_CASE("every launcher's rank gives its world, or an error that names it", "[launch]") {

@@ -28,8 +28,8 @@ Runs PROGRAM as the ranks of one job, and returns the status of the rank that fa
   -h, --help              print this text
 
 For a job on several machines, run it once on each:
-  --nnodes N              the number of machines (default 1, unless another launcher has started
-                          tutti-run on several)
+  --nnodes N              the number of machines (default 1; required where another launcher has
+                          started tutti-run on several, or several times with -n 1)
   --node-rank I           this machine's number, from 0 (default: the rank from a launcher that has
                           started N of tutti-run)
   --master-addr HOST      machine 0's name or address
@@ -63,6 +63,10 @@ class CommandLine {
     config.local_size = ranks;
     if (const int size = config.machines * ranks; size > max_world_size)
       raise(ErrorKind::argument, {"that makes ", size, " ranks, but a job has at most ", max_world_size});
+    if (ranks != 1 || siblings_.empty()) return;
+    raise(ErrorKind::argument,
+          {"tutti-run is one of several processes (", siblings_, "), and each would start a world of one: ",
+           "leave tutti-run out for one job, or give --nnodes 1 for separate ones"});
   }
 
   LaunchConfig config{.local_size = 0, .machines = 0, .machine = -1};
@@ -105,6 +109,7 @@ class CommandLine {
       read_ranks(name, value());
     } else if (name == "--nnodes") {
       read_machines("--nnodes", value());
+      has_nnodes_ = true;
     } else if (name == "--node-rank") {
       config.machine = parse_int_setting(name, value(), 0);
     } else if (name == "--master-addr") {
@@ -175,6 +180,7 @@ class CommandLine {
             {"tutti-run is started on several machines (", evidence, "): give --nnodes and ",
              "--master-addr for one job, or --nnodes 1 for a separate job on each"});
     }
+    if (!has_nnodes_ && config.machines <= 1 && !check) siblings_ = evidence_of_siblings();
     config.machines = std::max(config.machines, 1);
   }
 
@@ -202,6 +208,8 @@ class CommandLine {
   std::span<const char* const> rest_;
   const char* machines_source_ = "--nnodes";
   const char* machine_source_ = "--node-rank";
+  bool has_nnodes_ = false;
+  std::string siblings_;  // what speaks against a world of one
 };
 
 }  // namespace tutti_run

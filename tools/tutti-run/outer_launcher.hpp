@@ -31,4 +31,13 @@ inline std::string evidence_of_machines(const Launcher& launcher) {
   return is_pod ? settings_of({variables.size, "MASTER_ADDR"}) : "";
 }
 
+/// The settings which say that other processes may have been started beside this one. Empty if none do.
+inline std::string evidence_of_siblings() {
+  for (const Launcher& outer : launchers_in_environment()) {
+    const bool is_incomplete = outer.variables->is_plain() && !(outer.rank && outer.size);
+    if (!is_incomplete && outer.size != 1 && !may_run_alone_in(outer)) return outer.describe();
+  }
+  return {};
+}
+
 }  // namespace tutti_run

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <string>
 
+#include <tutti/bootstrap/launcher_choice.hpp>
 #include <tutti/core/text.hpp>
 #include <tutti/os/random.hpp>
 
@@ -24,6 +25,9 @@ struct LaunchConfig {
 
   /// Sets this process's environment to that of one rank.
   void export_for(int local_rank) const {
+    ::unsetenv("TUTTI_ALONE_IN");
+    if (const std::string outer = machines * local_size == 1 ? list_outer_launchers() : ""; !outer.empty())
+      set("TUTTI_ALONE_IN", outer);
     set("RANK", rank_of(local_rank));
     set("WORLD_SIZE", machines * local_size);
     set("LOCAL_RANK", local_rank);

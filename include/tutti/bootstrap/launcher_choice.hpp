@@ -13,7 +13,8 @@
 // place. It is the one whose variables were set last, which shows in the nearest ancestor that began with one
 // launcher's variables and without the other's. Where no ancestor tells, the order of `known_launchers`
 // decides, and the rendezvous finds any rank that is then taken twice. A world of one has no rendezvous, so
-// beside a launcher of several ranks it needs proof that a launcher inside that one asked for it.
+// inside a launcher of several ranks the user must ask for it, through `spawn` or tutti-run, which then list
+// the launchers around them in TUTTI_ALONE_IN.
 namespace tutti::detail {
 
 /// The launchers whose variables this process has, in the order of `known_launchers`.
@@ -39,6 +40,21 @@ namespace tutti::detail {
     part = is_partial && repeats && !part->variables->is_plain() ? found.erase(part) : part + 1;
   }
   return found;
+}
+
+/// The value of TUTTI_ALONE_IN for a world of one that this process starts.
+[[gnu::cold]] inline std::string list_outer_launchers() {
+  std::string list;
+  for (const Launcher& outer : launchers_in_environment()) append(list, {"[", outer.describe(), "]"});
+  return list;
+}
+
+/// Whether a world of one is meant, though `outer` may have started several ranks.
+[[gnu::cold]] inline bool may_run_alone_in(const Launcher& outer) {
+  // `srun --pty` gives its terminal to the first task, and the others' shells end at once.
+  if (outer.variables->is_slurm() && outer.rank == 0 && env_string("SLURM_PTY_PORT")) return true;
+  const std::string_view list = env_string("TUTTI_ALONE_IN").value_or("");
+  return list.find(text({"[", outer.describe(), "]"})) != std::string_view::npos;
 }
 
 /// The one of two launchers that runs inside the other. Null if no ancestor tells.
@@ -87,9 +103,13 @@ class LauncherChoice {
     const bool agree = first.rank == other.rank && (other.size ? first.size == other.size : first.size > 1);
     if (agree && (inner != &other || first.is_by_hand())) return;
     const bool is_alone = first.size == 1;
-    if (inner == &first && !(is_alone && first.is_by_hand())) return;
+    if (is_alone && inner != &other && may_run_alone_in(other)) return;
+    // `mpirun -n 1` may start a daemon on every machine through the scheduler, and its rank on the first.
+    const bool is_under_daemon = !first.variables->is_plain() && other.rank == 0;
+    if (inner == &first && (!is_alone || is_under_daemon)) return;
     const std::string disagreement =
-        text({first.describe(), " and ", other.describe(), " disagree; unset those that are left over"});
+        text({first.describe(), " and ", other.describe(), " disagree; unset those that are left over",
+              is_alone ? ", or run each process alone with tutti-run -n 1 --nnodes 1" : ""});
     if (inner != &other && !is_alone) {
       overruled = text({"\n  ", first.variables->rank, " gave this rank its place, but ", disagreement});
       return;

@@ -24,7 +24,8 @@
 // lock, a shared one, from its first write to its end.
 //
 // A process's first write replaces the file, unless that is of the same run: another process holds the
-// presence lock, or the header names this launch or this process's first communicator.
+// presence lock, or the header names this launch or this process's first communicator. A file that holds
+// anything but a trace is refused, since it may be a log that a launcher writes.
 namespace tutti::detail {
 
 inline bool is_same_file(const struct stat& left, const struct stat& right) {
@@ -66,7 +67,12 @@ class TraceFile {
     }
     if (struct flock any = lock_of(write_lock, F_WRLCK); !file || ::fcntl(file.get(), F_GETLK, &any) != 0)
       raise_errno({"write to TUTTI_TRACE ", in_quotes(path)});
-    return latest = std::make_shared<TraceFile>(std::move(file), communicator);
+    auto opened = std::make_shared<TraceFile>(std::move(file), communicator);
+    if (opened->holds_other_data()) {
+      raise(ErrorKind::argument, {"cannot write to TUTTI_TRACE ", in_quotes(path),
+                                  ": it holds something other than a trace, which would be lost"});
+    }
+    return latest = std::move(opened);
   }
 
   TraceFile(Descriptor file, std::uint64_t communicator)
@@ -150,6 +156,17 @@ class TraceFile {
     return start;
   }
 
+  [[nodiscard]] bool is_another_present() const {
+    struct flock other = lock_of(presence_lock, F_WRLCK);
+    return ::fcntl(file_.get(), F_GETLK, &other) == 0 && other.l_type != F_UNLCK;
+  }
+
+  /// What another process is writing may show in part.
+  [[nodiscard, gnu::cold]] bool holds_other_data() const {
+    const std::string_view signature = opening.substr(0, opening.find(R"("complete")"));
+    return !signature.starts_with(read_start().substr(0, signature.size())) && !is_another_present();
+  }
+
   /// This and the next two return false on an error, with `errno` set.
   [[nodiscard]] bool write_at(off_t offset, std::string_view bytes) const {
     // A write past the limit would end the process with SIGXFSZ.
@@ -164,10 +181,8 @@ class TraceFile {
   /// Replaces the file's contents, unless they are this run's.
   [[gnu::cold]] bool join_run() {
     const std::string start = read_start();
-    struct flock other = lock_of(presence_lock, F_WRLCK);
     const bool is_this_run = has_joined_ || start.find(launch_field_) != std::string::npos ||
-                             start.find(communicator_field_) != std::string::npos ||
-                             (::fcntl(file_.get(), F_GETLK, &other) == 0 && other.l_type != F_UNLCK);
+                             start.find(communicator_field_) != std::string::npos || is_another_present();
     set_lock(presence_lock, F_RDLCK);
     has_joined_ = true;
     if (is_this_run && start.starts_with(opening)) return true;
