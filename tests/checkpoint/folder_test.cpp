@@ -90,6 +90,22 @@ TEST_CASE("what earlier versions saved opens whole", "[checkpoint]") {
   }
 }
 
+TEST_CASE("an earlier save opens with overlapping slices, and beside a newer version", "[checkpoint]") {
+  const Folder folder;
+  fs::copy("tests/data/saved-by-88b741a/overlapping", folder.path(), fs::copy_options::recursive);
+  const Floats stored{1, 2, 2, 3};
+  CHECK(whole_of(Checkpoint{folder.path()}, "model.w") == stored);
+  const std::string other = one_tensor("model.w", "F32", {4}, bytes_of(Floats(4)));
+  for (const char* name : {"optimizer.safetensors", "model-ema.safetensors"})
+    write_file(folder / name, other);
+  CHECK(whole_of(Checkpoint{folder.path()}, "model.w") == stored);
+  write_file(folder / "final.safetensors", other);
+  check_does_not_open(folder.path(), {"two checkpoints", "final.safetensors"});
+  CHECK(whole_of(Checkpoint{folder / "model"}, "model.w") == stored);
+  write_file(folder / "model/manifest.tutti", "");
+  check_does_not_open(folder / "model", {"overlap in the shard"});
+}
+
 TEST_CASE("numbered files without an index open only if all are there", "[checkpoint]") {
   const std::pair<const char*, const char*> names[] = {
       {"model-0000", "-of-00002.safetensors"},

@@ -149,8 +149,13 @@ TEST_CASE("a value outside the buffer's range is refused", "[checkpoint]") {
   };
   const auto refused = [&]<tutti::Reducible T>(T, const char* dtype, const std::string& value,
                                                const char* shown) {
-    check_throws<ArgumentError>([&] { whole_of<T>(stored(dtype, value), "x"); },
-                                {"\"x\"", shown, "outside the range"});
+    // The zeros before it fill more than a block of a conversion.
+    const Checkpoint checkpoint{write_file(
+        folder / "f", one_tensor("x", dtype, {2001}, std::string(2000 * value.size(), '\0') + value))};
+    std::vector<T> buffer(2001, T{1.0F});
+    const std::string before = bytes_of(buffer);
+    check_throws<ArgumentError>([&] { checkpoint.load("x", buffer); }, {"\"x\"", shown, "outside the range"});
+    CHECK(bool{bytes_of(buffer) == before});
   };
   const auto f32 = [](float value) { return bytes_of<float>({value}); };
   refused(tutti::float16{}, "BF16", bytes_of<std::uint16_t>({0x4800}), "131072");

@@ -94,6 +94,10 @@ TEST_CASE("shards that are cut among a part of dp are saved once", "[checkpoint]
     model.add("w", {6}, pair, {});
     model.add("empty", {0}, pair, {});
     model.save(folder / "step");
+    // Along pp, the second pair's shards are no copies.
+    CountingModel stages{world, {.pp = 4}};
+    stages.add("w", {6}, pair, {});
+    check_throws<ArgumentError>([&] { stages.save(folder / "step"); }, {"unrelated", "\"w\""});
   });
   check_counts_from(folder / "step", 2, 1);
   CHECK(files_under(folder / "step/model") ==
@@ -212,6 +216,31 @@ TEST_CASE("a parameter set is checked before any of it is loaded", "[checkpoint]
     check_throws<ArgumentError>(
         [&] { checkpoint.load(world, "embed.weight", {.granule = 5}, model.buffers[0]); },
         {"embed.weight", "granule 5"});
+  });
+}
+
+TEST_CASE("a load that is refused for a later value or file changes no buffer", "[checkpoint]") {
+  const Folder folder;
+  on_world(1, [&](Comm& world) {
+    CountingModel model{world, {}};
+    model.add("a", {1});
+    model.add("b", {140'000});  // more than one read
+    const auto before = model.buffers;
+    std::vector<double> values(140'000, 0.5);
+    const auto write_b = [&](double last) {
+      values.back() = last;
+      const std::string content = one_tensor("data", "F64", {values.size()}, bytes_of(values));
+      fs::rename(write_file(folder / "next", content), folder / "model/model_b.safetensors");
+    };
+    write_file(folder / "model/model_a.safetensors", tensors_file({one_float("data", 7)}));
+    write_b(-1e300);
+    const Checkpoint checkpoint{folder.path()};
+    check_throws<ArgumentError>([&] { checkpoint.load(model.parameters); }, {"\"b\"", "-1e+300"});
+    write_b(3);
+    check_throws<ArgumentError>([&] { checkpoint.load(model.parameters); }, {"model_b", "has changed"});
+    CHECK(bool{model.buffers == before});
+    Checkpoint{folder.path()}.load(model.parameters);
+    CHECK(bool{model.buffers[0][0] == 7 && model.buffers[1].back() == 3});
   });
 }
 

@@ -52,14 +52,27 @@ inline ModelVersion read_version(const hugging_face::Form& form) {
   return {form.files[0], hugging_face::read(form)};
 }
 
-/// A file beside nanotron's folder, like an optimizer's, is no version of the model unless their names meet.
+/// Whether a word of a file's name says that it holds other values under the weights' names.
+inline bool is_named_as_companion(std::string name) {
+  const auto is_separator = [](char letter) { return letter == '.' || letter == '-'; };
+  std::ranges::replace_if(name, is_separator, '_');
+  name = text({"_", name, "_"});
+  for (const char* word :
+       {"_optim_", "_optimizer_", "_adam_", "_adamw_", "_moments_", "_momentum_", "_exp_avg_", "_ema_",
+        "_grad_", "_grads_", "_gradients_", "_fp16_", "_bf16_", "_fp8_"}) {
+    if (name.find(word) != std::string::npos) return true;
+  }
+  return false;
+}
+
+/// Any other file beside nanotron's folder is a version of the model if their tensors' names meet.
 inline Catalog read_sharded(const nanotron::ModelFolder& sharded, const hugging_face::Models& beside) {
   ModelVersion chosen{sharded.path, nanotron::read(sharded)};
   for (const auto& [name, forms] : beside) {
     for (const hugging_face::Form& form : forms) {
       if (name == hugging_face::default_model) {
         chosen.reconcile(read_version(form));
-      } else if (!sharded.files.contains(form.files[0])) {
+      } else if (!is_named_as_companion(name) && !sharded.files.contains(form.files[0])) {
         ModelVersion other;
         failure_of([&] { other = read_version(form); });
         chosen.expect_same_values(other);

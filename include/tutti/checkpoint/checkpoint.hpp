@@ -92,8 +92,8 @@ class Checkpoint {
   }
 
   /// Fills every parameter as it is marked. A tied one that is not there by its name is sought by its key.
-  /// All names, shapes and dtypes are checked before any buffer changes. A parameter whose elements have no
-  /// dtype, like `std::byte`, takes that of its tensor, and is saved with it.
+  /// Names, shapes, dtypes and ranges are checked before any buffer changes. A parameter whose elements have
+  /// no dtype, like `std::byte`, takes that of its tensor, and is saved with it.
   template <Backend B>
   void load(Parameters<B>& parameters, Site site = Site::current()) const {
     const detail::ParameterSet<B>& set = set_of(parameters);

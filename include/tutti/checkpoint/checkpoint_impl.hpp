@@ -112,6 +112,7 @@ TUTTI_INLINE void Checkpoint::run(std::span<const detail::LoadRequest> requests,
       total += stored_bytes(request);
     }
     detail::Loader loader{std::move(backend_copy), options_.progress, total};
+    for (const detail::LoadRequest& request : requests) loader.check(request);
     for (const detail::LoadRequest& request : requests) loader.load(request);
   });
 }

@@ -143,7 +143,7 @@ inline Catalog read_numbered(const Form& form) {
   for (std::uint64_t number = 1; number <= form.total; ++number) {
     if (form.numbers.contains(number)) continue;
     reject_file(form.files[0], {"the model is incomplete: its folder has no index, and file ", number, " of ",
-                                form.total, " is missing"});
+                                form.total, " is missing; a file opens alone by its own path"});
   }
   Catalog catalog;
   for (const fs::path& path : form.files) {

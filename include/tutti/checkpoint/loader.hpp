@@ -23,7 +23,7 @@
 // cut into rectangles: rows of equal width at a fixed pitch, whose `global` side is in the file and whose
 // `local` side is in the buffer. Rows are read straight into a host buffer of the stored dtype. They go
 // through a staging buffer to be converted, to reach a device, or where short rows are read together with
-// their gaps.
+// their gaps. A first pass over the same rectangles stores nothing, so that a refused load changes no buffer.
 namespace tutti::detail {
 
 /// Rectangles that lie side by side in the same rows of a file, like a rank's columns of a fused Q, K and V.
@@ -92,18 +92,29 @@ class Loader {
         callback_{callback},
         progress_{.tensor = {}, .bytes_total = bytes_total} {}
 
-  void load(const LoadRequest& request) {
+  /// Refuses a file that has changed, and a value outside the buffer's range. It writes to no buffer.
+  void check(const LoadRequest& request) { run(request, Pass::check); }
+  void load(const LoadRequest& request) { run(request, Pass::store); }
+
+ private:
+  enum class Pass { check, store };
+
+  void run(const LoadRequest& request, Pass pass) {
     const StoredTensor& tensor = *request.tensor;
     progress_.tensor = request.name;
     const ShardedInfo info = wanted_shard(request);
-    if (has_padding(info)) store({.to = request.region.data, .width = request.region.bytes});
+    if (pass == Pass::store && has_padding(info))
+      store({.to = request.region.data, .width = request.region.bytes});
+    const bool reads = pass == Pass::store || may_be_out_of_range(*tensor.type, *request.type);
     // Values of less than a byte are read as bytes.
     const StoredType* byte = tensor.type->bytes() == 0 ? stored_type(DType::uint8) : nullptr;
     for (const StoredShard& shard : tensor.shards) {
       const ShardRead read{shard, byte != nullptr ? *byte : *tensor.type,
-                           byte != nullptr ? *byte : *request.type, request.region.data};
+                           byte != nullptr ? *byte : *request.type, request.region.data, pass};
       CoalescedRead coalesced;
       for_each_wanted_rect(shard, info, [&](const CopyRect& values) {
+        open(*shard.file);
+        if (!reads) return;
         const CopyRect rect = byte != nullptr ? *in_bytes(values, *tensor.type) : values;
         if (!coalesced.can_add(rect)) load_coalesced(read, std::exchange(coalesced, {}));
         coalesced.rects.push_back(rect);
@@ -112,13 +123,13 @@ class Loader {
     }
   }
 
- private:
   /// A stored shard, the buffer that it is read into, and their dtypes.
   struct ShardRead {
     const StoredShard& shard;
     const StoredType& from;
     const StoredType& to;
     std::byte* data;
+    Pass pass;
 
     [[nodiscard]] std::size_t staged_elements() const {
       return staging_bytes / std::max(from.bytes(), to.bytes());
@@ -171,6 +182,7 @@ class Loader {
   /// Copies a piece that has been read to its place in the buffer, unless it is there already.
   void store_piece(const ShardRead& read, const CopyRect& piece, const std::byte* from,
                    std::size_t from_pitch) {
+    if (read.pass == Pass::check) return check_piece(read, piece, from, from_pitch);
     const std::size_t bytes = read.to.bytes();
     const Copy copy{read.data + piece.local.offset * bytes,
                     from,
@@ -181,6 +193,15 @@ class Loader {
     &read.from == &read.to ? store(copy) : store_converted(read, copy);
     progress_.bytes_done += piece.rows * piece.width * read.from.bytes();
     if (callback_) callback_(progress_);
+  }
+
+  void check_piece(const ShardRead& read, const CopyRect& piece, const std::byte* from,
+                   std::size_t from_pitch) const {
+    for (std::size_t row = 0; row < piece.rows; ++row) {
+      const std::byte* values = from + row * from_pitch;
+      const std::size_t in_range = count_in_range(read.from, values, read.to, piece.width);
+      if (in_range != piece.width) reject_value(read, values + in_range * read.from.bytes());
+    }
   }
 
   void store_converted(const ShardRead& read, const Copy& copy) {

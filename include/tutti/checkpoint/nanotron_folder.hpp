@@ -26,6 +26,15 @@ struct ModelFolder {
     if (fs::is_directory(path)) add_files(path, visits);
   }
 
+  /// The name of a file's parameter, and the ranks that follow it in a shard's.
+  [[nodiscard]] std::pair<std::string, std::string> name_and_ranks(const fs::path& file) const {
+    const std::string stem = file.stem().native().substr(prefix.size());
+    const std::size_t split = std::min(stem.rfind(rank_suffix_start), stem.size());
+    std::string name = (file.lexically_relative(path).parent_path() / stem.substr(0, split)).native();
+    std::replace(name.begin(), name.end(), '/', '.');
+    return {name, stem.substr(split)};
+  }
+
   fs::path path;
   std::set<fs::path> files;
 
@@ -66,6 +75,21 @@ inline bool has_own_parameter(const ModelFolder& outer) {
   });
 }
 
+/// Whether a file beside `outer` is another version of it, by the name of a parameter.
+inline bool has_version_beside(const ModelFolder& outer) {
+  if (outer.files.empty()) return false;
+  hugging_face::Models beside;
+  failure_of([&] { beside = hugging_face::models_in(fs::canonical(outer.path).parent_path()); });
+  for (const auto& model : beside) {
+    Catalog version;
+    failure_of([&] { version = hugging_face::read(model.second[0]); });
+    for (const fs::path& file : outer.files) {
+      if (version.contains(outer.name_and_ranks(file).first)) return true;
+    }
+  }
+  return false;
+}
+
 /// The model's folder, which is `path` or is in it. Parameters' names often start with "model.", so a folder
 /// of that name may be either. `models` are those in `path`.
 inline std::optional<ModelFolder> find_model_folder(const fs::path& path,
@@ -76,7 +100,7 @@ inline std::optional<ModelFolder> find_model_folder(const fs::path& path,
   if (!models.contains(hugging_face::default_model) && fs::canonical(path).filename() == folder_name) {
     ModelFolder outer{path};
     const bool is_only_choice = inner.files.empty() && models.empty() && !outer.files.empty();
-    if (is_only_choice || has_own_parameter(outer)) return outer;
+    if (is_only_choice || has_own_parameter(outer) || has_version_beside(outer)) return outer;
   }
   if (inner.files.empty()) return std::nullopt;
   return inner;
@@ -92,7 +116,17 @@ inline std::string sizes_in(std::string_view rank_suffix) {
   return sizes;
 }
 
-inline void add_shard(const ParsedFile& file, bool is_sharded, StoredTensor& tensor) {
+/// Before saves had a manifest, a parameter could be marked with pairs that overlap in its shard. Such a file
+/// has tutti's own spelling of the metadata, and each of its pairs holds on its own.
+inline bool has_earlier_pairs(const ModelFolder& model, const ParsedFile& file, const ShardedInfo& info) {
+  return !Manifest::is_in(model.path) && file.header.metadata == metadata_of(info) &&
+         std::ranges::all_of(info.slices_pairs, [&](const SlicesPair& pair) {
+           return slices_error({info.local_shape, info.unsharded_shape, pair}).empty();
+         });
+}
+
+inline void add_shard(const ModelFolder& model, const ParsedFile& file, bool is_sharded,
+                      StoredTensor& tensor) {
   const fs::path path = file.version->path;
   const auto data = file.header.tensors.find(tensor_key);
   if (data == file.header.tensors.end()) reject_file(path, {"it has no tensor ", in_quotes(tensor_key)});
@@ -101,7 +135,9 @@ inline void add_shard(const ParsedFile& file, bool is_sharded, StoredTensor& ten
     info.unsharded_shape = MetadataParser{path, file.header.metadata, shape_key}.shape();
     info.slices_pairs =
         MetadataParser{path, file.header.metadata, pairs_key}.pairs(info.unsharded_shape.size());
-    if (const std::string reason = slices_error(info); !reason.empty()) reject_file(path, {reason});
+    if (const std::string reason = slices_error(info);
+        !reason.empty() && !has_earlier_pairs(model, file, info))
+      reject_file(path, {reason});
   }
   if (!tensor.shards.empty() && (tensor.type != data->second.type || tensor.shape != info.unsharded_shape)) {
     reject_file(path, {"it is a shard of ", to_string(info.unsharded_shape), " of ", data->second.type->name,
@@ -118,18 +154,14 @@ inline Catalog read(const ModelFolder& model) {
   Catalog catalog;
   std::map<std::string, std::string, std::less<>> sizes;
   for (const fs::path& path : model.files) {
-    const std::string stem = path.stem().native().substr(prefix.size());
-    const std::size_t split = std::min(stem.rfind(rank_suffix_start), stem.size());
-    std::string name = (path.lexically_relative(model.path).parent_path() / stem.substr(0, split)).native();
-    std::replace(name.begin(), name.end(), '/', '.');
-
+    const auto [name, ranks] = model.name_and_ranks(path);
     StoredTensor& tensor = catalog[name];
-    const std::string own_sizes = sizes_in(stem.substr(split));
+    const std::string own_sizes = sizes_in(ranks);
     if (sizes.emplace(name, own_sizes).first->second != own_sizes) {
       reject_file(path, {"it overlaps ", in_quotes(tensor.shards[0].file->path),
                          ", which was saved on another number of ranks; remove the older shards"});
     }
-    add_shard(ParsedFile{File{path}}, split != stem.size(), tensor);
+    add_shard(model, ParsedFile{File{path}}, !ranks.empty(), tensor);
   }
   for (auto& [name, tensor] : catalog) deduplicate_shards(name, tensor);
   return catalog;

@@ -119,9 +119,7 @@ struct SaveCandidate {
     }
     std::uint64_t tensor_id = 0;
     for (const Axis axis : all_axes)
-      tensor_id =
-          mix(tensor_id,
-              is_unrelated_along(axis) && !parameter->is_sharded_along(axis) ? to_size(along(axis).rank) : 0);
+      tensor_id = mix(tensor_id, is_unrelated_along(axis) ? first_holder_along(axis) : 0);
     return {name(), own_type, tensor_id, info(*own_type)};
   }
 
@@ -151,6 +149,13 @@ struct SaveCandidate {
   /// Whether this name means another tensor on the other ranks along `axis`, unless it is sharded there.
   [[nodiscard]] bool is_unrelated_along(Axis axis) const {
     return axis == Axis::pp || parameter->is_distinct_along(axis);
+  }
+  /// The first rank along `axis` that holds a shard of this rank's tensor.
+  [[nodiscard]] std::size_t first_holder_along(Axis axis) const {
+    if (!parameter->is_sharded_along(axis)) return to_size(along(axis).rank);
+    const std::vector<int>& ranks = along(axis).world_ranks;
+    return static_cast<std::size_t>(std::ranges::find_first_of(ranks, parameter->sharding->global_ranks) -
+                                    ranks.begin());
   }
 };
 

@@ -174,4 +174,28 @@ inline std::size_t convert(const StoredType& from_type, const std::byte* from, c
   return count;
 }
 
+/// False if `to` has the range of `from`.
+inline bool may_be_out_of_range(const StoredType& from, const StoredType& to) {
+  return &from != &to && (to.bits <= from.bits || from.name == "F8_E8M0");
+}
+
+/// What `convert` would return. Most weights are below 2, which is in every range, and which a float of 16
+/// bits or more shows by a clear top bit in its exponent.
+inline std::size_t count_in_range(const StoredType& from_type, const std::byte* from,
+                                  const StoredType& to_type, std::size_t count) {
+  constexpr std::size_t block = 256;
+  std::byte results[block * sizeof(double)];
+  const std::size_t bytes = from_type.bytes();
+  for (std::size_t done = 0; done < count; done += block) {
+    const std::size_t length = std::min(block, count - done);
+    const std::byte* source = from + done * bytes;
+    std::byte top{};
+    for (std::size_t at = bytes - 1; at < length * bytes; at += bytes) top |= source[at];
+    if (bytes > 1 && (top & std::byte{0x40}) == std::byte{}) continue;
+    if (const std::size_t in_range = convert(from_type, source, to_type, results, length); in_range != length)
+      return done + in_range;
+  }
+  return count;
+}
+
 }  // namespace tutti::detail
