@@ -1,6 +1,9 @@
 // The proof of a layout: gradients are those of a one-rank run, or the layout is refused by name.
 #include <cmath>
+#include <new>
 #include <string>
+
+#include <tutti/parameters/replicas.hpp>
 
 #include "parallel/model.hpp"
 #include "parallel/random_layout.hpp"
@@ -248,7 +251,70 @@ TEST_CASE("copies are compared bit by bit, and a change on one rank alone is nam
   });
 }
 
-TEST_CASE("gradients in a launched bucket are waited for, and pooled ones stay alive", "[layout]") {
+TEST_CASE("a rank that runs out of memory tells the peers that wait in a group", "[layout]") {
+  on_world(2, [](Comm& world) {
+    const Model model{world, {.tp = 2}};
+    const Comm& tp = model.ctx.tp();
+    const auto step = [&] {
+      barrier(tp);
+      tp.synchronize();
+      if (world.rank() == 1) throw std::bad_alloc{};
+      barrier(tp);
+      tp.synchronize();
+    };
+    const tutti::detail::UserCall call{tutti::detail::origin_named<"initial_sync">(), tutti::Site::current()};
+    const auto run = [&] { step_on(set_of(model.parameters), call, step); };
+    if (world.rank() == 1) check_throws<tutti::BackendError>(run, {"initial_sync"});
+    check_throws<tutti::PeerError>([&] { world.rank() == 1 ? tp.check() : run(); },
+                                   {"rank 1", "cannot go on"});
+  });
+}
+
+TEST_CASE("scratch memory that one rank cannot allocate ends the proof on all", "[layout]") {
+  SKIP_UNLESS(!on_host, "on the host, a sanitizer ends a process that asks for so much");
+  on_world(2, [](Comm& world) {
+    // Both hold the first column, which only rank 1 must copy to make it contiguous. No element is read.
+    constexpr std::int64_t rows = std::int64_t{1} << 48;
+    const tutti::Shape shape{rows, world.rank() + 1};
+    const tutti::Slices box{Slice{}, Slice{0, shape[1]}};
+    Model model{world, {.tp = 2}};
+    auto first = upload(world, Floats{0});
+    model.parameters.add("w", std::span{first.data(), element_count(shape)});
+    model.parameters.mark_sharded("w", model.ctx.tp(),
+                                  tutti::ShardedInfo{shape, {rows, 2}, tutti::SlicesPair{box, box}});
+    const auto prove = [&] { reduce_gradients(model.parameters); };
+    if (world.rank() == 0) check_throws<tutti::PeerError>(prove, {"rank 1", "cannot go on"});
+    if (world.rank() == 1) check_throws<tutti::BackendError>(prove, {"cudaErrorMemoryAllocation"});
+  });
+}
+
+TEST_CASE("a gradient that is ready in a bucket is not reduced again before finish", "[layout]") {
+  on_world(2, [](Comm& world) {
+    Model model{world, {.tp = 2}};
+    for (const char* name : {"gain", "plain", "late"}) model.add(name, {1});
+    model.parameters.mark_sequence_parallel("gain");
+    const auto gradient = [&](const char* name) {
+      return Model::floats(model.parameters.at(name).gradient_bytes);
+    };
+    tutti::GradientBuckets buckets{world, {gradient("gain"), gradient("plain"), gradient("late")}};
+    buckets.ready(0);
+    buckets.finish();
+    buckets.ready(1);  // which `reduce_gradients` leaves alone
+    reduce_gradients(model.parameters);
+    CHECK((model.gradient("gain") == Floats{6} && model.gradient("plain") == Floats{3}));
+
+    if (world.rank() == 1) buckets.ready(0);
+    check_throws<MismatchError>(
+        [&] {
+          barrier(world);  // a slow rank gets the error of the other in here
+          reduce_gradients(model.parameters);
+          model.ctx.tp().synchronize();
+        },
+        {"\"gain\"", "rank 1", "finish()"});
+  });
+}
+
+TEST_CASE("pooled gradients stay alive while parameters or buckets have them", "[layout]") {
   on_world(2, [](Comm& world) {
     auto& pool = tutti::MemoryBuffer<Backend>::instance();
     const tutti::ParallelContext ctx{world, {.tp = 2}};
@@ -268,8 +334,8 @@ TEST_CASE("gradients in a launched bucket are waited for, and pooled ones stay a
     copy(world, Floats(2 * count, -1), larger);
     for (const std::span<float> buffer : {gradient, other}) copy(world, Floats(count, 1), buffer);
     buckets.ready(0);
-    reduce_gradients(parameters);
     buckets.finish();
+    reduce_gradients(parameters);
     CHECK(bool{download(world, gradient) == Floats(count, 4)});
     CHECK(bool{download(world, other) == Floats(count, 2)});
     CHECK(bool{download(world, larger) == Floats(2 * count, -1)});

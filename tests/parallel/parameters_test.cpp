@@ -127,6 +127,18 @@ TEST_CASE("a whole module is marked at once, biases included", "[parallel]") {
         [&model] { model.parameters.mark_all_sharded("mlp", model.ctx.tp(), {.granule = 2}); },
         {"\"mlp.odd\"", "dimension 0", "[5, 3]", "granule"});
     CHECK(shapes() == "[3][8][3][3, 8][4][4, 3][4][4, 3][5, 3][8][8, 8][8]");
+
+    // A bias of the whole output is replicated, as is a norm's. One of a part of the output may be cut.
+    model.clear();
+    model.add("qkv.weight", {6, 8});
+    model.add("qkv.bias", {12});
+    model.add("q_norm.bias", {2});
+    parameters.mark_linear("", ctx.tp(), tutti::Linear::column);
+    CHECK(shapes() == "[2][12][12, 8]");
+    model.add("q_bias", {2});
+    check_throws<ArgumentError>(
+        [&model] { model.parameters.mark_linear("", model.ctx.tp(), tutti::Linear::column); },
+        {"\"q_bias\"", "named as a bias"});
   });
 }
 

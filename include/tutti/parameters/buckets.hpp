@@ -15,6 +15,7 @@
 #include <tutti/comm/group.hpp>
 #include <tutti/comm/holds.hpp>
 #include <tutti/comm/region_set.hpp>
+#include <tutti/parameters/ready_gradients.hpp>
 #include <tutti/parameters/scalable.hpp>
 
 namespace tutti {
@@ -97,6 +98,7 @@ class GradientBuckets {
         bytes = 0;
       }
       is_ready_.resize(gradients_.size());
+      ready_regions_ = std::make_unique<detail::ReadyGradients>();
       works_.reserve(ends_.size());
       set_scale(options.scale, site);
       expect_same_gradients_everywhere(site);
@@ -115,10 +117,13 @@ class GradientBuckets {
   /// How many buckets this step has launched.
   [[nodiscard]] std::size_t launched() const { return works_.size(); }
 
-  /// The work now on the stream completes gradient `index`, which is then left alone until `finish`.
+  /// The work now on the stream completes gradient `index`, which is then left alone until `finish`:
+  /// a `reduce_gradients` that would change it is a MismatchError.
   void ready(std::size_t index, Site site = Site::current()) {
     if (index >= size()) refuse(site, {"there is no gradient ", index, " among ", size()});
     if (is_ready_[index]) refuse(site, {"gradient ", index, " is ready already; finish() ends a step"});
+    state_of(target_).collective_step(origin.name, site,
+                                      [&] { ready_regions_->add(gradients_[index].region_); });
     is_ready_[index] = true;
     in_step_ = true;
     while (ready_prefix_ < size() && is_ready_[ready_prefix_]) ++ready_prefix_;
@@ -127,6 +132,7 @@ class GradientBuckets {
 
   /// Ends the step: takes all other gradients as ready, and waits as `Work::wait` does.
   void finish(Site site = Site::current()) {
+    if (ready_regions_) ready_regions_->clear();
     launch_up_to(size(), site);
     for (Work& work : works_) work.wait(site);
     works_.clear();
@@ -274,6 +280,7 @@ class GradientBuckets {
   std::vector<Gradient<B>> gradients_;
   std::vector<std::size_t> ends_;  // of each bucket, as an index of `gradients_`
   std::vector<bool> is_ready_;
+  std::unique_ptr<detail::ReadyGradients> ready_regions_;
   std::size_t ready_prefix_ = 0;  // the gradients before this index are all ready
   bool in_step_ = false;
 };

@@ -41,7 +41,7 @@ class Layout {
     for (const ParameterState<B>& parameter : set.parameters) parameter.peers.is_known = false;
     const ReplicaGroups<B> marked = marked_groups(set);
     std::string error = find_unmarked_rank(set, marked, call);
-    if (error.empty()) error = first_text(*set.world, exchange_shards(set, marked, call), call);
+    if (error.empty()) error = first_text(*set.world, exchange_shards(marked, call), call);
     if (error.empty()) error = first_text(*set.world, plan_and_compare(set, call), call);
     if (!error.empty()) return error;
     find_own_group(set, call);
@@ -69,7 +69,7 @@ class Layout {
     };
     std::string error;
     try {
-      error = exchange_shards(set, marked_groups(set), call);
+      error = exchange_shards(marked_groups(set), call);
       if (error.empty()) error = plan_and_compare(set, call);
     } catch (const MismatchError& cause) {
       blame_change(ErrorKind::mismatch, cause);
@@ -147,20 +147,13 @@ class Layout {
   }
 
   /// Step 2. Like step 4 it goes on after an error, since other groups wait for this rank.
-  std::string exchange_shards(const ParameterSet<B>& set, const ReplicaGroups<B>& marked,
-                              const UserCall& call) {
+  std::string exchange_shards(const ReplicaGroups<B>& marked, const UserCall& call) {
     std::string first;
-    try {
-      for (const auto& [key, group] : marked) {
-        if (group.kind == ReplicaKind::tie) continue;
-        std::string error = group.kind == ReplicaKind::shards ? exchange_.find_shared_boxes(group, call)
-                                                              : exchange_.find_axis_subgroups(group, call);
-        if (first.empty()) first = std::move(error);
-      }
-    } catch (const BackendError& error) {  // from scratch memory, of which no other rank knows
-      fail_all_groups(set, failures::cannot_go_on(state_at(*set.world, call.site).info(), reason_of(error)),
-                      call);
-      throw;
+    for (const auto& [key, group] : marked) {
+      if (group.kind == ReplicaKind::tie) continue;
+      std::string error = group.kind == ReplicaKind::shards ? exchange_.find_shared_boxes(group, call)
+                                                            : exchange_.find_axis_subgroups(group, call);
+      if (first.empty()) first = std::move(error);
     }
     return first;
   }

@@ -15,8 +15,11 @@ namespace tutti::detail {
 /// beside a matrix if both are in one module, or if the matrix has the name of the vector's module.
 class LinearBiases {
  public:
-  void add_matrix(const Parameter& matrix, WeightLayout layout) {
+  /// A matrix that is cut among `ranks`.
+  void add_matrix(const Parameter& matrix, WeightLayout layout, int ranks) {
     const std::string_view name = matrix.name;
+    uncut_sizes_.insert({matrix.shape[split_axis(Linear::row, layout)],
+                         matrix.shape[split_axis(Linear::column, layout)] * ranks});
     for (const std::string& module : {std::string{module_of(name)}, text({name, "."})}) {
       outputs_.insert(key_of(module, matrix.shape[split_axis(Linear::column, layout)]));
       inputs_.insert(key_of(module, matrix.shape[split_axis(Linear::row, layout)]));
@@ -43,6 +46,14 @@ class LinearBiases {
            !bias_names_.contains(vector.name);
   }
 
+  /// Whether a vector that fits no output may be cut all the same, as "q_bias" beside "qkv.weight" is: it is
+  /// named as a bias, not as a norm's, and has the size of no input and no whole output.
+  [[nodiscard]] bool may_be_cut(const Parameter& vector) const {
+    const auto is_named = [&](std::string_view part) { return vector.name.find(part) != std::string::npos; };
+    return is_named("bias") && !is_named("norm") && !is_named("Norm") &&
+           !uncut_sizes_.contains(vector.shape[0]);
+  }
+
  private:
   /// With its last dot; empty if the name has none.
   static std::string_view module_of(std::string_view name) { return name.substr(0, name.rfind('.') + 1); }
@@ -54,6 +65,7 @@ class LinearBiases {
   std::set<std::string> outputs_;
   std::set<std::string> inputs_;
   std::set<std::string> bias_names_;
+  std::set<std::int64_t> uncut_sizes_;
 };
 
 }  // namespace tutti::detail

@@ -7,6 +7,7 @@
 
 #include <tutti/objects/codec.hpp>
 #include <tutti/parameters/parameter_sync.hpp>
+#include <tutti/parameters/ready_gradients.hpp>
 #include <tutti/parameters/replica_check.hpp>
 #include <tutti/parameters/replica_launch.hpp>
 
@@ -46,6 +47,31 @@ constexpr bool covers(GradientOptions options, ReplicaKind kind) {
   return kind != ReplicaKind::ep || options.expert_parallel;
 }
 
+/// Refuses to change a gradient that a GradientBuckets has been handed and has not finished.
+template <Backend B>
+void expect_none_in_buckets(const ParameterSet<B>& set, ReplicaPlan<B>& plan, GradientOptions options,
+                            const UserCall& call) {
+  if (!ReadyGradients::any()) return;
+  const auto expect_free = [&](const ParameterState<B>& parameter) {
+    if (!ReadyGradients::any_touches(parameter.gradient.region)) return;
+    Layout<B>::refuse_alone(set,
+                            parameter_error(parameter, {"rank ", set.world->rank(),
+                                                        " has handed its gradient to GradientBuckets::ready; "
+                                                        "call finish() before reduce_gradients"}),
+                            call);
+  };
+  for (const auto& [replica, scaling] : plan.scaled_gradients()) {
+    if (replica.placement->gradient_scale(options.data_parallel, options.expert_parallel) != 1)
+      expect_free(*replica.parameter);
+  }
+  for (const auto& [key, group] : plan.groups()) {
+    if (!covers(options, group.kind)) continue;
+    for (const Replica<B>& replica : group.replicas) {
+      if (replica.gradient) expect_free(*replica.parameter);
+    }
+  }
+}
+
 }  // namespace detail
 
 template <Backend B>
@@ -76,6 +102,7 @@ void reduce_gradients(Parameters<B>& parameters, GradientOptions options, Site s
   step_on(set, call, [&] {
     Layout<B>& layout = Layout<B>::of(set);
     layout.expect_proved(set, call);
+    expect_none_in_buckets(set, layout.plan(), options, call);
     scale_gradients(set, layout, options, call);
     for (const auto& [key, group] : layout.plan().groups()) {
       if (!covers(options, group.kind)) continue;

@@ -82,6 +82,7 @@ class Parameters {
 
   /// Marks the matrices and biases of `module` as linear layers cut among `group`. A bias is a vector beside
   /// a matrix, of the size of its output. Other vectors, and a row-parallel layer's bias, stay as they are.
+  /// Where a vector may or may not be a bias that is cut, that is an ArgumentError.
   void mark_linear(std::string_view module, const Communicator<B>& group, Linear mode,
                    WeightLayout layout = WeightLayout::out_in, Site site = Site::current());
 

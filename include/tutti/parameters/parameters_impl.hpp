@@ -110,11 +110,18 @@ void Parameters<B>::mark_linear(std::string_view module, const Communicator<B>& 
     if (parameter.shape.size() == 1) continue;
     if (!is_matrix(parameter))
       marks.refuse(parameter.name, {to_string(parameter.shape), " is neither a matrix nor a bias"});
-    biases.add_matrix(parameter, layout);
+    biases.add_matrix(parameter, layout, group.size());
     marks.shard(parameter, group, SplitConfig{.split_dim = split_axis(mode, layout)});
   }
   for (auto& parameter : selected) {
-    if (mode == Linear::row || is_matrix(parameter) || !biases.fits_an_output(parameter)) continue;
+    if (mode == Linear::row || is_matrix(parameter)) continue;
+    if (!biases.fits_an_output(parameter)) {
+      if (group.size() == 1 || !biases.may_be_cut(parameter)) continue;
+      marks.refuse(parameter.name,
+                   {to_string(parameter.shape),
+                    " is named as a bias, but no matrix beside it has an output of that size; "
+                    "mark the matrices by their names, and it with mark_sharded if it is cut"});
+    }
     if (group.size() > 1 && biases.is_ambiguous(parameter)) {
       marks.refuse(parameter.name,
                    {to_string(parameter.shape),

@@ -113,7 +113,7 @@ std::vector<std::vector<std::uint64_t>> digests_of(const ParameterSet<B>& set, c
     own_error = text({"reading the parameters failed on rank ", set.world->rank(), ": ", reason_of(error)});
   }
   if (const std::string error = first_text(*set.world, own_error, call); !error.empty())
-    raise(ErrorKind::backend, {error});
+    throw Failure{ErrorKind::backend, error};
   return digests;
 }
 

@@ -110,10 +110,19 @@ inline std::string parameter_error(const Parameter& parameter, TextParts reason)
   return text({"parameter ", in_quotes(parameter.name), ": ", text(reason)});
 }
 
-/// Runs the body of a collective call on a set, so that no rank drops out of it unnoticed.
+/// Runs the body of a collective call on a set. A rank that cannot go on fails the world and all its groups,
+/// since its peers may wait in any of them. A step throws a Failure for an error that all ranks have.
 template <Backend B, std::invocable Step>
 auto step_on(const ParameterSet<B>& set, const UserCall& call, Step step) {
-  return state_at(*set.world, call.site).collective_step(call.name(), call.site, step);
+  CommState<B>& world = state_at(*set.world, call.site);
+  try {
+    return world.collective_step(call.name(), call.site, step);
+  } catch (const BackendError& error) {
+    world.fail_with_children(failures::cannot_go_on(world.info(), reason_of(error)), false);
+    throw;
+  } catch (const Failure& failure) {
+    world.info().raise(failure.kind, call.name(), call.site, {failure.message});
+  }
 }
 
 }  // namespace tutti::detail
