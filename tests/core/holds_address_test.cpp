@@ -59,6 +59,26 @@ class ShortName {
   std::size_t size_ = 0;
 };
 
+class Label {
+ public:
+  explicit Label(const char* text) : text_{text} {}
+  Label() = default;
+  [[nodiscard]] char initial() const { return *text_; }
+
+ private:
+  const char* text_ = nullptr;
+};
+
+/// It cannot be made from bytes, since an optional is a union.
+class Limit {
+ public:
+  explicit Limit(double value) : value_{value} {}
+  [[nodiscard]] bool is_set() const { return value_.has_value(); }
+
+ private:
+  std::optional<double> value_;
+};
+
 union Number {
   double real;
   long whole;
@@ -69,6 +89,7 @@ static_assert(always<const char*>(false) && always<std::string_view>(false) &&
               always<std::vector<int>::iterator>(false) && always<std::error_code>(false));
 static_assert(!Transferable<std::reference_wrapper<int>> && !Transferable<std::initializer_list<int>> &&
               !Transferable<std::source_location> && !Transferable<long Number::*>);
+static_assert(always<Label>(false) && Transferable<Limit>);
 static_assert(always<double>(true) && always<ShortName>(true) && always<Number>(true) &&
               always<tutti::Shape>(true));
 static_assert(Transferable<After<std::bitset<128>>> && Transferable<After<std::complex<double>>> &&

@@ -8,7 +8,7 @@
 
 // Whether a trivially copyable type holds an address, which would mean nothing in another process. C++ cannot
 // list a class's members, so this knows the standard's wrappers and views by their interfaces, and finds a
-// struct's members by trying to initialise them. It cannot see the private members of any other class.
+// struct's members by trying to initialise them. Of any other class it can see only the constructors.
 namespace tutti::detail {
 
 template <class T>
@@ -53,6 +53,19 @@ concept RefersElsewhere = (NonOwning<T> && !MadeFromBytes<T>) || requires(T& mds
 } || requires(T& error_code) { error_code.category().name(); } || requires(T& source_location) {
   *source_location.file_name() + source_location.column();
 };
+
+struct PointerProbe {
+  template <class Pointer>
+    requires std::is_pointer_v<Pointer>
+  operator Pointer() const;
+};
+
+/// A class that is made from a pointer, though not from just anything, and that may have stored it. A union
+/// or a bit-field also keeps a class from being made from bytes, so that alone would prove nothing.
+template <class T>
+concept KeepsPointer =
+    (std::is_constructible_v<T, PointerProbe> || std::is_constructible_v<T, PointerProbe, int>) &&
+    !std::is_constructible_v<T, RawBytes<1>> && !MadeFromBytes<T>;
 
 template <Object T>
 consteval bool holds_address();
@@ -138,7 +151,7 @@ consteval bool holds_address() {
   } else if constexpr (std::is_aggregate_v<T>) {
     return HasAddressMember<T>;
   } else {
-    return RefersElsewhere<T>;
+    return RefersElsewhere<T> || KeepsPointer<T>;
   }
 }
 
