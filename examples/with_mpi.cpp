@@ -5,7 +5,8 @@
 #include <tutti/mpi.hpp>
 
 int main(int argc, char** argv) {
-  MPI_Init(&argc, &argv);
+  int threads = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &threads);
   auto world = tutti::borrow(MPI_COMM_WORLD);
 
   std::vector<tutti::bfloat16> gradients(1'000'000, static_cast<float>(world.rank()));

@@ -79,8 +79,15 @@ TEST_CASE("launchers that disagree are named, and never give worlds of one", "[l
   check_mentions(output_of(pod, launched("PMI_ID=0 MPI_LOCALNRANKS=2", show_place)),
                  {"ArgumentError", "RANK=0 WORLD_SIZE=1 and PMI_ID=0 disagree"});
   // Only the rendezvous can tell whether each process has a rank of its own.
-  check_mentions(output_of("RANK=0 WORLD_SIZE=2 MASTER_PORT=7 " + slurm_step, show_place),
+  check_mentions(output_of("RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost:7 " + slurm_step, show_place),
                  {"<0 of 2 ", "RANK=0 WORLD_SIZE=2 and SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 disagree"});
+}
+
+TEST_CASE("a script that sets RANK from its launcher's keeps that launcher's job and machines", "[launch]") {
+  const std::string script = "RANK=1 WORLD_SIZE=3 " + show_place;
+  check_mentions(output_of(open_mpi, script), {"<1 of 3 in PMIX_NAMESPACE=77>"});
+  check_mentions(output_of(open_mpi, "TUTTI_JOB_ID=own " + script), {"<1 of 3 in TUTTI_JOB_ID=own>"});
+  check_mentions(output_of(slurm_step, "RANK=1 WORLD_SIZE=2 " + show_place), {"set MASTER_ADDR"});
 }
 
 TEST_CASE("a world of one inside a launcher of several ranks must be asked for", "[launch]") {

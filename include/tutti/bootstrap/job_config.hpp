@@ -98,6 +98,7 @@ struct JobConfig {
       if (!choice.conflict.empty()) raise(ErrorKind::argument, {choice.conflict});
       overruled = choice.overruled;
       read_launcher(*choice.launcher->variables, options);
+      if (choice.wrapped && choice.wrapped->spans_machines()) one_machine = false;
     } else if (!stated && size > 1) {
       raise(ErrorKind::argument, {"Options::size is ", size, ", but neither Options::rank nor RANK is set"});
     } else if (!stated) {
@@ -105,7 +106,7 @@ struct JobConfig {
     }
     if (choice.launcher && size > 1 && choice.launcher->rank == rank &&
         choice.launcher->size.value_or(size) == size)
-      job_id = choice.launcher->job_id();
+      job_id = choice.job_id();
     if (size < 1 || size > max_world_size) {
       raise(ErrorKind::argument, {size_source, " is ", size, ", but must be from 1 to ", max_world_size});
     }

@@ -83,13 +83,22 @@ class LauncherChoice {
       if (!launcher) {
         launcher = other;
       } else if (conflict.empty()) {
+        if (!wrapped && launcher->is_by_hand() && other.size > 1 && other.size == launcher->size)
+          wrapped = other;
         weigh(*launcher, other);
       }
     }
     if (!launcher && env_string("WORLD_SIZE")) launcher = Launcher{&known_launchers[0]};
   }
 
+  /// The job's name, which is the same on all its machines. There must be a `launcher`.
+  [[nodiscard]] std::string job_id() const {
+    return (wrapped && !env_string("TUTTI_JOB_ID") ? wrapped : launcher).value().job_id();
+  }
+
   std::optional<Launcher> launcher;
+  /// A launcher of as many ranks as RANK by hand has, as when a script sets that from the launcher's rank.
+  std::optional<Launcher> wrapped;
   /// If not empty, why the variables give no place.
   std::string conflict;
   /// If not empty, a line for the rendezvous's errors: `launcher` was taken without proof.
@@ -115,6 +124,7 @@ class LauncherChoice {
       return;
     }
     launcher = other;
+    wrapped.reset();
     // RANK by hand says that this process has peers, which the inner launcher's ranks would go without.
     const bool loses_peers = first.is_by_hand() && !is_alone;
     if (inner != &other || loses_peers || !other.size) conflict = disagreement;

@@ -67,12 +67,17 @@ class TraceFile {
     }
     if (struct flock any = lock_of(write_lock, F_WRLCK); !file || ::fcntl(file.get(), F_GETLK, &any) != 0)
       raise_errno({"write to TUTTI_TRACE ", in_quotes(path)});
-    auto opened = std::make_shared<TraceFile>(std::move(file), communicator);
-    if (opened->holds_other_data()) {
-      raise(ErrorKind::argument, {"cannot write to TUTTI_TRACE ", in_quotes(path),
-                                  ": it holds something other than a trace, which would be lost"});
-    }
-    return latest = std::move(opened);
+    if (const char* reason = reason_against_replacing(file))
+      raise(ErrorKind::argument, {"cannot write to TUTTI_TRACE ", in_quotes(path), ": ", reason});
+    return latest = std::make_shared<TraceFile>(std::move(file), communicator);
+  }
+
+  /// Null if the file is empty or a trace. What another process is writing may show in part.
+  [[gnu::cold]] static const char* reason_against_replacing(const Descriptor& file) {
+    const std::string_view signature = opening.substr(0, opening.find(R"("complete")"));
+    if (signature.starts_with(read_start(file).substr(0, signature.size())) || is_another_present(file))
+      return nullptr;
+    return "it holds something other than a trace, which would be lost";
   }
 
   TraceFile(Descriptor file, std::uint64_t communicator)
@@ -149,22 +154,16 @@ class TraceFile {
   }
 
   /// The file's first bytes, which take in the header.
-  [[nodiscard]] std::string read_start() const {
+  static std::string read_start(const Descriptor& file) {
     std::string start(256, '\0');
-    const ssize_t bytes = ::pread(file_.get(), start.data(), start.size(), 0);
+    const ssize_t bytes = ::pread(file.get(), start.data(), start.size(), 0);
     start.resize(bytes < 0 ? 0 : static_cast<std::size_t>(bytes));
     return start;
   }
 
-  [[nodiscard]] bool is_another_present() const {
+  static bool is_another_present(const Descriptor& file) {
     struct flock other = lock_of(presence_lock, F_WRLCK);
-    return ::fcntl(file_.get(), F_GETLK, &other) == 0 && other.l_type != F_UNLCK;
-  }
-
-  /// What another process is writing may show in part.
-  [[nodiscard, gnu::cold]] bool holds_other_data() const {
-    const std::string_view signature = opening.substr(0, opening.find(R"("complete")"));
-    return !signature.starts_with(read_start().substr(0, signature.size())) && !is_another_present();
+    return ::fcntl(file.get(), F_GETLK, &other) == 0 && other.l_type != F_UNLCK;
   }
 
   /// This and the next two return false on an error, with `errno` set.
@@ -180,9 +179,10 @@ class TraceFile {
 
   /// Replaces the file's contents, unless they are this run's.
   [[gnu::cold]] bool join_run() {
-    const std::string start = read_start();
+    const std::string start = read_start(file_);
     const bool is_this_run = has_joined_ || start.find(launch_field_) != std::string::npos ||
-                             start.find(communicator_field_) != std::string::npos || is_another_present();
+                             start.find(communicator_field_) != std::string::npos ||
+                             is_another_present(file_);
     set_lock(presence_lock, F_RDLCK);
     has_joined_ = true;
     if (is_this_run && start.starts_with(opening)) return true;
@@ -209,7 +209,7 @@ class TraceFile {
 
   /// False if another process has.
   [[nodiscard, gnu::cold]] bool mark_incomplete() const {
-    const std::string start = read_start();
+    const std::string start = read_start(file_);
     if (start.starts_with(text({opening, "0"}))) return false;
     if (start.starts_with(opening)) static_cast<void>(write_at(static_cast<off_t>(opening.size()), "0"));
     return true;
