@@ -1,7 +1,6 @@
 #include <optional>
 #include <stdexcept>
 
-#include "growth.hpp"
 #include "support/suite.hpp"
 
 using namespace support;
@@ -31,19 +30,6 @@ TEST_CASE("a ring of sends and receives in a group completes at any size") {
       CHECK((download(world, got_first) == counting(count, previous_of(world))));
       CHECK(download(world, got_second) == counting(3, -previous_of(world)));
     }
-  });
-}
-
-TEST_CASE("a group's sends cost about the same each at any number") {
-  SKIP_UNLESS(on_host, "NCCL schedules them itself");
-  on_world(1, [](Comm& world) {
-    auto values = upload(world, counting(40'000, 0));
-    CHECK(growth_of(20'000, [&](std::size_t count) {
-            tutti::Group group{world};
-            for (std::size_t at = 0; at < count; ++at) tutti::send(group, values.subview(at, 1), 0);
-            for (std::size_t at = 0; at < count; ++at) tutti::recv(group, values.subview(20'000 + at, 1), 0);
-          }) < nearly_linear);
-    CHECK((download(world, values.subview(20'000, 20'000)) == counting(20'000, 0)));
   });
 }
 

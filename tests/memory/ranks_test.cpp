@@ -1,5 +1,8 @@
 // The pool in a process that has several ranks.
+#include <array>
+#include <atomic>
 #include <barrier>
+#include <string>
 #include <thread>
 
 #include "support/suite.hpp"
@@ -42,6 +45,36 @@ TEST_CASE("threads that are ranks get pooled memory of their own") {
   });
 }
 
+TEST_CASE("a block that two threads got before they became ranks is refused") {
+  tutti::on_ranks(1, [] {
+    tutti::Scratch<float, tutti::Memory::host> logits[2];
+    for (auto& own : logits) std::thread{[&] { own = HostPool::instance().get<float>("logits", 4); }}.join();
+    const auto lent = HostPool::instance().get<float>("lent", 4);
+    std::ranges::fill(lent, 1.0F);
+    std::ranges::fill(logits[0], 1.0F);
+    const auto ranks = tutti::init_all<tutti::Host>(2);
+    std::string errors[2];
+    std::atomic<int> refusals = 0;
+    std::array<float, 4> sums[2]{};
+    std::barrier summed{2};
+    const auto body = [&](std::size_t rank) {
+      tutti::all_reduce(ranks[rank], lent, sums[rank]);  // one thread's request, which both may read
+      summed.arrive_and_wait();
+      try {
+        tutti::all_reduce(ranks[rank], logits[rank]);
+      } catch (const tutti::Error& error) {
+        errors[rank] = error.what();
+        refusals += dynamic_cast<const tutti::ArgumentError*>(&error) != nullptr ? 1 : 0;
+      }
+    };
+    std::thread other{body, 1};
+    body(0);
+    other.join();
+    CHECK((sums[0][3] == 2 && sums[1][3] == 2 && refusals == 1));
+    for (const std::string& error : errors) support::check_mentions(error, {"get(comm, name, shape)"});
+  });
+}
+
 TEST_CASE("the threads of one rank share a name, which keeps its block when ranks are added") {
   support::on_world(1, [](support::Comm& world) {
     const support::Comm child = world.split(0);
@@ -49,6 +82,9 @@ TEST_CASE("the threads of one rank share a name, which keeps its block when rank
     const float* other = nullptr;
     std::thread{[&] { other = HostPool::instance().get<float>("table", 4).data(); }}.join();
     CHECK(other == own.data());
+    std::ranges::fill(own, 1.0F);
+    tutti::all_reduce(world, own);
+    std::thread{[&] { tutti::all_reduce(child, own); }}.join();
 
     CHECK(HostPool::instance().get<float>("table", 4).data() == own.data());
     const auto more_ranks = tutti::init_all<tutti::Host>(1);

@@ -131,6 +131,11 @@ concept InspectingEngine = requires(E& engine, const Op& op) { engine.inspect(op
 template <class E>
 concept PollingEngine = requires(E& engine) { engine.look_for_failure(); };
 
+/// Its calls go on for a while after a failure. `await_abort` waits, with a bound, until they have stopped.
+/// Without this, they have stopped by the time that one throws.
+template <class E>
+concept AbortingEngine = requires(E& engine) { engine.await_abort(); };
+
 /// It reduces on the CPU, with kernels that the typed call puts in the Op, so that a program compiles only
 /// those of its own dtypes. Without this, an Op's kernel is null.
 template <class E>

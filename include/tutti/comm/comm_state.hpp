@@ -14,6 +14,7 @@
 #include <vector>
 
 #include <tutti/comm/backend.hpp>
+#include <tutti/comm/holds.hpp>
 #include <tutti/comm/local_rank.hpp>
 #include <tutti/comm/unwaited.hpp>
 #include <tutti/comm/work.hpp>
@@ -86,7 +87,9 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
       throw;
     } catch (const ArgumentError&) {  // NOLINT(bugprone-empty-catch): it tells of no failure
     } catch (const std::exception&) {
-      if (has_failed()) is_failure_reported_ = true;
+      if (!has_failed()) return reason;
+      is_failure_reported_ = true;
+      if constexpr (AbortingEngine<Engine>) engine_->await_abort();
     }
     return reason;
   }
@@ -118,13 +121,17 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
 
   /// Copies in the order of `stream`, after them.
   void copy(const Copy& copy, Stream stream, std::string_view what, const Site& site) const {
-    expect_own_process(what, site);
-    order_after_unwaited(footprint_of(copy), stream, what, site);
-    engine_->copy(copy, stream, what, site);
+    collective_step(what, site, [&] {
+      order_after_unwaited(footprint_of(copy), stream, what, site);
+      engine_->copy(copy, stream, what, site);
+    });
   }
 
-  /// Throws ArgumentError for a valid Op that only this back end cannot run.
+  /// Throws ArgumentError for a valid Op that only this back end cannot run, or whose pooled memory is
+  /// another rank's too.
   [[gnu::always_inline]] void inspect(const Op& op) const {
+    if (Block::any_is_shared()) [[unlikely]]
+      claim_blocks(op.in, op.out, name_of(op), op.site);
     if constexpr (InspectingEngine<Engine>) engine_->inspect(op);
   }
 
@@ -234,16 +241,28 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   [[gnu::cold, gnu::noinline]] void wait_for_conflicts(const Footprint& call, const Stream* stream,
                                                        std::string_view what, const Site& site,
                                                        bool is_async) const {
-    const auto conflicts = UnwaitedLaunch::conflicts_with(call, is_async ? engine_.get() : nullptr);
-    if (conflicts.empty()) return;
+    UnwaitedLaunch::Conflicts conflicts{call, is_async ? engine_.get() : nullptr};
+    if (!conflicts.advance()) return;
     const std::uint64_t capture = stream != nullptr ? engine_->stream_id(*stream).capture : 0;
     const Waiter waiter{what, site, stream_type_name<Stream>, stream, engine_->device(), capture};
     try {
-      for (const auto& [launch, reads_result] : conflicts) launch->precede(waiter, reads_result);
+      conflicts.order(waiter);
+      while (conflicts.advance()) conflicts.order(waiter);
     } catch (const Error& error) {
       fail_for_own_error(reason_of(error));  // the peers may have no such conflict
       throw;
     }
+  }
+
+  [[gnu::cold, gnu::noinline]] void claim_blocks(Region in, Region out, std::string_view what,
+                                                 Site site) const {
+    if (Block::claim(in, local_rank_) && Block::claim(out, local_rank_)) return;
+    constexpr const char* reason =
+        "the pool gave this buffer to two threads before both were ranks, and another rank uses it too; get "
+        "it "
+        "with MemoryBuffer::get(comm, name, shape), which gives each rank its own";
+    fail_for_own_error(reason);  // the other rank may be in its call already
+    info().refuse(what, site, {reason});
   }
 
   /// No call is left to throw it.

@@ -49,6 +49,7 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
   ~Block() {
     const std::lock_guard lock{registry().mutex};
     registry().by_end.erase(region_.last());
+    if (is_shared_) --shared_blocks;
   }
 
   [[nodiscard]] std::byte* data() const { return region_.data; }
@@ -87,7 +88,27 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
     return found->second->weak_from_this().lock();
   }
 
-  /// Holds that block.
+  /// Notes that the pool has given it to a second thread, which it cannot tell from a second rank.
+  void share() {
+    if (!is_shared_.exchange(true)) ++shared_blocks;
+  }
+
+  static bool any_is_shared() { return shared_blocks.load(std::memory_order_relaxed) != 0; }
+
+  /// For each call of `rank`. False if `region` lies in a shared block that another rank, which is still
+  /// alive, has used on another thread.
+  static bool claim(const Region& region, const std::shared_ptr<const void>& rank) {
+    const std::shared_ptr<Block> block = find(region);
+    if (!block || !block->is_shared_) return true;
+    const std::lock_guard lock{registry().mutex};
+    const std::shared_ptr<const void> user = block->user_.lock();
+    if (user && user != rank && ::pthread_equal(block->user_thread_, ::pthread_self()) == 0) return false;
+    block->user_ = rank;
+    block->user_thread_ = ::pthread_self();
+    return true;
+  }
+
+  /// Holds the block that `region` lies in.
   static Hold hold(const Region& region) {
     std::shared_ptr<Block> owner = find(region);
     if (!owner) return nullptr;
@@ -114,11 +135,15 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
   // All blocks with a history lie between these addresses.
   static constinit inline std::atomic<std::uintptr_t> lowest_with_history{0}, highest_with_history{0};
   static constinit inline std::atomic<std::uint64_t> ended_holds{0};
+  static constinit inline std::atomic<std::size_t> shared_blocks{0};
 
   Allocation memory_;
   Region region_;
   std::unique_ptr<StreamHistory> history_;
   std::atomic<int> holds_{0};
+  std::atomic<bool> is_shared_{false};
+  std::weak_ptr<const void> user_;  // guarded by the registry's mutex, as is the next
+  pthread_t user_thread_{};
 };
 
 /// For whatever borrows a buffer beyond one call: an owner of the pooled block that `region` lies in, or null

@@ -1,12 +1,11 @@
 #pragma once
 
 #include <atomic>
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include <tutti/comm/footprint.hpp>
@@ -31,26 +30,15 @@ struct Waiter {
   std::uint64_t capture = 0;  ///< as in StreamId
 };
 
-/// An asynchronous launch, as other calls see it. Its Work and each Conflict have a reference to it.
+/// An asynchronous launch, as other calls see it. Its Work has a reference to it, as has a call that waits.
 class UnwaitedLaunch {
  public:
-  struct Release {
-    void operator()(UnwaitedLaunch* launch) const { launch->release(); }
-  };
-
-  struct Conflict {
-    std::unique_ptr<UnwaitedLaunch, Release> launch;
-    bool reads_result;
-  };
+  class Conflicts;
 
   UnwaitedLaunch(const UnwaitedLaunch&) = delete;
   UnwaitedLaunch& operator=(const UnwaitedLaunch&) = delete;
 
   [[nodiscard]] static bool any() { return any_listed_region.load(std::memory_order_relaxed); }
-
-  /// An asynchronous call gives its `engine`, which runs its own asynchronous calls in order anyway.
-  TUTTI_INLINE static std::vector<Conflict> conflicts_with(const Footprint& call,
-                                                           const void* engine = nullptr);
 
   /// Orders the waiter after this launch. If it reads the result of a launch that has failed, this throws,
   /// unless the program has had that error already. Any thread may call it.
@@ -82,9 +70,15 @@ class UnwaitedLaunch {
     UnwaitedLaunch* launch;
     std::size_t listing;  // its index in the launch's
   };
-  /// By the number of bits in a region's size, then by its start. Regions may overlap, and the first part
-  /// bounds how far before an address one that covers it can start.
-  using Entries = std::multimap<std::pair<int, std::uintptr_t>, Entry>;
+  /// Regions may overlap, and `bits` bounds how far before an address one that covers it can start.
+  struct Key {
+    int bits = 0;  // in the region's size
+    std::uintptr_t first = 0;
+    std::uint64_t serial = 0;  // from 1, in the order of listing
+
+    auto operator<=>(const Key&) const = default;
+  };
+  using Entries = std::map<Key, Entry>;
 
   /// An entry, which is in `entries` unless `spare` has it. Its node serves the next launch.
   struct Listing {
@@ -100,11 +94,36 @@ class UnwaitedLaunch {
   std::size_t used_listings_ = 0;
 };
 
+/// The launches that one call conflicts with. It finds them one at a time, so that it allocates nothing and
+/// holds no lock while the call waits.
+class UnwaitedLaunch::Conflicts {
+ public:
+  /// An asynchronous call gives its `engine`, which runs its own asynchronous calls in order anyway.
+  explicit Conflicts(const Footprint& call, const void* engine = nullptr) : call_{call}, engine_{engine} {}
+  Conflicts(const Conflicts&) = delete;
+  Conflicts& operator=(const Conflicts&) = delete;
+  ~Conflicts() {
+    if (launch_ != nullptr) launch_->release();
+  }
+
+  /// Goes to the first or the next; false if there is none. Those whose result the call reads come first.
+  TUTTI_INLINE bool advance();
+
+  /// Orders the waiter after the one that it is at.
+  void order(const Waiter& waiter) const { launch_->precede(waiter, search_ == 0); }
+
+ private:
+  Footprint call_;
+  const void* engine_;
+  std::size_t search_ = 0;  // which of the call's regions it is comparing with which of the table's
+  Key seen_;
+  UnwaitedLaunch* launch_ = nullptr;
+};
+
 /// Blocks the host until no unwaited launch conflicts with `call`. CommState has the same for collectives.
 inline void await_unwaited(const Footprint& call, std::string_view what, const Site& site) {
   if (!UnwaitedLaunch::any()) return;
-  for (const auto& [launch, reads_result] : UnwaitedLaunch::conflicts_with(call))
-    launch->precede({what, site}, reads_result);
+  for (UnwaitedLaunch::Conflicts conflicts{call}; conflicts.advance();) conflicts.order({what, site});
 }
 
 }  // namespace tutti::detail

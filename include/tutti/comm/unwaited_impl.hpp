@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <concepts>
+#include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <mutex>
 #include <utility>
-#include <vector>
 
 #include <pthread.h>
 
@@ -29,24 +29,35 @@ struct [[gnu::visibility("default")]] UnwaitedLaunch::Table {
     return table;
   }
 
-  /// `visit` may remove the entry that it is given.
-  template <std::invocable<Entry> Visit>
-  static void for_each_overlap(Entries& entries, const Region& region, Visit visit) {
-    for (auto next = entries.begin(); region.bytes != 0 && next != entries.end();) {
-      const int bits = next->first.first;
-      const std::uintptr_t longest = UINTPTR_MAX >> (64 - bits);
-      next = entries.lower_bound({bits, region.first() - std::min(longest, region.first())});
-      while (next != entries.end() && next->first < std::pair{bits, region.last()}) {
-        const Entry entry = (next++)->second;
-        if (entry.region.overlaps(region)) visit(entry);
+  /// The next entry after `seen` that overlaps `region`, or null. It moves `seen` there.
+  static const Entry* next_overlap(const Entries& entries, const Region& region, Key& seen) {
+    for (auto next = entries.upper_bound(seen); region.bytes != 0 && next != entries.end();) {
+      const auto& [key, entry] = *next;
+      if (entry.region.overlaps(region)) {
+        seen = key;
+        return &entry;
       }
-      next = entries.lower_bound({bits + 1, 0});
+      const std::uintptr_t earliest =
+          region.first() - std::min(UINTPTR_MAX >> (64 - key.bits), region.first());
+      if (key.first >= region.last()) {
+        next = entries.upper_bound({key.bits + 1});
+      } else {
+        next = key.first < earliest ? entries.upper_bound({key.bits, earliest}) : std::next(next);
+      }
     }
+    return nullptr;
   }
 
-  static void add(Entries& entries, const Region& region, const void* engine, UnwaitedLaunch& launch) {
+  /// Whether `other`, which overlaps `rows`, lies between two of them.
+  static bool lies_in_gap(const Region& other, const Region& rows, std::size_t width, std::size_t pitch) {
+    if (pitch == 0 || other.first() < rows.first()) return false;
+    const std::size_t column = (other.first() - rows.first()) % pitch;
+    return column >= width && column + other.bytes <= pitch;
+  }
+
+  void add(Entries& entries, const Region& region, const void* engine, UnwaitedLaunch& launch) {
     if (region.bytes == 0) return;
-    const Entries::key_type key{64 - std::countl_zero(std::uint64_t{region.bytes}), region.first()};
+    const Key key{64 - std::countl_zero(std::uint64_t{region.bytes}), region.first(), ++last_serial};
     const Entry entry{region, engine, &launch, launch.used_listings_};
     if (entry.listing == launch.listings_.size()) launch.listings_.emplace_back();
     Listing& listing = launch.listings_[entry.listing];
@@ -54,9 +65,9 @@ struct [[gnu::visibility("default")]] UnwaitedLaunch::Table {
     if (listing.spare) {
       listing.spare.key() = key;
       listing.spare.mapped() = entry;
-      listing.place = entries.insert(std::move(listing.spare));
+      listing.place = entries.insert(std::move(listing.spare)).position;
     } else {
-      listing.place = entries.emplace(key, entry);
+      listing.place = entries.emplace(key, entry).first;
     }
     ++launch.used_listings_;
     any_listed_region.store(true, std::memory_order_relaxed);
@@ -69,27 +80,35 @@ struct [[gnu::visibility("default")]] UnwaitedLaunch::Table {
   std::mutex mutex;
   Entries reads;
   Entries writes;
+  std::uint64_t last_serial = 0;
 };
 
-[[gnu::cold]] TUTTI_INLINE auto UnwaitedLaunch::conflicts_with(const Footprint& call, const void* engine)
-    -> std::vector<Conflict> {
-  std::vector<Conflict> conflicts;
+[[gnu::cold]] TUTTI_INLINE bool UnwaitedLaunch::Conflicts::advance() {
   Table& table = Table::instance();
-  const std::lock_guard lock{table.mutex};
-  const auto collect = [&](Entries& entries, const Region& region, bool reads_result) {
-    Table::for_each_overlap(entries, region, [&](const Entry& entry) {
-      if (entry.engine == engine || (!conflicts.empty() && conflicts.back().launch.get() == entry.launch))
-        return;
-      entry.launch->references_.fetch_add(1, std::memory_order_relaxed);
-      conflicts.push_back({{entry.launch, {}}, reads_result});
-    });
-  };
-  collect(table.writes, call.read, true);
-  for (const Region& written : {call.written, call.also_written}) {
-    collect(table.writes, written, false);
-    collect(table.reads, written, false);
+  const struct {
+    const Entries& entries;
+    const Region& region;
+    std::size_t pitch;
+  } searches[] = {{table.writes, call_.read, call_.read_pitch},
+                  {table.writes, call_.written, call_.written_pitch},
+                  {table.reads, call_.written, call_.written_pitch},
+                  {table.writes, call_.also_written, 0},
+                  {table.reads, call_.also_written, 0}};
+  std::unique_lock lock{table.mutex};
+  for (; search_ < std::size(searches); ++search_, seen_ = {}) {
+    const auto& [entries, region, pitch] = searches[search_];
+    while (const Entry* const entry = Table::next_overlap(entries, region, seen_)) {
+      if (entry->engine == engine_ || entry->launch == launch_ ||
+          Table::lies_in_gap(entry->region, region, call_.width, pitch))
+        continue;
+      entry->launch->references_.fetch_add(1, std::memory_order_relaxed);
+      UnwaitedLaunch* const previous = std::exchange(launch_, entry->launch);
+      lock.unlock();
+      if (previous != nullptr) previous->release();
+      return true;
+    }
   }
-  return conflicts;
+  return false;
 }
 
 TUTTI_INLINE void UnwaitedLaunch::list(const Footprint& call, const void* engine) {
@@ -98,14 +117,14 @@ TUTTI_INLINE void UnwaitedLaunch::list(const Footprint& call, const void* engine
   for (const Region& written : {call.written, call.also_written}) {
     // Whoever waits for this launch waits for those before it, so calls on one buffer do not pile up.
     for (Entries* const entries : {&table.reads, &table.writes}) {
-      Table::for_each_overlap(*entries, written, [&](const Entry& entry) {
-        if (written.contains(entry.region) && entry.launch->capture_ == capture_)
-          Table::remove(entry.launch->listings_[entry.listing]);
-      });
+      for (Key seen; const Entry* const entry = Table::next_overlap(*entries, written, seen);) {
+        if (written.contains(entry->region) && entry->launch->capture_ == capture_)
+          Table::remove(entry->launch->listings_[entry->listing]);
+      }
     }
-    Table::add(table.writes, written, engine, *this);
+    table.add(table.writes, written, engine, *this);
   }
-  if (!call.written.contains(call.read)) Table::add(table.reads, call.read, engine, *this);
+  if (!call.written.contains(call.read)) table.add(table.reads, call.read, engine, *this);
 }
 
 TUTTI_INLINE void UnwaitedLaunch::unlist() noexcept {

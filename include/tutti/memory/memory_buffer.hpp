@@ -55,8 +55,9 @@ class [[gnu::visibility("default")]] MemoryBuffer {
   }
 
   /// The same on the current device, with one block for all streams and threads. While several of the
-  /// process's ranks use that device, each thread has its own. On `Nccl`, a call that uses it is an
-  /// ArgumentError while another stream's call on an earlier request has not finished.
+  /// process's ranks use that device, each thread has its own, and if two threads got one block before that,
+  /// the second rank to use it gets an ArgumentError. On `Nccl`, so does a call that uses it while another
+  /// stream's call on an earlier request has not finished.
   template <Transferable T = bfloat16>
   [[nodiscard]] Scratch<T, B::memory> get(std::string_view name, const Shape& shape,
                                           Site site = Site::current()) {

@@ -37,7 +37,7 @@ using PoolKey = std::tuple<std::string_view, DType, int, PoolOwner>;
 struct PoolSlot {
   std::shared_ptr<Block> block{};
   std::uint64_t serial = 0;  ///< tells symmetric blocks apart, alike on all ranks
-  std::uint64_t thread = 0;  ///< the last to take it, where each thread has its own
+  std::uint64_t thread = 0;  ///< the last to take it
 };
 
 /// The blocks of one back end's pool. It is safe across threads and forks.
@@ -58,16 +58,18 @@ class [[gnu::visibility("default")]] PoolTable {
   /// A block of at least `bytes` that no call holds, and that no other thread's Scratch shows if each thread
   /// has its own. The slot is empty if there is none.
   PoolSlot take(const PoolKey& key, std::size_t bytes) {
-    const std::uint64_t thread = taker_of(key);
+    const std::uint64_t thread = thread_serial();
+    const PoolOwner& owner = std::get<PoolOwner>(key);
     const std::lock_guard lock{mutex_};
     const auto found = entries_.find(key);
     if (found == entries_.end()) return {};
     Entry& entry = found->second;
-    entry.last_thread = thread_serial();
+    entry.last_thread = thread;
     for (auto slot = entry.skip_held(); slot != entry.slots.end(); ++slot) {
       if (slot->block->bytes() < bytes || slot->block->is_held() ||
-          (slot->thread != thread && slot->block.use_count() != 1))
+          (owner.stream.thread != 0 && slot->thread != thread && slot->block.use_count() != 1))
         continue;
+      if (slot->thread != thread && owner == PoolOwner{}) slot->block->share();
       slot->thread = thread;
       return *slot;
     }
@@ -88,7 +90,7 @@ class [[gnu::visibility("default")]] PoolTable {
     if (lifetime) lifetimes_.try_emplace(id_of(std::get<PoolOwner>(key)), lifetime);
     Entry& entry = entries_[Key{key}];
     entry.last_thread = thread_serial();
-    entry.slots.push_back({block, serial, taker_of(key)});
+    entry.slots.push_back({block, serial, thread_serial()});
     bytes_ += block->bytes();
   }
 
@@ -180,10 +182,6 @@ class [[gnu::visibility("default")]] PoolTable {
     static constinit thread_local std::uint64_t serial = 0;
     if (serial == 0) serial = ++last;
     return serial;
-  }
-
-  static std::uint64_t taker_of(const PoolKey& key) {
-    return std::get<PoolOwner>(key).stream.thread != 0 ? thread_serial() : 0;
   }
 
   void move_out(typename Entries::iterator entry, Entries& dropped) {

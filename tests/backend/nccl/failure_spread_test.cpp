@@ -235,3 +235,24 @@ TEST_CASE("a failure with no unfinished call leaves the device's other communica
     check_works(world, {0, 1});
   });
 }
+
+TEST_CASE("once a call has thrown, its kernel has ended", "[faults]") {
+  const Gate connected;
+  const Gate launched;
+  const Gate checked;
+  on_network(Network::shared_memory, 2, [&](Comm& world) {
+    auto values = upload(world, Ints(8, 1));
+    connect(world);
+    connected.meet(2);
+    if (world.rank() == 1) {
+      launched.await(1);
+      world.abort("no data");
+      return checked.await(1);
+    }
+    tutti::all_reduce(world, values);
+    launched.arrive();
+    check_throws<tutti::PeerError>([&] { static_cast<void>(download(world, values)); }, {"no data"});
+    CHECK(cudaStreamQuery(cudaStreamLegacy) == cudaSuccess);
+    checked.arrive();
+  });
+}

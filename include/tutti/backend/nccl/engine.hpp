@@ -139,6 +139,7 @@ class Engine {
 
   void check(std::string_view what, const Site& site) const { comm_->failure_state.check(what, site); }
   TUTTI_INLINE void look_for_failure();
+  void await_abort() { comm_->await_abort(); }
   TUTTI_INLINE void fail(const Failure& failure);
   void decline_shrink() { election_.decline_shrink(); }
 

@@ -35,6 +35,7 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
   static constexpr Milliseconds tick{50};
   /// From a failure to the abort of its kernels. It is passed on from rank to rank meanwhile.
   static constexpr Milliseconds abort_delay{150};
+  static constexpr Milliseconds longest_abort{500};
 
   /// With no control plane, the ranks' calls are not compared. `scratch` is the P2pConnector's.
   MonitoredComm(CommInfo members, std::shared_ptr<ControlPlane> plane,
@@ -67,6 +68,11 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
   TUTTI_INLINE void leave();
 
   [[nodiscard]] bool has_left_healthy() const { return has_left_; }
+
+  /// After a failure, blocks until the watchdog has aborted the kernels, so that none writes to the buffers
+  /// of a call that has thrown. The caller must not have the lock. NCCL's abort stops them first, and may
+  /// then wait for a graph or a stopped rank, so this gives up after `longest_abort`, for good.
+  TUTTI_INLINE void await_abort();
 
   /// Throws if the communicator has failed.
   [[gnu::always_inline]] CommHandle::Lock lock(const Op& op) {
@@ -204,6 +210,7 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
   const Clock::time_point created_at_ = Clock::now();
   const pid_t process_ = ::getpid();
   std::atomic<bool> has_left_{false};
+  std::atomic<bool> has_awaited_abort_{false};
   std::atomic<std::uint64_t> timed_calls_begun_{0}, timed_calls_ended_{0};
   std::optional<PeerMonitor> peer_monitor_;
   std::optional<FirstCallDeadlockDetector> deadlock_detector_;

@@ -58,7 +58,7 @@ TUTTI_INLINE void Engine::await_stream(cudaStream_t stream, std::string_view wha
   comm_->await(what, site, [&] { return comm_->has_finished(cudaStreamQuery(stream), what, site); });
 }
 
-TUTTI_INLINE void Engine::finish(cudaStream_t stream, std::string_view what, const Site& site) {
+TUTTI_INLINE void Engine::finish(cudaStream_t stream, std::string_view what, const Site& site) try {
   if (!process_.is_current()) info().refuse(what, site, {in_forked_child});
   expect_no_raw_group(what, site);
   const DeviceScope scope{device()};
@@ -79,6 +79,9 @@ TUTTI_INLINE void Engine::finish(cudaStream_t stream, std::string_view what, con
     if (!other->failure_state.has_failed() && other->has_confirmed(launch))
       other->launches.verify_through(launch);
   }
+} catch (const Error&) {
+  if (process_.is_current()) await_abort();
+  throw;
 }
 
 TUTTI_INLINE void Engine::synchronize(const Site& site) {

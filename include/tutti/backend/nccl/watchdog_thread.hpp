@@ -44,6 +44,13 @@ TUTTI_INLINE void MonitoredComm::watch() {
   handle->abort(Deadline{Milliseconds{0}});
 }
 
+TUTTI_INLINE void MonitoredComm::await_abort() {
+  if (!failure_state.has_failed() || has_left_ || !handle->owned() || !launches.may_be_unfinished()) return;
+  const Deadline deadline{tick + abort_delay + longest_abort};
+  for (Backoff backoff; !handle->has_ended() && !has_awaited_abort_ && !deadline.passed();) backoff.pause();
+  has_awaited_abort_ = true;
+}
+
 TUTTI_INLINE void MonitoredComm::look_for_failure() {
   if (handle->can_poll_in_background()) poll_nccl();
   if (peer_monitor_ && !failure_state.has_failed()) peer_monitor_->tick();
