@@ -22,6 +22,12 @@ namespace faults {
 
 using namespace std::chrono_literals;
 
+#ifdef __clang__
+constexpr bool is_sanitized = __has_feature(undefined_behavior_sanitizer);
+#else
+constexpr bool is_sanitized = false;
+#endif
+
 /// The timeout is far past the test's deadline, so any error at all is one that did not wait for it.
 inline tutti::Options with_long_timeout(std::optional<bool> check = {}) {
   return {.timeout = 1h, .check = check};

@@ -249,6 +249,25 @@ TEST_CASE("the destructor reports a mismatch that no call has thrown, and nothin
       });
     };
     CHECK(printed_after(with_error_caught).empty());
+
+    // The rank that leaves last reports a send that was never received. On Mpi only the receiver can.
+    for (const int last : {1, on_mpi ? 1 : 0}) {
+      for (const int receives : {1, 2}) {
+        const std::string printed = stderr_of([&] {
+          std::optional comm = world.split(0);
+          for (int call = 0; call < (world.rank() == 0 ? 2 : receives); ++call)
+            world.rank() == 0 ? tutti::send(*comm, buffer, 1) : tutti::recv(*comm, buffer, 0);
+          tutti::barrier(*comm);
+          if (world.rank() != last) comm.reset();
+          called.meet(arrivals += 2);
+        });
+        if (receives == 2 || world.rank() != last) {
+          CHECK(printed.empty());
+        } else {
+          check_mentions(printed, {"MismatchError", "rank 0: send", "rank 1: left without receiving it"});
+        }
+      }
+    }
   };
   on_world(2, body, with_long_timeout(false));
 }

@@ -4,6 +4,9 @@
 #include <span>
 #include <string>
 #include <thread>
+#include <vector>
+
+#include <sys/resource.h>
 
 #include "backend/nccl/fixtures.hpp"
 #include "support/double/control.hpp"
@@ -246,4 +249,29 @@ TEST_CASE("a second thread is refused while the first is inside NCCL", "[faults]
     CHECK(download(world, values) == std::vector<int>{2});
   };
   on_world(2, body, with_long_timeout());
+}
+
+TEST_CASE("a rank with no free descriptor learns of its successor's death, and tells all", "[faults]") {
+  SKIP_UNLESS(!is_sanitized, "UBSan needs free descriptors to check a virtual call");
+  const Gate gate;
+  const auto body = [&](Comm& world) {
+    tutti::barrier(world);
+    gate.meet(4);
+    std::vector<tutti::detail::Descriptor> taken;
+    if (world.rank() == 2) {
+      std::this_thread::sleep_for(300ms);  // until its watchdog has connected to rank 3
+      const rlimit few{256, 256};
+      REQUIRE(::setrlimit(RLIMIT_NOFILE, &few) == 0);
+      while (taken.emplace_back(::dup(STDERR_FILENO))) {
+      }
+    }
+    gate.meet(8);
+    if (world.rank() == 3) std::raise(SIGKILL);
+    const auto watch = [&] {
+      for (;; std::this_thread::sleep_for(10ms)) world.check();
+    };
+    check_throws<PeerError>(watch, {"rank 3 of", "died"});
+    gate.meet(11);
+  };
+  on_world(4, body, with_long_timeout(), {.casualties = {3}});
 }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include <poll.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <tutti/core/deadline.hpp>
@@ -50,5 +51,9 @@ class Descriptor {
  private:
   int number_ = -1;
 };
+
+[[gnu::cold]] inline bool has_free_descriptor() {
+  return static_cast<bool>(Descriptor{::eventfd(0, EFD_CLOEXEC)});
+}
 
 }  // namespace tutti::detail

@@ -21,12 +21,6 @@ using tutti::PeerError;
 
 namespace {
 
-#ifdef __clang__
-constexpr bool is_sanitized = __has_feature(undefined_behavior_sanitizer);
-#else
-constexpr bool is_sanitized = false;
-#endif
-
 constexpr int time_namespace = 0x80;  // CLONE_NEWTIME, which older C libraries lack
 
 /// Gives this process's children their own namespaces of all kinds but the network's, and no /proc.
@@ -255,10 +249,13 @@ TEST_CASE("waiting ranks share the search for a dead one, and one alone finds it
 
 TEST_CASE("under a CPU quota that is below the ranks, they sleep in place of spinning") {
   using namespace tutti::detail;
-  const auto cpus = std::make_unique<shm::SharedCpuSet>();
-  cpus->add_own_affinity();
-  const shm::WaitPolicy alone = shm::WaitPolicy::of(*cpus, 1);
-  const shm::WaitPolicy throttled = shm::WaitPolicy::of(*cpus, 100'000);
-  CHECK((alone.spins && !throttled.spins));
-  CHECK(throttled.busy_period * 10 < alone.busy_period);
+  const auto policy_of_four_ranks = [](const std::optional<CpuQuota>& quota) {
+    const auto cpus = std::make_unique<shm::SharedCpuSet>();
+    for (int rank = 0; rank < 4; ++rank) cpus->add_quota(quota);
+    return shm::WaitPolicy::of(*cpus, 4);
+  };
+  const shm::WaitPolicy unlimited = policy_of_four_ranks(std::nullopt);
+  const shm::WaitPolicy throttled = policy_of_four_ranks(CpuQuota{.cpus = 3});
+  CHECK(policy_of_four_ranks(CpuQuota{.cpus = 4}).busy_period == unlimited.busy_period);
+  CHECK((!throttled.spins && throttled.busy_period * 10 < unlimited.busy_period));
 }

@@ -200,19 +200,42 @@ TEST_CASE("once a symmetric all-reduce has thrown, no peer writes its array or u
   on_world(2, body, with_long_timeout(false));
 }
 
-TEST_CASE("a forked child can read a symmetric array, but cannot change its parent's") {
+TEST_CASE("a blocking call does not run once an asynchronous one ahead of it has failed", "[faults]") {
+  const Gate started;
+  const auto body = [&](Comm& world) {
+    if (world.rank() == 1) {
+      started.await(1);
+      std::this_thread::sleep_for(100ms);  // until rank 0's send waits for its turn
+      return world.abort("out of patience");
+    }
+    std::vector<int> reduced(4), sent(4);
+    const tutti::Work work = tutti::all_reduce(world.async(), reduced);
+    started.arrive();
+    check_throws<tutti::PeerError>([&] { tutti::send(world, sent, 1); }, {"out of patience"});
+    check_throws<tutti::PeerError>([&] { work.wait(); });
+  };
+  on_world(2, body, with_long_timeout(false));
+}
+
+TEST_CASE("a forked child has its own copy of a symmetric array, as it was at the fork") {
   on_world(2, [](Comm& world) {
-    auto values = tutti::allocate_symmetric<int>(world, 4);
+    auto values = tutti::allocate_symmetric<int>(world, 5000);
     std::ranges::fill(values, 7);
+    const Gate refilled;
     const pid_t child = ::fork();
     if (child == 0) {
-      // The kernel refuses this write with an error, where a store would raise a signal.
-      const bool is_refused = ::read(::open("/dev/zero", O_RDONLY), values.data(), sizeof(int)) < 0;
-      std::_Exit(is_refused && values[0] == 7 ? 0 : 1);
+      refilled.await(1);
+      const bool is_unchanged = std::ranges::count(values, 7) == 5000;
+      std::ranges::fill(values, 9);
+      std::_Exit(is_unchanged ? 0 : 1);
     }
+    std::ranges::fill(values, 1);
+    refilled.arrive();
     int status = -1;
     ::waitpid(child, &status, 0);
-    CHECK((status == 0 && values[0] == 7));
+    CHECK(status == 0);
+    tutti::all_reduce(world, values);
+    CHECK(std::ranges::count(values, 2) == 5000);
   });
 }
 

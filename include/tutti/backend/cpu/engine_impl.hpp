@@ -98,6 +98,9 @@ template <TransportTraits Traits>
     const Deadline deadline{failures::mismatch_grace};
     const Op none{};
     for (Backoff backoff; !transport_->try_complete_round(none) && !deadline.passed();) backoff.pause();
+    scheduler_->flush_trace();  // the transport may leave next
+    if (const auto failure = transport_->find_unreceived_send())
+      info_.raise(failure->kind, "", {}, {failure->message});
     return {};
   } catch (const MismatchError& error) {
     const std::string_view message = error.what();

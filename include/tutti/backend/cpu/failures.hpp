@@ -45,4 +45,10 @@ inline Failure transfer_failure(const CommInfo& info, int sender, std::string_vi
       info, failures::call_line(sender, send) + failures::call_line(info.rank, recv));
 }
 
+[[gnu::cold]] inline Failure unreceived_send_failure(const CommInfo& info, int sender, int receiver,
+                                                     std::string_view send) {
+  return failures::transfer_mismatch(
+      info, failures::call_line(sender, send) + failures::call_line(receiver, "left without receiving it"));
+}
+
 }  // namespace tutti::detail::cpu

@@ -73,6 +73,9 @@ class Engine<Traits>::Scheduler {
     if (checks_order_) [[unlikely]]
       prepare_checked(op);
     queue_.drain();
+    // A launch ahead may have failed since the caller's check, and left the transport inside a call.
+    if (transport_.failure_word().load(std::memory_order_relaxed) != 0) [[unlikely]]
+      transport_.check(name_of(op), op.site);
     try {
       const Trace::Span span{trace_.get(), op, info().size};
       if (is_transfer(op.kind)) {
@@ -157,8 +160,6 @@ class Engine<Traits>::Scheduler {
 
   void prepare_checked(const Op& op) {
     if (first_calls_.add(op) && !is_transfer(op.kind)) FirstCalls::unfinished_transfers()->drain();
-    queue_.drain();
-    transport_.check(name_of(op), op.site);
   }
 
   [[gnu::noinline]] void run_shares(Calls calls, bool may_block) {

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -36,6 +37,7 @@ concept Transport =
       requires std::constructible_from<typename T::TransferSet, decltype(transfers)>;
       set->finish();
       transport.advance_while_waiting(set);  // in collectives, until it is called with null
+      { transport.find_unreceived_send() } -> std::same_as<std::optional<Failure>>;  // after the last call
 
       // Failure. The word is 0 until the communicator fails.
       { transport.failure_word() } -> std::same_as<const std::atomic<std::uint32_t>&>;

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -96,6 +97,20 @@ class MpiTransport {
     look_for_failure();
     context_->check(op);
     return algorithms_.rounds.try_to_complete_round_in(op);
+  }
+  /// A sender hears nothing of small receives, so the receiver finds it, among the messages that have come.
+  [[nodiscard, gnu::cold]] std::optional<Failure> find_unreceived_send() const {
+    const std::lock_guard lock{context_->mutex};
+    context_->poll_until_idle();
+    for (int rank = 0; rank < info().size; ++rank) {
+      RecvQueue& queue = context_->messages.from(rank, Tag::transfer);
+      if (!queue.is_ready()) continue;
+      Message* message = queue.pop();
+      const MessageHeader sent = message->header();
+      context_->messages.pool.release(message);
+      return cpu::unreceived_send_failure(info(), rank, info().rank, sent.call());
+    }
+    return std::nullopt;
   }
   void flush(const Op& op) { algorithms_.rounds.flush(op); }
 

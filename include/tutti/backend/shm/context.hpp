@@ -33,7 +33,7 @@ class ShmContext : public Members {
   ~ShmContext() { leave(); }
 
   [[gnu::cold]] void leave() const {
-    own_slot().has_left.store(true, std::memory_order_release);
+    own_slot().has_left.store(true);
     layout.control().has_leaver.store(true);
   }
 
@@ -93,9 +93,7 @@ class ShmContext : public Members {
       wake_sleepers(static_cast<std::uint32_t>(info.rank) + 1);
   }
 
-  [[nodiscard]] bool has_left(int rank) const {
-    return layout.rank_slot(rank).has_left.load(std::memory_order_acquire);
-  }
+  [[nodiscard]] bool has_left(int rank) const { return layout.rank_slot(rank).has_left.load(); }
 
   /// A rank leaves before its socket vanishes, so the second `has_left` keeps a normal exit from counting.
   [[nodiscard]] bool has_died(int rank) const {

@@ -59,6 +59,7 @@ struct alignas(page_bytes) RankSlot {
   alignas(false_sharing_range) std::atomic<std::uint32_t> wake_on;
 
   alignas(false_sharing_range) std::atomic<bool> has_left;
+  std::atomic<bool> has_lost_sender;  ///< a rank that has sent to this one has left
   std::atomic<bool> declines_shrink;
   WaitRecord wait;
   std::atomic<KeepOrDrop> survival[max_shrink_attempts];

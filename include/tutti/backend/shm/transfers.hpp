@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -26,6 +27,16 @@ struct P2pCounters {
   std::uint64_t transfers_finished = 0;
   Transfer* last_linked = nullptr;  ///< only while a TransferSet is constructed
 };
+
+/// The failure for a ring that still holds a chunk, once its receiver has left.
+[[gnu::cold]] inline std::optional<Failure> unreceived_send(const ShmContext& context, int from, int to) {
+  const P2pRing& ring = context.layout.p2p_ring(from, to);
+  const std::uint64_t chunk = ring.consumed.load();
+  const MessageHeader& header = ring.headers[chunk % P2pRing::depth];
+  if (header.sequence.load() != chunk + 1) return std::nullopt;
+  return cpu::unreceived_send_failure(context.info, from, to,
+                                      context.layout.rank_slot(from).recorder.find(header.signature));
+}
 
 /// One send or receive under way.
 class Transfer {

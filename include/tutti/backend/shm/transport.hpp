@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -118,10 +119,9 @@ class ShmTransport {
     }
     check(name_of(op), site);
     algorithms_.run_unfused(op);
-    const auto window = std::make_shared<WindowMemory>(std::move(offered.memory), total);
-    std::byte* own = window->memory.data() + stride * to_size(info().rank);
-    algorithms_.windows.add(window, {own, bytes}, stride);
-    return {window, own};
+    const auto window = std::make_shared<WindowMemory>(std::move(offered.memory), stride, info().rank);
+    algorithms_.windows.add(window, {window->own, bytes}, stride);
+    return {window, window->own};
   }
 
   [[nodiscard]] const CommInfo& info() const { return context_.info; }
@@ -135,6 +135,22 @@ class ShmTransport {
   bool try_complete_round(const Op& op) {
     check(name_of(op), op.site);
     return algorithms_.rounds.try_complete_round_in(op);
+  }
+
+  /// The later of a sender and its receiver to leave finds it. A sender marks its receiver and then looks
+  /// whether that has left; a receiver leaves and then looks for the mark, so it need not read unused rings.
+  [[nodiscard, gnu::cold]] std::optional<Failure> find_unreceived_send() const {
+    const int rank = info().rank;
+    std::optional<Failure> found;
+    leave();
+    for (int peer = 0; peer < info().size; ++peer) {
+      if (counters_[2 * to_size(peer)].chunks == 0) continue;
+      context_.layout.rank_slot(peer).has_lost_sender.store(true);
+      if (!found && context_.has_left(peer)) found = unreceived_send(context_, rank, peer);
+    }
+    for (int peer = 0; !found && peer < info().size && context_.own_slot().has_lost_sender.load(); ++peer)
+      found = unreceived_send(context_, peer, rank);
+    return found;
   }
 
   void synchronize(const Op& op) {

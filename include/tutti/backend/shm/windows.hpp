@@ -10,18 +10,19 @@
 #include <tutti/backend/cpu/chunking.hpp>
 #include <tutti/core/comm_info.hpp>
 #include <tutti/core/region.hpp>
-#include <tutti/os/protect_on_fork.hpp>
+#include <tutti/os/copy_on_fork.hpp>
 #include <tutti/os/shared_memory.hpp>
 
 namespace tutti::detail::shm {
 
 /// The memory of one window.
 struct WindowMemory {
-  WindowMemory(SharedMemory shared, std::size_t bytes)
-      : memory{std::move(shared)}, protection{{memory.data(), bytes}} {}
+  WindowMemory(SharedMemory shared, std::size_t stride, int rank)
+      : memory{std::move(shared)}, own{memory.data() + stride * to_size(rank)}, copy_on_fork{{own, stride}} {}
 
   SharedMemory memory;
-  ProtectOnFork protection;
+  std::byte* own;  ///< this rank's buffer
+  CopyOnFork copy_on_fork;
 };
 
 /// A communicator's windows. A window is a symmetric allocation: the ranks' buffers lie `stride` bytes apart

@@ -164,12 +164,13 @@ class ControlPlane final : StoreService {
   /// Calls many ranks at a time, so that stopped ones do not delay the rest. Those get it when they resume.
   void call_all(std::span<const int> world_ranks, const RequestHeader& header, std::string_view body) const {
     constexpr std::size_t at_once = 128;
-    for (; !world_ranks.empty(); world_ranks = world_ranks.subspan(std::min(at_once, world_ranks.size()))) {
-      std::vector<StoreClient> clients;
-      for (const int rank : world_ranks.first(std::min(at_once, world_ranks.size())))
-        clients.emplace_back(connect_to(rank)).begin_call(bytes_of(header), body_for(rank, header, body));
+    std::vector<StoreClient> clients;
+    for (const int rank : world_ranks) {
+      clients.emplace_back(connect_to(rank)).begin_call(bytes_of(header), body_for(rank, header, body));
+      if (rank != world_ranks.back() && clients.size() < at_once && has_free_descriptor()) continue;
       for (const Deadline deadline{request_timeout}; StoreClient & client : clients)
         client.until(deadline).finish_get();
+      clients.clear();
     }
   }
 
