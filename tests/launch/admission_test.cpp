@@ -90,6 +90,15 @@ TEST_CASE("a key comes from the first source that there is", "[launch]") {
     check_mentions(key_with(by_hand).advice(JobConfig{{.rank = 1, .size = 2, .address = "node0:7"}}),
                    {"scp -p node0:.tutti-key ~/"});
 
+    const fs::path open_to_all = scratch.path / "open";
+    fs::create_directory(open_to_all);
+    fs::create_symlink(file, open_to_all / ".tutti-key");
+    set_environment(by_hand + as_user_of(open_to_all));
+    fs::permissions(open_to_all, fs::perms{0700});
+    CHECK(JobKey::find(JobConfig{{}}, {}).source == open_to_all / ".tutti-key");
+    fs::permissions(open_to_all, fs::perms{0777});
+    CHECK(JobKey::find(JobConfig{{}}, {}).source != open_to_all / ".tutti-key");
+
     fs::permissions(file, fs::perms{0640});
     check_throws<ArgumentError>([&] { key_with(by_hand); }, {".tutti-key is open to other users"});
     fs::permissions(file, fs::perms{0600});

@@ -64,6 +64,17 @@ TEST_CASE("a thread can be its process's rank, and one that comes too late for a
   });
 }
 
+TEST_CASE("threads that come one at a time do not take the ranks of other processes", "[launch]") {
+  tutti::on_ranks(2, [] {
+    const int process = std::atoi(std::getenv("RANK"));
+    check_mentions(on_thread({.rank = 1 - process, .size = 2}, process).get(),
+                   {"ArgumentError", "gave to another process", "tutti::init_all"});
+    check_mentions(outcome_of({.rank = process, .size = 2}, process), {"ArgumentError", "tutti::init_all"});
+    // A process may still choose its rank.
+    CHECK(outcome_of({.name = "reversed", .rank = 1 - process, .size = 2}, process) == "mixed");
+  });
+}
+
 TEST_CASE("sets of threads with different names stay apart", "[launch]") {
   const ReservedPort port;
   on_bare_processes(1, [&](int) {

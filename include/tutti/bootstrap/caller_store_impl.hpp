@@ -1,18 +1,19 @@
 #pragma once
 
-#include <condition_variable>
 #include <cstdint>
 #include <cstring>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <thread>
 #include <utility>
+
+#include <sys/eventfd.h>
 
 #include <tutti/bootstrap/caller_store.hpp>
 #include <tutti/bootstrap/job_identity.hpp>
 #include <tutti/bootstrap/peer_address.hpp>
+#include <tutti/os/thread.hpp>
 
 // The rendezvous through the caller's store, which has only `set` and a `get` that waits. Its messages are
 // those of job_identity.hpp.
@@ -29,16 +30,15 @@ class TimedStore {
   TimedStore(const CallerStore& store, const JobConfig& job)
       : store_{store},
         prefix_{text({"tutti.", to_hex(Sha256{}.add(job.name).finish().substr(0, 8)), "."})},
-        deadline_{job.timeout} {}
+        deadline_{job.timeout} {
+    if (!stop_) raise_errno({"create an eventfd"});
+    timer_.start(run_timer, this);
+  }
   TimedStore(const TimedStore&) = delete;
   TimedStore& operator=(const TimedStore&) = delete;
 
   ~TimedStore() {
-    {
-      const std::lock_guard lock{mutex_};
-      stopping_ = true;
-    }
-    stopped_.notify_one();
+    ::eventfd_write(stop_.get(), 1);
     timer_.join();
   }
 
@@ -68,26 +68,31 @@ class TimedStore {
   }
 
   /// The only way to end a `get` is to set its key.
-  void run_timer() noexcept try {
+  void wait_and_end_get() noexcept try {
+    if (stop_.wait_for(POLLIN, deadline_)) return;
     std::unique_lock lock{mutex_};
-    while (!stopping_ && !deadline_.passed())
-      stopped_.wait_for(lock, Milliseconds{deadline_.milliseconds_left()});
     expired_ = true;
+    lock.unlock();
     // A `get` of a key that is set returns by itself, and its value must stay.
-    stopped_.wait_for(lock, Milliseconds{100}, [this] { return stopping_; });
-    if (!stopping_ && !awaited_.empty()) store_.set(awaited_, "-");
+    if (stop_.wait_for(POLLIN, Deadline{Milliseconds{100}})) return;
+    lock.lock();
+    if (!awaited_.empty()) store_.set(awaited_, "-");
   } catch (...) {  // NOLINT(bugprone-empty-catch): the key has been set meanwhile, or the `get` fails too
+  }
+
+  static void* run_timer(void* self) {
+    static_cast<TimedStore*>(self)->wait_and_end_get();
+    return nullptr;
   }
 
   const CallerStore& store_;
   const std::string prefix_;
   const Deadline deadline_;
   std::mutex mutex_;
-  std::condition_variable stopped_;
+  Descriptor stop_{::eventfd(0, EFD_CLOEXEC)};
   std::string awaited_;
   bool expired_ = false;
-  bool stopping_ = false;
-  std::thread timer_{[this] { run_timer(); }};
+  Thread timer_;
 };
 
 /// One rank's side of the rendezvous.

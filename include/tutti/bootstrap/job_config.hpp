@@ -45,6 +45,8 @@ struct JobConfig {
   Threads threads = Threads::no;
   /// Whether a launcher has started other processes beside this one.
   bool has_sibling_processes = false;
+  /// Whether it has started `size` of them, and given this one another rank.
+  bool has_rank_of_sibling = false;
   std::string token{};  ///< `Options::token`; job_key.hpp has the other sources of a key
   /// Whether torchrun's agent, and not rank 0, hosts the store.
   bool uses_agent_store = false;
@@ -78,7 +80,7 @@ struct JobConfig {
         name{name_of(options)} {}
 
   /// Moves the rendezvous to a socket and a key that only the threads of this process have.
-  [[gnu::cold]] void meet_in_process(std::uint64_t process, const std::string& secret) {
+  [[gnu::cold]] void meet_in_process(std::uint64_t process, std::string_view secret) {
     master = {text({"tutti-threads-", process, "-", std::hash<std::string_view>{}(name)}), 0, true};
     token = secret;
     one_machine = true;
@@ -86,7 +88,9 @@ struct JobConfig {
   }
 
  private:
-  static std::string name_of(const Options& options) { return options.name.empty() ? "world" : options.name; }
+  [[gnu::cold]] static std::string name_of(const Options& options) {
+    return options.name.empty() ? "world" : options.name;
+  }
 
   [[gnu::cold]] void read_rank_and_size(const Options& options) {
     rank = options.rank.value_or(0);
@@ -107,6 +111,7 @@ struct JobConfig {
     if (choice.launcher && size > 1 && choice.launcher->rank == rank &&
         choice.launcher->size.value_or(size) == size)
       job_id = choice.job_id();
+    has_rank_of_sibling = choice.launcher && choice.launcher->size == size && choice.launcher->rank != rank;
     if (size < 1 || size > max_world_size) {
       raise(ErrorKind::argument, {size_source, " is ", size, ", but must be from 1 to ", max_world_size});
     }
@@ -139,7 +144,7 @@ struct JobConfig {
            "program with tutti-run or torchrun, or set Options::size to 1 to run alone"});
   }
 
-  static int required(const char* name, int least, const char* because_of) {
+  [[gnu::cold]] static int required(const char* name, int least, const char* because_of) {
     const auto number = env_int(name, least);
     if (!number) raise(ErrorKind::argument, {because_of, " is set, but ", name, " is not"});
     return *number;

@@ -24,7 +24,7 @@ struct JobIdentity {
   std::string job_id{};
   std::string name{};
 
-  static JobIdentity of(const JobConfig& job) {
+  [[gnu::cold]] static JobIdentity of(const JobConfig& job) {
     return {random_u64(), process_id(), job.size, job.job_id, job.name};
   }
 
@@ -59,8 +59,10 @@ struct JobIdentity {
   }
 
   /// The contexts of the other two sealed messages.
-  [[nodiscard]] std::string peer_context(int rank) const { return text({"peer ", nonce, " ", rank}); }
-  [[nodiscard]] std::string table_context() const { return text({"table ", nonce}); }
+  [[nodiscard, gnu::cold]] std::string peer_context(int rank) const {
+    return text({"peer ", nonce, " ", rank});
+  }
+  [[nodiscard, gnu::cold]] std::string table_context() const { return text({"table ", nonce}); }
 };
 
 }  // namespace tutti::detail

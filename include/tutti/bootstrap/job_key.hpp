@@ -47,7 +47,7 @@ struct JobKey {
   }
 
  private:
-  static JobKey from_token(std::string_view token, const char* source) {
+  [[gnu::cold]] static JobKey from_token(std::string_view token, const char* source) {
     if (token.size() > max_key_bytes)
       raise(ErrorKind::argument, {source, " is longer than ", max_key_bytes, " bytes"});
     return {Key{token}, source};
@@ -56,16 +56,19 @@ struct JobKey {
   /// A cluster's machines share the home folder. Without one to write to, one machine's ranks share the
   /// temporary folder.
   [[gnu::cold]] static JobKey from_file() {
+    const std::string home = home_folder();
     const char* temporary = std::getenv("TMPDIR");
-    const std::string places[][2] = {{home_folder(), key_file_name},
-                                     {temporary != nullptr && temporary[0] != '\0' ? temporary : "/tmp",
-                                      text({key_file_name, "-", ::geteuid()})}};
-    for (const auto& [folder, name] : places) {
-      if (const auto secret = folder.empty() ? std::nullopt : read_key_file(folder, name))
-        return {Key{*secret}, text({folder, "/", name})};
+    if (temporary == nullptr || temporary[0] == '\0') temporary = "/tmp";
+    std::string path = text({home, "/", key_file_name});
+    std::string secret = home.empty() ? "" : read_key_file(home.c_str(), path.c_str());
+    if (secret.empty()) {
+      path.clear();
+      append(path, {temporary, "/", key_file_name, "-", ::geteuid()});
+      secret += read_key_file(temporary, path.c_str());
     }
+    if (!secret.empty()) return {Key{secret}, path};
     raise(ErrorKind::argument,
-          {"no key file can be made in ", in_quotes(places[0][0]), " or ", in_quotes(places[1][0]),
+          {"no key file can be made in ", in_quotes(home), " or ", in_quotes(temporary),
            ". Make a key once, and pass it to all ranks:\n    export TUTTI_TOKEN=$(openssl rand -hex 32)"});
   }
 };

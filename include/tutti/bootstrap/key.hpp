@@ -54,7 +54,7 @@ class Key {
   }
 
   /// The HMAC-SHA-256 of the parts, joined. The first names the purpose, so that no MAC serves two.
-  [[nodiscard, gnu::noinline]] std::string mac(std::initializer_list<std::string_view> parts) const {
+  [[nodiscard, gnu::cold]] std::string mac(std::initializer_list<std::string_view> parts) const {
     Sha256 inner = inner_;
     for (const std::string_view part : parts) inner.add(part);
     return Sha256{outer_}.add(inner.finish()).finish();

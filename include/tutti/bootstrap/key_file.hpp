@@ -3,7 +3,6 @@
 #include <cerrno>
 #include <chrono>
 #include <cstdlib>
-#include <optional>
 #include <string>
 
 #include <fcntl.h>
@@ -30,11 +29,10 @@ inline constexpr const char* key_file_name = ".tutti-key";
 }
 
 /// Why another user may know what a file in `folder` holds, or null.
-[[gnu::cold]] inline const char* exposure_of(const Descriptor& file, const std::string& folder) {
+[[gnu::cold]] inline const char* exposure_of(const Descriptor& file, const char* folder) {
   struct stat status{};
   struct stat of_folder{};
-  if (::fstat(file.get(), &status) != 0 || ::stat(folder.c_str(), &of_folder) != 0)
-    return "cannot be examined";
+  if (::fstat(file.get(), &status) != 0 || ::stat(folder, &of_folder) != 0) return "cannot be examined";
   // Root may run with a user's home folder, as under sudo or in a container.
   if (status.st_uid != ::geteuid() && (::geteuid() != 0 || status.st_uid != of_folder.st_uid))
     return "belongs to another user";
@@ -43,30 +41,32 @@ inline constexpr const char* key_file_name = ".tutti-key";
 
 /// Whether `path` now exists. A link makes the file appear whole, and lets one of several ranks win. Nothing
 /// is made on a file system that has no private files.
-[[gnu::cold]] inline bool make_key_file(const std::string& folder, const std::string& path) {
+[[gnu::cold]] inline bool make_key_file(const char* folder, const char* path) {
   const std::string draft = text({path, ".", random_u64()});
   const Descriptor file{::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600)};
   if (!file) return false;
   const bool exists = exposure_of(file, folder) == nullptr &&
-                      file.write(to_hex(random_bytes(Key::mac_bytes)) + '\n') && ::fsync(file.get()) == 0 &&
-                      (::link(draft.c_str(), path.c_str()) == 0 || errno == EEXIST);
+                      file.write(text({to_hex(random_bytes(Key::mac_bytes)), "\n"})) &&
+                      ::fsync(file.get()) == 0 && (::link(draft.c_str(), path) == 0 || errno == EEXIST);
   ::unlink(draft.c_str());
   return exists;
 }
 
-/// The secret in the key file `name` of `folder`, or nothing if that can be neither read nor made. A file
-/// that another user could know is an ArgumentError.
-[[gnu::cold]] inline std::optional<std::string> read_key_file(const std::string& folder,
-                                                              const std::string& name) {
-  const std::string path = text({folder, "/", name});
-  const auto open = [&] { return Descriptor{::open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC)}; };
+/// The secret in the key file `path`, which lies in `folder`. Empty if it can be neither read nor made. A
+/// file that another user could know is an ArgumentError.
+[[gnu::cold]] inline std::string read_key_file(const char* folder, const char* path) {
+  // Where anyone can write, as in /tmp, another user's link could lead to a file of ours that they can guess.
+  struct stat of_folder{};
+  const bool is_public = ::stat(folder, &of_folder) == 0 && (of_folder.st_mode & S_IWOTH) != 0;
+  const int flags = O_RDONLY | O_NONBLOCK | O_CLOEXEC | (is_public ? O_NOFOLLOW : 0);
+  const auto open = [&] { return Descriptor{::open(path, flags)}; };
   Descriptor file = open();
   if (!file && errno == ENOENT && make_key_file(folder, path)) {
     // A network file system may remember for a moment that the file was not there.
     const Deadline deadline{std::chrono::seconds{3}};
     for (Backoff backoff; !(file = open()) && errno == ENOENT && !deadline.passed();) backoff.pause();
   }
-  if (!file) return std::nullopt;
+  if (!file) return {};
 
   char bytes[256];
   const ssize_t count = ::read(file.get(), bytes, sizeof bytes);

@@ -10,7 +10,8 @@
 //
 // Callers that give Options::rank and no address may be processes, or the threads of one. They are threads if
 // the process holds all ranks of the world, and then meet at a socket and with a key that no other process
-// has.
+// has. Only the main thread may go to other processes with another rank than the launcher's. So threads that
+// come too far apart get an error, and one of them can join other processes only as its own process's rank.
 namespace tutti::detail {
 
 /// The job that a caller of `init` joins.

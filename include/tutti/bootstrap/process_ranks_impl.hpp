@@ -5,16 +5,18 @@
 #include <list>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include <pthread.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
-#include <tutti/bootstrap/key.hpp>
 #include <tutti/bootstrap/process_ranks.hpp>
+#include <tutti/core/serialization.hpp>
 #include <tutti/os/backoff.hpp>
 #include <tutti/os/fork.hpp>
+#include <tutti/os/random.hpp>
 
 namespace tutti::detail {
 
@@ -29,10 +31,16 @@ class ProcessRanks {
     return ranks;
   }
 
-  [[nodiscard]] std::uint64_t process_id() {
+  [[nodiscard, gnu::cold]] std::uint64_t process_id() {
     const std::lock_guard lock{mutex_};
-    if (!own_.process.is_current()) own_ = Process{};
-    return own_.id;
+    if (id_ == 0 || !process_.is_current()) {
+      for (std::uint64_t& word : secret_) word = random_u64();
+      id_ = random_u64() | 1;
+      process_ = {};
+      callers_.clear();
+      inherited_places_ = places_.size();
+    }
+    return id_;
   }
 
   /// Changes where `job` meets, if it is not the launcher's or the environment's job.
@@ -41,9 +49,9 @@ class ProcessRanks {
     if (job.threads == JobConfig::Threads::maybe && holds_all_ranks(job, site))
       job.threads = JobConfig::Threads::yes;
     const std::lock_guard lock{mutex_};
-    if (job.threads == JobConfig::Threads::yes) return job.meet_in_process(process, own_.secret);
+    if (job.threads == JobConfig::Threads::yes) return job.meet_in_process(process, bytes_of(secret_));
     // The children of a job's ranks make a world of their own.
-    while (holder_of(job, process) != process) {
+    while (!take_place(job)) {
       if (!job.master.is_unix) {
         fail_rendezvous(
             job, site, ErrorKind::argument,
@@ -58,28 +66,14 @@ class ProcessRanks {
   /// How long a thread waits for others to ask for the remaining ranks.
   static constexpr Milliseconds thread_skew{500};
 
-  /// A rank at an address, and the process that asked for it first.
-  struct Holder {
-    std::string place;
-    std::uint64_t process;
-  };
-
   /// A thread that has asked for a rank.
   struct Caller {
     enum class State { waiting, in_process, gone_to_others };
 
-    std::string world;  ///< its size and name
+    std::size_t world;  ///< a hash of its size and name
     int rank;
     pid_t thread;
     State state = State::waiting;
-  };
-
-  /// What a forked child does not inherit.
-  struct Process {
-    OwningProcess process{};
-    std::uint64_t id = random_u64();
-    std::string secret = random_bytes(Key::mac_bytes);
-    std::list<Caller> callers{};
   };
 
   static bool has_one_thread() {
@@ -87,20 +81,19 @@ class ProcessRanks {
     return ::stat("/proc/self/task", &threads) == 0 && threads.st_nlink == 3;
   }
 
-  [[gnu::cold]] std::uint64_t holder_of(const JobConfig& job, std::uint64_t process) {
-    const std::string place = text({job.master.label(), " ", job.rank});
-    for (const Holder& holder : holders_) {
-      if (holder.place == place) return holder.process;
-    }
-    holders_.push_back({place, process});
-    return process;
+  /// False if a process that this one was forked from has asked for the rank at that address.
+  [[gnu::cold]] bool take_place(const JobConfig& job) {
+    const std::string place = text({"\n", job.master.label(), " ", job.rank, "\n"});
+    const std::size_t found = places_.find(place);
+    if (found == std::string::npos) places_ += place;
+    return found >= inherited_places_;
   }
 
   /// How many different ranks of its world have a caller in the state that `own` is in.
   [[nodiscard, gnu::cold]] int ranks_like(const Caller& own, int size) const {
     std::string is_counted(to_size(size), '\0');
     int ranks = 0;
-    for (const Caller& other : own_.callers) {
+    for (const Caller& other : callers_) {
       if (other.world == own.world && other.state == own.state &&
           std::exchange(is_counted[to_size(other.rank)], '\1') == '\0')
         ++ranks;
@@ -112,11 +105,11 @@ class ProcessRanks {
     using State = Caller::State;
     const Deadline deadline{has_one_thread() ? Milliseconds{0} : thread_skew};
     std::unique_lock lock{mutex_};
-    std::list<Caller>& callers = own_.callers;
-    const auto own = callers.insert(callers.end(), Caller{text({job.size, " ", job.name}), job.rank,
-                                                          static_cast<pid_t>(::syscall(SYS_gettid))});
+    const std::size_t world = std::hash<std::string_view>{}(text({job.size, " ", job.name}));
+    const auto own =
+        callers_.insert(callers_.end(), {world, job.rank, static_cast<pid_t>(::syscall(SYS_gettid))});
     if (ranks_like(*own, job.size) == job.size) {
-      for (Caller& other : callers) {
+      for (Caller& other : callers_) {
         if (other.world == own->world && other.state == State::waiting) other.state = State::in_process;
       }
     }
@@ -125,31 +118,38 @@ class ProcessRanks {
       backoff.pause();
     }
     if (own->state == State::in_process) {
-      callers.erase(own);
+      callers_.erase(own);
       return true;
     }
 
     // Only the latest call of a thread, and for a rank, is remembered.
-    for (auto other = callers.begin(); other != callers.end();) {
+    for (auto other = callers_.begin(); other != callers_.end();) {
       const bool is_outdated = other->state == State::gone_to_others && other->world == own->world &&
                                (other->thread == own->thread || other->rank == own->rank);
-      other = is_outdated ? callers.erase(other) : std::next(other);
+      other = is_outdated ? callers_.erase(other) : std::next(other);
     }
     own->state = State::gone_to_others;
-    if (job.has_sibling_processes && ranks_like(*own, job.size) == job.size) {
-      callers.erase(own);
-      fail_rendezvous(
-          job, site, ErrorKind::argument,
-          {"threads of this process have asked for all ", job.size, " ranks of ", in_quotes(job.name),
-           ", but so far apart that the first went to meet the launcher's other processes; use ",
-           "tutti::init_all for a world of one process's threads"});
+    const bool is_last = job.has_sibling_processes && ranks_like(*own, job.size) == job.size;
+    if (is_last || (job.has_rank_of_sibling && own->thread != ::getpid())) {
+      if (is_last) callers_.erase(own);
+      fail_rendezvous(job, site, ErrorKind::argument,
+                      {"a thread asks for rank ", job.rank, " of ", in_quotes(job.name),
+                       is_last ? ", whose other ranks this process has asked for too long before"
+                               : ", which the launcher gave to another process",
+                       "; use tutti::init_all for a world of one process's threads, ",
+                       "or Options::port for one with other processes"});
     }
     return false;
   }
 
   std::mutex mutex_;
-  Process own_;
-  std::list<Holder> holders_;
+  // A forked child renews these four.
+  OwningProcess process_;
+  std::uint64_t id_ = 0;
+  std::uint64_t secret_[4]{};
+  std::list<Caller> callers_;
+  std::string places_;                // a line for each address and rank that has been asked for
+  std::size_t inherited_places_ = 0;  // how many of its bytes are from before the fork
 };
 
 [[gnu::cold]] TUTTI_INLINE JobConfig job_of_caller(const Options& options, const Site& site) {

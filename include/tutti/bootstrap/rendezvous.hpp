@@ -31,7 +31,7 @@ namespace tutti::detail {
 /// One rank's side of a rendezvous of several.
 class Rendezvous {
  public:
-  Rendezvous(const JobConfig& job, const Site& site)
+  [[gnu::cold]] Rendezvous(const JobConfig& job, const Site& site)
       : job_{job}, site_{site}, key_{JobKey::find(job, site)}, deadline_{job.timeout}, server_{key_.key} {}
 
   /// Returns the peer table, which starts with rank 0's `table_header`; nothing if it is not authentic.
@@ -108,7 +108,7 @@ class Rendezvous {
   }
 
   /// The round goes on without this process, which may be another job's. If it then times out, it says why.
-  bool reject(TextParts reason) {
+  [[gnu::cold]] bool reject(TextParts reason) {
     store_.set(key("rejected"), text(reason));
     flush();
     if (!job_.uses_agent_store) fail(ErrorKind::argument, reason);
@@ -222,20 +222,20 @@ class Rendezvous {
   }
 
   /// Sets a key, unless it has a value.
-  void set_once(StoreClient& store, const char* name, std::string_view value) const {
+  [[gnu::cold]] void set_once(StoreClient& store, const char* name, std::string_view value) const {
     // Some of torchrun's stores wake those who wait only on a plain set.
     store.set(key(name), store.set_if_absent(key(name), value));
   }
 
   /// A `set` has no reply, so a later request's shows that the store has it.
-  void flush() { store_.has(key("identity")); }
+  [[gnu::cold]] void flush() { store_.has(key("identity")); }
 
   /// For requests to a store that is known to be running, however busy.
-  [[nodiscard]] Deadline request_deadline() const {
+  [[nodiscard, gnu::cold]] Deadline request_deadline() const {
     return Deadline{std::max(job_.timeout, store_reply_timeout)};
   }
 
-  [[nodiscard]] std::string key(const char* name, int rank = 0) const {
+  [[nodiscard, gnu::cold]] std::string key(const char* name, int rank = 0) const {
     if (!job_.uses_agent_store) return text({name, "/", rank});
     return text(
         {"tutti/", env_string("TORCHELASTIC_RUN_ID").value_or(""), "/", round_, "/", name, "/", rank});

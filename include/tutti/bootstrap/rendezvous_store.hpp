@@ -36,7 +36,7 @@ inline const char* two_sets_hint(const JobConfig& job) {
 }
 
 /// A one-machine job uses loopback, whatever name it has for the machine.
-inline Endpoint store_endpoint(const JobConfig& job) {
+[[gnu::cold]] inline Endpoint store_endpoint(const JobConfig& job) {
   const Endpoint& master = job.master;
   const bool as_given = master.is_unix || job.uses_agent_store || job.one_machine != true ||
                         (master.is_loopback() && master.host != "localhost");

@@ -13,7 +13,7 @@ class Sha256 {
   static constexpr std::size_t block_bytes = 64;
   static constexpr std::size_t digest_bytes = 32;
 
-  [[gnu::noinline]] Sha256& add(std::string_view bytes) {
+  [[gnu::cold]] Sha256& add(std::string_view bytes) {
     while (!bytes.empty()) {
       const std::size_t used = length_ % block_bytes;
       const std::size_t copied = bytes.copy(block_ + used, block_bytes - used);
@@ -25,7 +25,7 @@ class Sha256 {
   }
 
   /// The digest of what has been added. Nothing more may be added.
-  [[gnu::noinline]] std::string finish() {
+  [[gnu::cold]] std::string finish() {
     constexpr std::size_t length_bytes = 8;
     char padding[block_bytes + length_bytes]{'\x80'};
     const std::size_t end = block_bytes - (length_ + length_bytes) % block_bytes + length_bytes;

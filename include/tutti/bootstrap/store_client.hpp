@@ -29,7 +29,7 @@ class StoreClient {
   StoreClient() = default;
 
   /// Connects without waiting for an answer. That is all that torchrun's store needs.
-  StoreClient(const Endpoint& endpoint, const Deadline& deadline)
+  [[gnu::cold]] StoreClient(const Endpoint& endpoint, const Deadline& deadline)
       : socket_{connect_to(endpoint, deadline)}, deadline_{deadline} {
     status_ = socket_ ? Status::open : errno == ECONNREFUSED ? Status::refused : Status::timed_out;
     if (socket_ && peer_is_other_user(socket_)) status_ = Status::foreign;
@@ -103,7 +103,7 @@ class StoreClient {
   bool finish_has() { return receive<std::uint8_t>() == 0 && is_open(); }
 
   /// Sets the key unless it has a value, and returns the value that it then has.
-  std::string set_if_absent(std::string_view key, std::string_view value) {
+  [[gnu::cold]] std::string set_if_absent(std::string_view key, std::string_view value) {
     request(Opcode::compare_set, {key, "", value});
     return receive_string();
   }
@@ -113,7 +113,7 @@ class StoreClient {
   void post(std::string_view key, std::string_view value) { request(Opcode::post, {key, value}); }
 
   /// Adds to a counter, and returns it.
-  std::int64_t increment(std::string_view key, std::int64_t step = 1) {
+  [[gnu::cold]] std::int64_t increment(std::string_view key, std::int64_t step = 1) {
     request(Opcode::add, {key}, bytes_of(step));
     return receive<std::int64_t>();
   }

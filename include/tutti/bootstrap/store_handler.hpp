@@ -92,7 +92,7 @@ class StoreHandler {
   static constexpr std::size_t small_bytes = 4096;
 
   /// Drops the start of a buffer, and gives back the memory of a large one that is then nearly empty.
-  [[gnu::noinline]] static void consume(std::string& buffer, std::size_t count) {
+  [[gnu::cold]] static void consume(std::string& buffer, std::size_t count) {
     buffer.erase(0, count);
     if (buffer.capacity() > small_bytes && buffer.size() < buffer.capacity() / 4) buffer.shrink_to_fit();
   }

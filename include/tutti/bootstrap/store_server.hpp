@@ -8,12 +8,12 @@
 #include <utility>
 #include <vector>
 
-#include <pthread.h>
 #include <sys/eventfd.h>
 
 #include <tutti/bootstrap/store_handler.hpp>
 #include <tutti/os/backoff.hpp>
 #include <tutti/os/socket.hpp>
+#include <tutti/os/thread.hpp>
 
 namespace tutti::detail {
 
@@ -30,24 +30,21 @@ class StoreServer {
       : handler_{key, service, admission} {}
   StoreServer(Descriptor listener, const Key& key) : StoreServer{key} { start(std::move(listener)); }
 
-  ~StoreServer() {
-    if (!started_) return;
+  [[gnu::cold]] ~StoreServer() {
+    if (!wakeup_) return;
     {
       const std::lock_guard lock{mutex_};
       stopping_ = true;
     }
     wake();
-    ::pthread_join(thread_, nullptr);
+    thread_.join();
   }
 
   [[gnu::cold]] void start(Descriptor listener) {
     listener_ = std::move(listener);
     wakeup_ = Descriptor{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
     if (!wakeup_) raise_errno({"create an eventfd"});
-    const int error = ::pthread_create(&thread_, nullptr, run, this);
-    errno = error;
-    if (error != 0) raise_errno({"start the store's thread"});
-    started_ = true;
+    thread_.start(run, this);
   }
 
   /// Frees the address for the next job. Clients that are connected are still served.
@@ -211,10 +208,9 @@ class StoreServer {
   std::list<Connection> connections_;  // newest first
   std::size_t unauthenticated_ = 0;
   std::size_t held_bytes_ = 0;  // by all connections
-  bool started_ = false;
   bool listening_ = true;
   bool stopping_ = false;
-  pthread_t thread_{};
+  Thread thread_;
 };
 
 }  // namespace tutti::detail

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <concepts>
+#include <cstddef>
+#include <cstdint>
 #include <initializer_list>
 #include <string>
 #include <string_view>
@@ -9,24 +11,30 @@
 
 namespace tutti::detail {
 
-/// A string or an integer in a message. One type for both keeps a message to one cheap call.
+/// A string or an integer in a message. One type for both keeps a message to one cheap call. The library has
+/// thousands of parts, so making one is only two stores, which are quick to compile.
 class TextPart {
  public:
-  constexpr TextPart(const char* words) : words_{words} {}
-  constexpr TextPart(std::string_view words) : words_{words} {}
-  TextPart(const std::string& words) : words_{words} {}
+  constexpr TextPart(const char* words) : words_{words}, form_{null_terminated} {}
+  constexpr TextPart(std::string_view words) : words_{words.data()}, form_{words.size()} {}
+  TextPart(const std::string& words) : words_{words.data()}, form_{words.size()} {}
   template <std::integral Number>
   constexpr TextPart(Number number)
       : number_{static_cast<unsigned long long>(number)},
-        form_{std::signed_integral<Number> ? Form::signed_number : Form::unsigned_number} {}
+        form_{std::signed_integral<Number> ? signed_number : unsigned_number} {}
 
   TUTTI_INLINE void append_to(std::string& out) const;
 
  private:
-  enum class Form { words, signed_number, unsigned_number };
-  std::string_view words_{};
-  unsigned long long number_ = 0;
-  Form form_ = Form::words;
+  static constexpr std::size_t null_terminated = SIZE_MAX;
+  static constexpr std::size_t signed_number = SIZE_MAX - 1;
+  static constexpr std::size_t unsigned_number = SIZE_MAX - 2;
+
+  union {
+    const char* words_;
+    unsigned long long number_;
+  };
+  std::size_t form_;  // one of the three above, or the length of the words
 };
 
 using TextParts = std::initializer_list<TextPart>;

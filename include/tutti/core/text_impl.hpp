@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -8,11 +9,12 @@
 namespace tutti::detail {
 
 TUTTI_INLINE void TextPart::append_to(std::string& out) const {
-  if (form_ == Form::words) {
-    out += words_;
+  if (form_ == signed_number || form_ == unsigned_number) {
+    const bool is_negative = form_ == signed_number && static_cast<long long>(number_) < 0;
+    if (is_negative) out += '-';
+    out += std::to_string(is_negative ? 0 - number_ : number_);
   } else {
-    out += form_ == Form::signed_number ? std::to_string(static_cast<long long>(number_))
-                                        : std::to_string(number_);
+    out.append(words_, form_ == null_terminated ? std::strlen(words_) : form_);
   }
 }
 
