@@ -1,17 +1,18 @@
 #pragma once
 
+#include <atomic>
 #include <concepts>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
 #include <string>
 #include <string_view>
-#include <thread>
 #include <vector>
 
 #include <tutti/bootstrap/job_config.hpp>
 #include <tutti/bootstrap/local_world.hpp>
 #include <tutti/bootstrap/peer_info.hpp>
+#include <tutti/os/thread.hpp>
 
 namespace tutti::detail {
 
@@ -68,16 +69,24 @@ class LocalExchange final : public TableExchange {
 TUTTI_INLINE void connect_local_world(int ranks, const Options& options, ConnectRank connect, void* engines,
                                       const Site& site) {
   LocalExchange exchange{ranks};
-  const auto connect_rank = [&](int rank) {
-    Options own = options;
-    own.device = rank;
-    connect(engines, JobConfig{rank, ranks, options, exchange}, own, site);
+  std::atomic<int> next_rank{0};
+  auto connect_next = [&] {
+    exchange.attempt([&] {
+      const int rank = next_rank++;
+      Options own = options;
+      own.device = rank;
+      connect(engines, JobConfig{rank, ranks, options, exchange}, own, site);
+    });
   };
-  std::vector<std::thread> threads;
-  for (int rank = 0; rank < ranks && !exchange.error(); ++rank)
-    exchange.attempt(
-        [&] { threads.emplace_back([&, rank] { exchange.attempt([&] { connect_rank(rank); }); }); });
-  for (std::thread& thread : threads) thread.join();
+  const auto run = [](void* body) -> void* {
+    (*static_cast<decltype(connect_next)*>(body))();
+    return nullptr;
+  };
+  std::vector<Thread> threads(to_size(ranks));
+  for (Thread& thread : threads) {
+    if (!exchange.error()) exchange.attempt([&] { thread.start(run, &connect_next); });
+  }
+  for (Thread& thread : threads) thread.join();
   if (const std::exception_ptr error = exchange.error()) std::rethrow_exception(error);
 }
 

@@ -19,8 +19,9 @@ class Thread {
 
   /// `body` must not throw.
   [[gnu::cold]] void start(void* (*body)(void*), void* argument) {
-    errno = ::pthread_create(&handle_, nullptr, body, argument);
-    if (errno != 0) raise_errno({"start a thread"});
+    const int error = ::pthread_create(&handle_, nullptr, body, argument);
+    errno = error;
+    if (error != 0) raise_errno({"start a thread"});
     is_running_ = true;
   }
 
