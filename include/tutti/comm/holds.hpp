@@ -90,22 +90,16 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
 
   /// Notes that the pool has given it to a second thread, which it cannot tell from a second rank.
   void share() {
+    claimer = &claim_shared;
     if (!is_shared_.exchange(true)) ++shared_blocks;
   }
 
-  static bool any_is_shared() { return shared_blocks.load(std::memory_order_relaxed) != 0; }
+  static bool any_is_shared() { return shared_blocks.load(std::memory_order_acquire) != 0; }
 
-  /// For each call of `rank`. False if `region` lies in a shared block that another rank, which is still
-  /// alive, has used on another thread.
+  /// For each call of `rank`, if `any_is_shared`. False if `region` lies in a shared block that another rank,
+  /// which is still alive, has used on another thread.
   static bool claim(const Region& region, const std::shared_ptr<const void>& rank) {
-    const std::shared_ptr<Block> block = find(region);
-    if (!block || !block->is_shared_) return true;
-    const std::lock_guard lock{registry().mutex};
-    const std::shared_ptr<const void> user = block->user_.lock();
-    if (user && user != rank && ::pthread_equal(block->user_thread_, ::pthread_self()) == 0) return false;
-    block->user_ = rank;
-    block->user_thread_ = ::pthread_self();
-    return true;
+    return claimer.load()(region, rank);
   }
 
   /// Holds the block that `region` lies in.
@@ -132,6 +126,19 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
     return blocks;
   }
 
+  static bool claim_shared(const Region& region, const std::shared_ptr<const void>& rank) {
+    const std::shared_ptr<Block> block = find(region);
+    if (!block || !block->is_shared_) return true;
+    const std::lock_guard lock{registry().mutex};
+    const std::shared_ptr<const void> user = block->user_.lock();
+    if (user && user != rank && ::pthread_equal(block->user_thread_, ::pthread_self()) == 0) return false;
+    block->user_ = rank;
+    block->user_thread_ = ::pthread_self();
+    return true;
+  }
+
+  // A pointer, so that a program with no pool does not compile the function.
+  static constinit inline std::atomic<decltype(&claim_shared)> claimer{nullptr};
   // All blocks with a history lie between these addresses.
   static constinit inline std::atomic<std::uintptr_t> lowest_with_history{0}, highest_with_history{0};
   static constinit inline std::atomic<std::uint64_t> ended_holds{0};

@@ -107,12 +107,22 @@ class UnwaitedLaunch::Conflicts {
   }
 
   /// Goes to the first or the next; false if there is none. Those whose result the call reads come first.
-  TUTTI_INLINE bool advance();
+  bool advance() {
+    const auto search = searcher.load(std::memory_order_acquire);
+    return search != nullptr && search(*this);
+  }
 
   /// Orders the waiter after the one that it is at.
   void order(const Waiter& waiter) const { launch_->precede(waiter, search_ == 0); }
 
  private:
+  friend UnwaitedLaunch;
+
+  TUTTI_INLINE bool search_table();
+
+  /// `list` sets it, so that a program with no asynchronous call does not compile the table.
+  [[gnu::visibility("default")]] static constinit inline std::atomic<bool (*)(Conflicts&)> searcher{nullptr};
+
   Footprint call_;
   const void* engine_;
   std::size_t search_ = 0;  // which of the call's regions it is comparing with which of the table's

@@ -83,7 +83,7 @@ struct [[gnu::visibility("default")]] UnwaitedLaunch::Table {
   std::uint64_t last_serial = 0;
 };
 
-[[gnu::cold]] TUTTI_INLINE bool UnwaitedLaunch::Conflicts::advance() {
+[[gnu::cold]] TUTTI_INLINE bool UnwaitedLaunch::Conflicts::search_table() {
   Table& table = Table::instance();
   const struct {
     const Entries& entries;
@@ -112,6 +112,8 @@ struct [[gnu::visibility("default")]] UnwaitedLaunch::Table {
 }
 
 TUTTI_INLINE void UnwaitedLaunch::list(const Footprint& call, const void* engine) {
+  Conflicts::searcher.store([](Conflicts& conflicts) { return conflicts.search_table(); },
+                            std::memory_order_release);
   Table& table = Table::instance();
   const std::lock_guard lock{table.mutex};
   for (const Region& written : {call.written, call.also_written}) {
