@@ -26,12 +26,13 @@ check() {
   if (($1 == 0)); then expect_no_output PROBLEM; else expect_output "^PROBLEM" "^ +-> " "^A job would not run"; fi
 }
 
-echo "the user's" >trace.json
+earlier='[{"ph":"M","name":"tutti_run","pid":0,"args":{}}]'
+echo "$earlier" >trace.json
 TUTTI_TRACE=trace.json check 0 "a sound machine"
 expect_output "launcher +none" "^ok +CUDA driver +for CUDA 13.2, $work" "^ok +CUDA runtime +13.2, $work" "^ok +NCCL +2\.[0-9]+\.[0-9]+, " \
   "^ok +GPUs +4$" "^ok +GPU 3 +Double 103, sm_90, 3072 MiB free of 4096 MiB" "^ok +peer access" "shared memory .*/dev/shm" \
   "^ok +all-reduce +on NCCL, the sums over 4 GPUs are right" "^A job would run, on Nccl"
-[[ $(<trace.json) == "the user's" ]] || fail "the trace was overwritten"
+[[ $(<trace.json) == "$earlier" ]] || fail "the trace was overwritten"
 
 TUTTI_DOUBLE_DEVICES=1 check 0 "one GPU"
 expect_output "over 1 GPU are right"
@@ -86,7 +87,8 @@ RANK=3 WORLD_SIZE=2 check 1 "a wrong rank"
 expect_output "^PROBLEM +launcher +RANK and WORLD_SIZE: RANK is 3, but WORLD_SIZE is 2"
 TUTTI_TIMEOUT=soon check 1 "a wrong timeout"
 expect_output '^PROBLEM +launcher +TUTTI_TIMEOUT is "soon"'
-for path in missing/trace.json .; do
+echo "the user's" >notes.txt
+for path in missing/trace.json . notes.txt; do
   TUTTI_TRACE=$path check 1 "a trace at $path"
   expect_output "^PROBLEM +launcher +cannot write to TUTTI_TRACE \"$path\""
 done

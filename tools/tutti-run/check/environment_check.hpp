@@ -25,7 +25,8 @@ inline const char* trace_problem(const std::string& path) {
   if (struct stat file{}; ::stat(path.c_str(), &file) == 0) {
     if (const char* reason = reason_against_trace(file)) return reason;
   }
-  if (Descriptor{::open(path.c_str(), O_RDWR | O_CLOEXEC)}) return nullptr;
+  if (const Descriptor file{::open(path.c_str(), O_RDWR | O_CLOEXEC)})
+    return TraceFile::reason_against_replacing(file);
   const std::string folder = path.substr(0, path.rfind('/') + 1) + ".";
   return errno == ENOENT && ::access(folder.c_str(), W_OK | X_OK) == 0 ? nullptr : std::strerror(errno);
 }
