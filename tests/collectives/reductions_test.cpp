@@ -131,6 +131,29 @@ TEST_CASE("every reduction of 8-bit floats equals a plain loop") {
   });
 }
 
+TEST_CASE("min and max keep a float8_e5m2 infinity") {
+  SKIP_UNLESS(reduces_float8(), "this NCCL or this GPU cannot reduce 8-bit floats");
+  on_world(2, [](Comm& world) {
+    using Bytes = std::vector<std::uint8_t>;
+    const auto as_floats = [](auto& bytes, const tutti::Shape& shape) {
+      return tutti::view(reinterpret_cast<tutti::float8_e5m2*>(bytes.data()), shape);
+    };
+    constexpr std::uint8_t one = 0x3C, infinity = 0x7C, below_all = 0xFC, nan = 0x7F, least = 0x01;
+    const bool first = world.rank() == 0;
+    auto in = upload(world, first ? Bytes{one, one, nan, least} : Bytes{infinity, below_all, infinity, 0});
+    auto out = upload(world, Bytes(4));
+    tutti::reduce(world, as_floats(in, {4}), as_floats(out, {4}), 0, tutti::min);
+    CHECK(download(world, out) == (first ? Bytes{one, below_all, infinity, 0} : Bytes(4)));
+
+    auto column = upload(world, Bytes(2));
+    tutti::reduce_scatter(world, as_floats(in, {2, 2}), as_floats(column, {2, 1}), tutti::max, tutti::Dim{1});
+    CHECK(download(world, column) == (first ? Bytes{infinity, infinity} : Bytes{one, least}));
+
+    tutti::all_reduce(world, as_floats(in, {4}), tutti::max);
+    CHECK(download(world, in) == Bytes{infinity, one, infinity, least});
+  });
+}
+
 TEST_CASE("reductions are right on both sides of every threshold") {
   on_world(GENERATE(1, 2, 3, 4, 8), [](Comm& world) {
     for (const std::size_t count : counts_around_thresholds(world.size(), sizeof(float)))

@@ -131,7 +131,7 @@ class Engine::Launch {
     } else if (StagingBuffer::is_needed_for(call.op)) {
       engine.staging_.unpack(call.op, staged, call.stream);
     }
-    if (engine.info().size == 1 || call.op.out.rows != 1) engine.note_own_work(call.stream);
+    if (engine.info().size == 1 || StagingBuffer::stages_output(call.op)) engine.note_own_work(call.stream);
   }
 
   template <std::predicate<const Op&> Chosen>

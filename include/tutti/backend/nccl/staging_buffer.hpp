@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <tutti/backend/nccl/device_memory.hpp>
+#include <tutti/backend/nccl/float8_extremes.hpp>
 #include <tutti/backend/nccl/per_capture.hpp>
 #include <tutti/core/op.hpp>
 
@@ -20,8 +21,11 @@ class StagingBuffer {
   /// NCCL takes only contiguous parts, no all-to-all in place, and has no barrier.
   static bool is_needed_for(const Op& op) {
     return op.in.rows != 1 || op.out.rows != 1 || op.kind == Kind::barrier ||
-           (op.kind == Kind::all_to_all && op.in.data == op.out.data);
+           (op.kind == Kind::all_to_all && op.in.data == op.out.data) || is_compared_as_float16(op);
   }
+
+  /// Whether `unpack` writes the output.
+  static bool stages_output(const Op& op) { return op.out.rows != 1 || is_compared_as_float16(op); }
 
   /// The last launch's leases end.
   void begin_launch() {
@@ -57,12 +61,19 @@ class StagingBuffer {
       rearrange(op.in, staged.in, true, stream);
     }
     if (op.out.rows != 1) staged.out = lease(op.out.bytes, stream);
+    if (is_compared_as_float16(op)) {
+      const Region narrow = std::exchange(staged.in, lease(2 * op.in.bytes, stream));
+      widen_to_float16(narrow, staged.in, stream);
+      if (op.out.bytes != 0) staged.out = lease(2 * op.out.bytes, stream);
+      staged.dtype = DType::float16;
+    }
     return staged;
   }
 
   /// Enqueues what comes after it, which must wait until NCCL's group has ended.
   void unpack(const Op& op, const Op& staged, cudaStream_t stream) const {
     if (op.out.rows != 1) rearrange(op.out, staged.out, false, stream);
+    if (is_compared_as_float16(op)) narrow_from_float16(staged.out, op.out, stream);
     release(stream);
   }
 
