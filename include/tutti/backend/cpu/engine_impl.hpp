@@ -99,7 +99,7 @@ template <TransportTraits Traits>
     const Op none{};
     for (Backoff backoff; !transport_->try_complete_round(none) && !deadline.passed();) backoff.pause();
     scheduler_->flush_trace();  // the transport may leave next
-    if (const auto failure = transport_->find_unreceived_send())
+    if (const std::optional<Failure> failure = transport_->find_unreceived_send())
       info_.raise(failure->kind, "", {}, {failure->message});
     return {};
   } catch (const MismatchError& error) {
