@@ -45,8 +45,8 @@ class FutexBackoff {
   }
 
   /// With a core of its own the rank spins on, since a yield to another thread would lose a whole time slice.
-  void yield_or_renew_spins() {
-    if (context_.wait_policy.spins) {
+  void yield_or_renew_spins(int peer) {
+    if (context_.wait_policy.spins && !shares_cpu_with(peer)) {
       spins_left_ = spins;
     } else {
       ::sched_yield();
@@ -67,6 +67,14 @@ class FutexBackoff {
   }
 
  private:
+  /// Where other programs keep CPUs busy, Linux may put two ranks on one, though there are enough for all.
+  [[nodiscard]] bool shares_cpu_with(int peer) const {
+    const int cpu = ::sched_getcpu() + 1;
+    std::atomic<int>& own = context_.own_slot().spun_on;
+    if (own.load(std::memory_order_relaxed) != cpu) own.store(cpu, std::memory_order_relaxed);
+    return context_.layout.rank_slot(peer).spun_on.load(std::memory_order_relaxed) == cpu;
+  }
+
   static constexpr int spins = 200;
   static constexpr std::chrono::microseconds first_sleep{200};
 

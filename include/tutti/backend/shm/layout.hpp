@@ -58,6 +58,9 @@ struct alignas(page_bytes) RankSlot {
   /// The futex that the rank sleeps on: 0 if it is awake, else 1 + the rank whose post shall wake it.
   alignas(false_sharing_range) std::atomic<std::uint32_t> wake_on;
 
+  /// 1 + the CPU on which the rank last used up its spins.
+  alignas(false_sharing_range) std::atomic<int> spun_on;
+
   alignas(false_sharing_range) std::atomic<bool> has_left;
   std::atomic<bool> has_lost_sender;  ///< a rank that has sent to this one has left
   std::atomic<bool> declines_shrink;

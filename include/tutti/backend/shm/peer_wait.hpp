@@ -35,7 +35,7 @@ class PeerWait {
     const Clock::time_point now = Clock::now();
     if (busy_since_ == Clock::time_point{}) busy_since_ = now;
     if (now - busy_since_ < context_.wait_policy.busy_period) {
-      backoff_.yield_or_renew_spins();
+      backoff_.yield_or_renew_spins(peer_);
     } else {
       deadlock_search_.emplace(context_, peer_,
                                round_ == 0 ? Signature{op_, context_.info.size} : Signature{});
