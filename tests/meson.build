@@ -71,6 +71,9 @@ endforeach
 
 test_options = {'workdir': top, 'timeout': 600, 'priority': 1}  # the long ones start first
 
+# The tests of faults mostly wait, so they run beside the others.
+suite_parts = {'': {'args': '~[faults]~[.]'}, '-faults': {'args': '[faults]~[.]', 'priority': 2}}
+
 # For each back end: its test files, how to compile one, its implementation, and for each leg what to link it with and how to run it.
 back_ends = {}
 
@@ -93,7 +96,9 @@ host_tests = executable(
   override_options: quickly,
 )
 host_run = {'depends': tutti_run, 'env': {'TUTTI_RUN': tutti_run.full_path()}}
-test('host', host_tests, kwargs: test_options + host_run)
+foreach part, options : suite_parts
+  test('host' + part, host_tests, kwargs: test_options + options + host_run)
+endforeach
 back_ends += {
   'host': {
     'sources': unit_sources + optimised_sources + whole_suite,
@@ -128,7 +133,9 @@ if has_cuda
     dependencies: [host_kernel, nccl_suite, double_dep],
     override_options: quickly,
   )
-  test('nccl-double', nccl_double_tests, kwargs: test_options)
+  foreach part, options : suite_parts
+    test('nccl-double' + part, nccl_double_tests, kwargs: test_options + options)
+  endforeach
   nccl_tests = executable('nccl_tests', dependencies: [nccl_suite, tutti_nccl_dep], build_by_default: false)
 
   # Ranks of one machine then compare their calls over sockets, as those of several do.

@@ -173,7 +173,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--suite", action="append", default=[], help="a suite's tests: world has the slow ones")
     parser.add_argument("--require", action="append", default=[], metavar="SUITE", help="the same, and a skip fails")
     parser.add_argument("--list", action="store_true", help="show the names")
-    parser.add_argument("--jobs", default="1", help="compilers and tests at a time; by default one for each core")
+    parser.add_argument("--jobs", default="1", help="compilers at a time; by default one for each core")
     options, for_meson = parser.parse_known_intermixed_args(arguments[:end])
     options.suite += options.require
     if for_tests := arguments[end + 1 :]:
@@ -191,7 +191,7 @@ def main(arguments: list[str]) -> int:
 
     for file in result_files():
         file.unlink()
-    for_meson = ["--num-processes", options.jobs, *for_meson]
+    for_meson = ["--num-processes", str(int(options.jobs) + 1), *for_meson]  # one more, as many tests mostly wait
     if options.names or options.suite:
         status = subprocess.call(ninja(targets_of(chosen), options.jobs)) or run(chosen, for_meson)
     else:

@@ -68,8 +68,9 @@ foreach name, mpi : mpis
       'TUTTI_TEST_RANK_PROXY': rank_proxy.full_path(),
     },
   }
-  test(name, program, args: '~[faults]~[.]', suite: mpi['suite'], kwargs: test_options + launch)
-  test(name + '-faults', program, args: '[faults]', suite: mpi['suite'], kwargs: test_options + launch)
+  foreach part, options : suite_parts
+    test(name + part, program, suite: mpi['suite'], kwargs: test_options + options + launch)
+  endforeach
 
   plain = {'dependencies': [tutti_dep, mpi['dependency']], 'build_by_default': false}
   executable('mpi_bench_' + name, '../../bench/mpi_bench.cpp', kwargs: plain)

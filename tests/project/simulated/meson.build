@@ -5,7 +5,7 @@ nccl_simulated_tests = executable('nccl_tests', dependencies: [nccl_suite, on_si
 foreach mode, blocking : {'nccl-simulated': '1', 'nccl-nonblocking': '0'}
   foreach part, filter : {'': '~[faults]~[parallel]~[.]', '-parallel': '[parallel]~[faults]~[.]', '-faults': '[faults]~[.]'}
     environment = blocking == '1' ? {} : {'NCCL_COMM_BLOCKING': blocking}
-    test(mode + part, nccl_simulated_tests, args: filter, env: environment, kwargs: on_host_code)
+    test(mode + part, nccl_simulated_tests, args: filter, env: environment, kwargs: on_host_code + {'priority': part == '-faults' ? 2 : 1})
   endforeach
 endforeach
 
