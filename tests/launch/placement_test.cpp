@@ -92,12 +92,13 @@ TEST_CASE("a script that sets RANK from its launcher's keeps that launcher's job
 
 TEST_CASE("a world of one inside a launcher of several ranks must be asked for", "[launch]") {
   const std::string alone = run_here + "-n 1 --nnodes 1 ";
+  const std::string one_rank = run_here + "-n 1 " + show_place;
   for (const std::string& outer : {open_mpi, "PET_NNODES=1 " + open_mpi, "RANK=9 " + open_mpi}) {
-    check_mentions(output_of(outer, run_here + "-n 1 " + show_place),
+    check_mentions(output_of(outer, one_rank),
                    {"OMPI_COMM_WORLD_SIZE=3", "each would start a world of one", "--nnodes 1"});
   }
   check_mentions(output_of(pod, launched(open_mpi, alone + show_place)), {"<0 of 1 "});
-  check_mentions(output_of(pod, run_here + "-n 1 " + show_place), {"<0 of 1 "});
+  check_mentions(output_of(pod, one_rank), {"<0 of 1 "});
   // In a container the ancestors do not show, as if all variables had been set at once.
   const std::string torchrun = pod + " LOCAL_RANK=0 LOCAL_WORLD_SIZE=1";
   const std::string asked = " TUTTI_ALONE_IN='[OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=3]' ";
@@ -107,7 +108,7 @@ TEST_CASE("a world of one inside a launcher of several ranks must be asked for",
   const std::string first_task = slurm_step + " SLURM_PROCID=0 SLURM_STEP_NUM_NODES=1";
   const std::string under_torchrun = launched(torchrun, show_place);
   check_mentions(output_of(first_task, under_torchrun), {"ArgumentError", pod, "SLURM_STEP_NUM_TASKS=2"});
-  for (const std::string& command : {under_torchrun, run_here + "-n 1 " + show_place})
+  for (const std::string& command : {under_torchrun, one_rank})
     check_mentions(output_of(first_task + " SLURM_PTY_PORT=7", command), {"<0 of 1 "});
   const std::string under_mpirun = launched("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1", show_place);
   check_mentions(output_of(first_task, under_mpirun), {"<0 of 1 "});

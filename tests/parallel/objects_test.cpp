@@ -46,10 +46,10 @@ Dict one_value() {
   return dict;
 }
 
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#ifdef __SANITIZE_ADDRESS__
 constexpr bool survives_no_memory = false;
 #elif defined(__has_feature)
-constexpr bool survives_no_memory = !__has_feature(address_sanitizer) && !__has_feature(thread_sanitizer);
+constexpr bool survives_no_memory = !__has_feature(address_sanitizer);
 #else
 constexpr bool survives_no_memory = true;
 #endif

@@ -31,7 +31,7 @@ std::string topology_xml() {
     xml += R"(<pci busid=")" + bus_id_of(device) + R"(" class="0x030200" link_speed="32.0 GT/s PCIe" )";
     xml += R"(link_width="16"><gpu dev=")" + std::to_string(device);
     xml += R"(" sm=")" + std::to_string(compute_capability()) + R"(">)";
-    xml += R"(<nvlink target="7e57:00:00.0" count="3" tclass="0x068000"/></gpu></pci>)";
+    xml += R"(<nvlink target="7e57:00:00.0" count="6" tclass="0x068000"/></gpu></pci>)";
   }
   return xml + "</cpu></system>\n";
 }
