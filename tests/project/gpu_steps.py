@@ -3,6 +3,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import tempfile
 import time
 import unittest
 from pathlib import Path
+from unittest import mock
 
 TOP = Path(__file__).resolve().parents[2]
 STEPS = ["smoke", "contact", "fast", "core", "sanitize", "bench", "faults"]
@@ -128,6 +130,12 @@ class GpuSteps(unittest.TestCase):
         self.check_nothing_is_left()
         self.assertIn("core b", self.calls())
         self.assertEqual(self.statuses(), dict.fromkeys(STEPS, "passed") | {"core": "FAILED"})
+
+    def test_a_process_that_ends_during_the_search_for_children_is_passed_over(self) -> None:
+        children = runpy.run_path(str(TOP / "tools/gpu/supervise.py"))["children"]
+        gone = mock.Mock(side_effect=ProcessLookupError)
+        with mock.patch("os.stat", gone), mock.patch("io.open", gone):
+            self.assertEqual(children(), [])
 
     def test_a_limited_run_is_resumed(self) -> None:
         self.write("does/core a", HANG)

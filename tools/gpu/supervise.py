@@ -21,10 +21,12 @@ SIGNALS = {signal.SIGCHLD, signal.SIGTERM}
 
 def children() -> list[int]:
     found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+    me = os.getpid()
+    # Path.glob would raise ProcessLookupError for any process that ends meanwhile.
+    for process in Path("/proc").iterdir():
         with contextlib.suppress(OSError, IndexError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(stat.parent.name))
+            if process.name.isdigit() and int((process / "stat").read_bytes().rpartition(b")")[2].split()[1]) == me:
+                found.append(int(process.name))
     return found
 
 
