@@ -8,6 +8,7 @@
 
 #include <tutti/objects/manifest_codec.hpp>
 
+#include "faults/faults.hpp"
 #include "support/targets.hpp"
 
 using namespace support;
@@ -234,7 +235,7 @@ TEST_CASE("a rank without memory gets a BackendError that names the call, and it
           "[objects][faults]") {
   SKIP_UNLESS(survives_no_memory, "a sanitizer ends the process when memory runs out");
   const std::string call = GENERATE("broadcast_object", "broadcast_tensor_dict", "all_gather");
-  const Shared<std::atomic<int>> ready;
+  const faults::Gate gate;
   on_world(2, [&](Comm& comm) {
     const int poor = call == "broadcast_tensor_dict" ? 1 : 0;  // a receiver, or the root
     const bool is_poor = comm.rank() == poor;
@@ -243,7 +244,7 @@ TEST_CASE("a rank without memory gets a BackendError that names the call, and it
     if (poor == 1) dict.set_value("words", words);
     auto ints = unwritten(comm, 1);
     // The failure must not reach a rank that is still preparing.
-    for (++*ready; *ready < 2;) std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    gate.meet(2);
     const auto make_call = [&] {
       if (call == "broadcast_object") tutti::broadcast_object(comm, words, 0);
       if (call == "broadcast_tensor_dict") tutti::broadcast_tensor_dict(comm, dict, 0);

@@ -135,12 +135,11 @@ struct JobConfig {
     }
   }
 
-  /// A pod's operator may describe the job only to a launcher, through torchrun's defaults.
   [[gnu::cold]] static void expect_one_machine() {
-    const std::string_view machines = env_string("PET_NNODES").value_or("1");
-    if (machines == "1" || machines == "1:1") return;
+    const std::string sign = sign_of_several_machines();
+    if (sign.empty()) return;
     raise(ErrorKind::argument,
-          {"PET_NNODES is ", in_quotes(machines), ", but RANK is not set: start this ",
+          {sign, ", but RANK is not set: start this ",
            "program with tutti-run or torchrun, or set Options::size to 1 to run alone"});
   }
 

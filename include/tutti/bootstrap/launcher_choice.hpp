@@ -137,6 +137,13 @@ class LauncherChoice {
   return choice.launcher ? choice.launcher->variables : nullptr;
 }
 
+/// A pod's operator may describe the job only to a launcher, through torchrun's defaults. Says so if they
+/// name several machines; empty otherwise.
+[[gnu::cold]] inline std::string sign_of_several_machines() {
+  const std::string_view machines = env_string("PET_NNODES").value_or("1");
+  return machines == "1" || machines == "1:1" ? "" : text({"PET_NNODES is ", in_quotes(machines)});
+}
+
 /// What sets this launch apart from others on the machine; empty if no launcher tells.
 [[gnu::cold]] inline std::string launch_id() {
   const LauncherChoice choice;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstring>
 #include <memory>
 #include <string>
@@ -11,6 +10,7 @@
 #include <net/if.h>
 #include <netinet/in.h>
 
+#include <tutti/core/text.hpp>
 #include <tutti/os/address.hpp>
 #include <tutti/os/environment.hpp>
 
@@ -25,9 +25,8 @@ inline bool admits_interface(std::string_view list, std::string_view name) {
   const bool is_exact = list.starts_with('=');
   list.remove_prefix(is_exact ? 1 : 0);
   while (!list.empty()) {
-    const std::string_view item = list.substr(0, list.find(','));
+    const std::string_view item = take_until(list, ',');
     if (!item.empty() && (is_exact ? name == item : name.starts_with(item))) return !excludes;
-    list.remove_prefix(std::min(item.size() + 1, list.size()));
   }
   return excludes;
 }

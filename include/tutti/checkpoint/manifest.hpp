@@ -29,12 +29,9 @@ class Manifest {
     if (file.size() > max_header_bytes)
       reject_file(file.path(), {"it has ", file.size(), " bytes, but the limit is ", max_header_bytes});
     const std::string content = file.read(0, file.size());
-    for (std::size_t start = 0; start < content.size();) {
-      const std::size_t end = std::min(content.find('\n', start), content.size());
-      const std::string_view line = std::string_view{content}.substr(start, end - start);
-      if (const std::string_view entry = line.substr(0, line.find('\r')); !entry.empty())
-        lines_.emplace(entry);
-      start = end + 1;
+    for (std::string_view rest = content; !rest.empty();) {
+      std::string_view line = take_until(rest, '\n');
+      if (const std::string_view entry = take_until(line, '\r'); !entry.empty()) lines_.emplace(entry);
     }
   }
 

@@ -7,8 +7,8 @@
 
 namespace tutti::detail {
 
-/// Runs a step that allocates on the way to a launch. If it fails, the peers get a PeerError and do not wait
-/// for that launch.
+/// Runs a step that allocates or copies on the way to a launch. If it fails, the peers get a PeerError and do
+/// not wait for that launch.
 template <Backend B, std::invocable Step>
 decltype(auto) allocating_step(const CommState<B>& comm, std::string_view what, const Site& site, Step step) {
   try {

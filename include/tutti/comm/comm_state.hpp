@@ -258,9 +258,8 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
                                                  Site site) const {
     if (Block::claim(in, local_rank_) && Block::claim(out, local_rank_)) return;
     constexpr const char* reason =
-        "the pool gave this buffer to two threads before both were ranks, and another rank uses it too; get "
-        "it "
-        "with MemoryBuffer::get(comm, name, shape), which gives each rank its own";
+        "the pool gave this buffer to two threads before both were ranks, and another rank uses it too; "
+        "get it with MemoryBuffer::get(comm, name, shape), which gives each rank its own";
     fail_for_own_error(reason);  // the other rank may be in its call already
     info().refuse(what, site, {reason});
   }

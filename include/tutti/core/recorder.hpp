@@ -25,7 +25,7 @@ class Recorder {
     entry.number.store(number, relaxed);
     entry.call.store(signature.call, relaxed);
     entry.bytes.store(signature.bytes, relaxed);
-    entry.rows.store(signature.rows, relaxed);
+    entry.shape.store(signature.shape, relaxed);
     entry.line.store(site.line(), relaxed);
     if (entry.copied_from != site.file_name()) copy_file_name(entry, site);
     collectives_.store(number, std::memory_order_release);
@@ -78,12 +78,12 @@ class Recorder {
   static constexpr std::size_t name_words = 10;
 
   struct Entry {
-    Word number, call, bytes, rows, line;
+    Word number, call, bytes, shape, line;
     const char* copied_from;  // only the writer reads it, to skip a name that is already in `file`
     Word file[name_words];
 
     [[nodiscard]] Signature signature() const {
-      return {call.load(relaxed), bytes.load(relaxed), rows.load(relaxed)};
+      return {call.load(relaxed), bytes.load(relaxed), shape.load(relaxed)};
     }
   };
 

@@ -15,17 +15,17 @@ struct Signature {
   /// A byte each for the kind, the reduction and the dtype, then 20 bits each for the origin and the root.
   std::uint64_t call = 0;
   std::uint64_t bytes = 0;
-  std::uint64_t rows = 0;  ///< `Op::shape`, from which the regions' rows follow
+  std::uint64_t shape = 0;  ///< `Op::shape`, from which the regions' rows follow
 
   Signature() = default;
-  Signature(std::uint64_t call_word, std::uint64_t bytes_word, std::uint64_t rows_word)
-      : call{call_word}, bytes{bytes_word}, rows{rows_word} {}
+  Signature(std::uint64_t call_word, std::uint64_t bytes_word, std::uint64_t shape_word)
+      : call{call_word}, bytes{bytes_word}, shape{shape_word} {}
   [[gnu::always_inline]] Signature(const Op& op, int ranks)
       : call{static_cast<std::uint64_t>(op.kind) | reduction_or_size(op) << 8 |
              static_cast<std::uint64_t>(op.dtype) << 16 | std::uint64_t{op.origin.id} << origin_shift |
              static_cast<std::uint64_t>(op.root) << root_shift},
         bytes{part_bytes(op, ranks)},
-        rows{op.shape} {}
+        shape{op.shape} {}
 
   [[nodiscard]] Kind kind() const { return static_cast<Kind>(call & 0xFF & ~followed_bit); }
   [[nodiscard]] std::uint32_t origin_id() const {
@@ -38,7 +38,7 @@ struct Signature {
   /// Whether the launch has a later collective on this communicator. NCCL needs all ranks to group alike.
   [[nodiscard]] bool is_followed() const { return (call & followed_bit) != 0; }
   [[nodiscard]] Signature followed(bool by_more) const {
-    return {by_more ? call | followed_bit : call & ~followed_bit, bytes, rows};
+    return {by_more ? call | followed_bit : call & ~followed_bit, bytes, shape};
   }
 
   /// What a send and its recv have in common.
@@ -72,7 +72,7 @@ struct Signature {
   }
   if (signature.opaque_bytes() > 1) append(out, {" in elements of ", signature.opaque_bytes()});
   if (traits_of(kind).splits_in || traits_of(kind).joins_out) out += " per rank";
-  if (const PackedShape shape{signature.rows}; signature.rows != 0) {
+  if (const PackedShape shape{signature.shape}; signature.shape != 0) {
     append(out, {", from shape ", shape.describe()});
     if (traits_of(kind).splits_in) append(out, {", cut along dimension ", shape.cut()});
     if (traits_of(kind).joins_out) append(out, {", joined along dimension ", shape.joined()});

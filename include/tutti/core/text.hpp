@@ -46,6 +46,13 @@ using TextParts = std::initializer_list<TextPart>;
 /// `words` in double quotes, escaped as JSON, so that a user's name cannot break a message or a trace.
 TUTTI_INLINE std::string in_quotes(std::string_view words);
 
+/// Removes what comes before the first `separator`, and returns it. The separator goes too.
+inline std::string_view take_until(std::string_view& rest, char separator) {
+  const std::string_view first = rest.substr(0, rest.find(separator));
+  rest.remove_prefix(first.size() < rest.size() ? first.size() + 1 : first.size());
+  return first;
+}
+
 }  // namespace tutti::detail
 
 #if TUTTI_DEFINITIONS

@@ -10,6 +10,7 @@
 #include <sched.h>
 #include <sys/stat.h>
 
+#include <tutti/core/text.hpp>
 #include <tutti/os/kernel_file.hpp>
 
 // A cgroup's quota is the CPU time that its processes together may use in each period, as `docker --cpus` and

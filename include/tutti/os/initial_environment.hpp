@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include <tutti/core/text.hpp>
 #include <tutti/os/kernel_file.hpp>
 
 namespace tutti::detail {

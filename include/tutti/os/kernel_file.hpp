@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <string>
-#include <string_view>
 
 #include <fcntl.h>
 
@@ -19,13 +18,6 @@ namespace tutti::detail {
   for (ssize_t bytes = 0; file && (bytes = ::read(file.get(), block, sizeof block)) > 0;)
     contents.append(block, static_cast<std::size_t>(bytes));
   return contents;
-}
-
-/// Removes what comes before the first `separator`, and returns it. The separator goes too.
-inline std::string_view take_until(std::string_view& rest, char separator) {
-  const std::string_view first = rest.substr(0, rest.find(separator));
-  rest.remove_prefix(first.size() < rest.size() ? first.size() + 1 : first.size());
-  return first;
 }
 
 }  // namespace tutti::detail

@@ -24,17 +24,6 @@ struct UserCall {
   [[nodiscard]] const char* name() const { return origin.name; }
 };
 
-/// Runs a collective call that allocates or copies. If that fails on one rank, the others get a PeerError.
-template <Backend B, std::invocable Body>
-void run_or_fail(CommState<B>& comm, const char* call, const Site& site, Body body) {
-  try {
-    comm.collective_step(call, site, body);
-  } catch (const BackendError& error) {
-    comm.fail_for_own_error(reason_of(error));
-    throw;
-  }
-}
-
 template <Backend B, Transferable T>
 std::vector<T> gather_lists(const Communicator<B>& comm, std::span<const T> own, const UserCall& call) {
   return gather_lists(state_at(comm, call.site), own, call.origin, call.site);

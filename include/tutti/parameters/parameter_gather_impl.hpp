@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include <tutti/collectives/allocating_step.hpp>
 #include <tutti/parallel/host_gather.hpp>
 #include <tutti/parameters/parameter_gather.hpp>
 #include <tutti/sharding/overlap.hpp>
@@ -24,7 +25,7 @@ class ShardGatherScatter {
 
   void run(CopyDirection direction) {
     const auto body = [&] { direction == CopyDirection::to_whole ? gather() : scatter(); };
-    parameter_.sharding ? run_or_fail(comm(), call_.name(), call_.site, body)
+    parameter_.sharding ? allocating_step(comm(), call_.name(), call_.site, body)
                         : local_step(call_.name(), call_.site, body);
   }
 

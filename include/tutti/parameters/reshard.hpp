@@ -2,8 +2,8 @@
 
 #include <cstddef>
 
+#include <tutti/collectives/allocating_step.hpp>
 #include <tutti/comm/communicator.hpp>
-#include <tutti/parallel/host_gather.hpp>
 #include <tutti/sharding/shard_copy.hpp>
 
 namespace tutti {
@@ -45,8 +45,8 @@ void reshard(To&& to, const Shape& unsharded_shape, const SplitConfig& from, In&
   const ShardedInfo before = shard_of(from, unsharded_shape, route.rank(), route.size(), site);
   const ShardedInfo after = shard_of(into, unsharded_shape, route.rank(), route.size(), site);
   const ReshardBuffers buffers = checked_buffers(before, in, after, out, site);
-  run_or_fail(state_of(route), "reshard", site,
-              [&] { reshard_splits(route, unsharded_shape, from, into, buffers, site); });
+  allocating_step(state_of(route), "reshard", site,
+                  [&] { reshard_splits(route, unsharded_shape, from, into, buffers, site); });
 }
 
 /// The same between explicit slice pairs, which the ranks first tell each other. The old shards must make up
@@ -58,7 +58,8 @@ void reshard(To&& to, const ShardedInfo& from, In&& in, const ShardedInfo& into,
   using namespace detail;
   const auto route = Access::route(to, site);
   const ReshardBuffers buffers = checked_buffers(from, in, into, out, site);
-  run_or_fail(state_of(route), "reshard", site, [&] { reshard_slices(route, from, into, buffers, site); });
+  allocating_step(state_of(route), "reshard", site,
+                  [&] { reshard_slices(route, from, into, buffers, site); });
 }
 
 }  // namespace tutti

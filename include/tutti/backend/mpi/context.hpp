@@ -43,7 +43,7 @@ class MpiContext {
     std::size_t to_acknowledge = 0;      ///< bytes received from it
     std::uint64_t transfers_begun[2]{};  ///< sends, then receives
     std::uint64_t transfers_finished[2]{};
-    Transfer* next_to_link[2]{};  ///< only while a TransferSet is made
+    Transfer* last_linked[2]{};  ///< see cpu::ChainedTransfer
   };
 
   /// The first byte of a control message. There follow a number of bytes that the sender has consumed, an

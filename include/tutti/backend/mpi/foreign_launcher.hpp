@@ -18,8 +18,7 @@ inline std::string evidence_of_peers() {
     const InitialEnvironment initial;
     if (is_mpi_singleton() && initial.find("PMIX_RANK") && !initial.find("OMPI_MCA_ess"))
       return "PMIX_RANK is set";
-    const std::string_view machines = env_string("PET_NNODES").value_or("1");
-    return machines == "1" || machines == "1:1" ? "" : text({"PET_NNODES is ", in_quotes(machines)});
+    return sign_of_several_machines();
   }
   const Launcher& launcher = *choice.launcher;
   const LauncherVariables& variables = *launcher.variables;

@@ -10,6 +10,7 @@
 
 #include <tutti/backend/cpu/copy.hpp>
 #include <tutti/backend/cpu/failures.hpp>
+#include <tutti/backend/cpu/transfer_chains.hpp>
 #include <tutti/backend/mpi/peer_wait.hpp>
 
 // A transfer is a send or a receive. It goes in chunks, one message each. The receiver acknowledges the bytes
@@ -65,11 +66,12 @@ class Transfer {
     wait.check_health(*context_, *op_, header_, 0, {&op_->root, 1});
   }
 
+  [[nodiscard]] Transfer*& last_linked() const { return context_->peer(op_->root).last_linked[direction_]; }
+
+  Transfer* next_in_chain = nullptr;
+  Transfer* next_active = nullptr;
+
  private:
-  friend class TransferSet;
-
-  [[nodiscard]] Transfer*& next_to_link() const { return context_->peer(op_->root).next_to_link[direction_]; }
-
   bool finish_if_acknowledged(MpiContext::PeerState& peer) {
     if (peer.unacknowledged != 0) {
       if (peer.has_left) context_->fail_for_leaver(*op_, op_->root, header_, 0);
@@ -123,55 +125,31 @@ class Transfer {
   std::size_t done_ = 0;
   bool synchronous_;
   bool is_posted_ = false;  // whether MPI has a synchronous send's last chunk
-  Transfer* next_in_chain_ = nullptr;
-  Transfer* next_chain_ = nullptr;  // kept by the first unfinished transfer of each
 };
 
-/// The sends and receives of one launch, which advance together. Those in one direction between two ranks
-/// form a chain. Only the first unfinished one of each can move, so a poll costs the same however long it is.
+/// The sends and receives of one launch, which advance together.
 class TransferSet {
  public:
-  explicit TransferSet(std::span<Transfer> transfers) : open_{transfers} {
-    for (std::size_t index = transfers.size(); index-- > 0;)
-      transfers[index].next_in_chain_ = std::exchange(transfers[index].next_to_link(), &transfers[index]);
-    Transfer** link = &first_chain_;
-    for (Transfer& transfer : transfers) {
-      if (std::exchange(transfer.next_to_link(), nullptr) == nullptr) continue;
-      *link = &transfer;
-      link = &transfer.next_chain_;
-    }
-  }
+  explicit TransferSet(std::span<Transfer> transfers) : chains_{transfers} {}
 
   /// True if any of them moved.
   bool advance() {
-    bool moved = false;
     const MpiContext* polled = nullptr;
-    for (Transfer** link = &first_chain_; *link != nullptr;) {
-      Transfer& transfer = **link;
+    return chains_.advance([&polled](Transfer& transfer) {
       MpiContext& context = transfer.context();
       const std::lock_guard lock{context.mutex};
       if (std::exchange(polled, &context) != &context) context.poll();
-      moved = transfer.advance() || moved;
-      if (!transfer.finished()) {
-        link = &transfer.next_chain_;
-      } else if (transfer.next_in_chain_ == nullptr) {
-        *link = transfer.next_chain_;
-      } else {
-        *link = transfer.next_in_chain_;
-        (*link)->next_chain_ = transfer.next_chain_;
-      }
-    }
-    while (!open_.empty() && open_.front().finished()) open_ = open_.subspan(1);
-    return moved;
+      return transfer.advance();
+    });
   }
 
   void finish() {
-    for (PeerWait wait; !open_.empty();) {
+    for (PeerWait wait; !chains_.finished();) {
       if (advance()) {
         wait = {};
       } else if (wait.is_check_due()) {
-        const std::lock_guard lock{open_.front().context().mutex};
-        open_.front().check_health(wait);
+        const std::lock_guard lock{chains_.oldest().context().mutex};
+        chains_.oldest().check_health(wait);
       } else {
         wait.pause();
       }
@@ -179,8 +157,7 @@ class TransferSet {
   }
 
  private:
-  std::span<Transfer> open_;
-  Transfer* first_chain_ = nullptr;
+  cpu::TransferChains<Transfer> chains_;
 };
 
 }  // namespace tutti::detail::mpi

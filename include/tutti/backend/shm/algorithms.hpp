@@ -162,7 +162,7 @@ class Algorithms {
     const auto out = windows.find(op.out);
     // The edges, outside those pages, cost more than staging does.
     if (in.stride == 0 || out.own_pages.bytes < op.out.bytes / 8 * 7) return false;
-    signature.rows = RoundProtocol::proposal | mix(mix(in.digest, out.digest * 3), signature.rows);
+    signature.shape = RoundProtocol::proposal | mix(mix(in.digest, out.digest * 3), signature.shape);
     rounds.begin(op, signature);
     rounds.post();
     try {
@@ -223,7 +223,7 @@ class Algorithms {
     std::uint64_t digest = 0;
     for (const Op* op : ops) {
       const Signature signature{*op, size_};
-      digest = mix(mix(mix(digest, signature.call), signature.bytes), signature.rows);
+      digest = mix(mix(mix(digest, signature.call), signature.bytes), signature.shape);
     }
     rounds.begin(*ops[0], {first.call, digest, RoundProtocol::proposal | ops.size()});
 

@@ -18,7 +18,7 @@ namespace tutti::detail::shm {
 class SharedCpuSet {
  public:
   /// Each rank calls it once.
-  void add_own_affinity() {
+  void add_this_rank() {
     std::uint64_t own[words]{};
     ::sched_getaffinity(0, sizeof own, reinterpret_cast<cpu_set_t*>(own));
     for (std::size_t word = 0; word < words; ++word) bits_[word].fetch_or(own[word]);
@@ -47,8 +47,8 @@ class SharedCpuSet {
  private:
   static constexpr std::size_t words = 64;
   std::atomic<std::uint64_t> bits_[words];
-  std::atomic<std::uint64_t>
-      cgroups_[words];  // a bit for each; two that share one only make ranks sleep sooner
+  // A bit for each cgroup. Two that share one only make ranks sleep sooner.
+  std::atomic<std::uint64_t> cgroups_[words];
   std::atomic<int> quota_cpus_;
 };
 

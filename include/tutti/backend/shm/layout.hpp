@@ -84,8 +84,8 @@ struct alignas(page_bytes) ControlBlock {
   std::atomic<std::uint32_t> health;
   std::atomic<std::uint32_t> sleepers;
 
-  alignas(
-      false_sharing_range) std::atomic<std::uint64_t> long_waits;  ///< that have begun; see DeadlockSearch
+  /// How many have begun; see DeadlockSearch.
+  alignas(false_sharing_range) std::atomic<std::uint64_t> long_waits;
   std::atomic<std::uint64_t> probes;  ///< of ranks' sockets, which waiting ranks make in turn
   std::atomic<bool> has_leaver;
 

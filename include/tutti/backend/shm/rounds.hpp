@@ -21,7 +21,7 @@ namespace tutti::detail::shm {
 /// the round is void on all ranks, and they repeat it without one.
 class RoundProtocol {
  public:
-  /// Marks a proposal in `Signature::rows`.
+  /// Marks a proposal in `Signature::shape`.
   static constexpr std::uint64_t proposal = std::uint64_t{1} << 63;
 
   explicit RoundProtocol(ShmContext& context)
@@ -158,7 +158,7 @@ class RoundProtocol {
   }
 
   [[nodiscard]] bool is_rejected_proposal(const Signature& theirs) const {
-    return ((theirs.rows | signature_.rows) & proposal) != 0 && theirs.kind() == signature_.kind();
+    return ((theirs.shape | signature_.shape) & proposal) != 0 && theirs.kind() == signature_.kind();
   }
 
   [[noreturn, gnu::cold]] void fail_for_mismatch(const Signature& theirs) const {

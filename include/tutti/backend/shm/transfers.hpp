@@ -10,6 +10,7 @@
 
 #include <tutti/backend/cpu/failures.hpp>
 #include <tutti/backend/cpu/partitioned_region.hpp>
+#include <tutti/backend/cpu/transfer_chains.hpp>
 #include <tutti/backend/shm/peer_wait.hpp>
 
 // A transfer is a send or a receive. It goes in chunks through the P2pRing from the sender to the receiver:
@@ -25,7 +26,7 @@ struct P2pCounters {
   std::uint64_t known_consumed = 0;  ///< the sender's copy of P2pRing::consumed, to spare reading it
   std::uint64_t transfers_begun = 0;
   std::uint64_t transfers_finished = 0;
-  Transfer* last_linked = nullptr;  ///< only while a TransferSet is constructed
+  Transfer* last_linked = nullptr;  ///< see cpu::ChainedTransfer
 };
 
 /// The failure for a ring that still holds a chunk, once its receiver has left.
@@ -66,9 +67,12 @@ class Transfer {
     return true;
   }
 
- private:
-  friend class TransferSet;
+  [[nodiscard]] Transfer*& last_linked() const { return counters_->last_linked; }
 
+  Transfer* next_in_chain = nullptr;
+  Transfer* next_active = nullptr;
+
+ private:
   [[gnu::noinline]] bool advance_synchronously() {
     if (!is_posted_) {
       const bool moved = move_chunk();
@@ -134,30 +138,19 @@ class Transfer {
   std::size_t done_ = 0;
   bool synchronous_;
   bool is_posted_ = false;  // whether a synchronous send's last chunk is in the ring
-  Transfer* next_in_ring_ = nullptr;
-  Transfer* next_active_ = nullptr;
 };
 
-/// The sends and receives of one launch, which advance together. The first unfinished one of each ring is
-/// active. Only those are polled, so a step costs the same however many wait behind them.
+/// The sends and receives of one launch, which advance together.
 class TransferSet {
  public:
   explicit TransferSet(std::span<Transfer> transfers)
-      : open_{transfers}, only_context_{transfers.empty() ? nullptr : &transfers.front().context()} {
-    Transfer** last_active = &active_;
-    for (Transfer& transfer : transfers) {
+      : chains_{transfers}, only_context_{transfers.empty() ? nullptr : &transfers.front().context()} {
+    for (const Transfer& transfer : transfers) {
       if (&transfer.context() != only_context_) only_context_ = nullptr;
-      if (Transfer* previous = std::exchange(transfer.counters_->last_linked, &transfer)) {
-        previous->next_in_ring_ = &transfer;
-      } else {
-        *std::exchange(last_active, &transfer.next_active_) = &transfer;
-      }
     }
-    for (Transfer* first = active_; first != nullptr; first = first->next_active_)
-      first->counters_->last_linked = nullptr;
   }
 
-  [[nodiscard]] bool finished() const { return open_.empty(); }
+  [[nodiscard]] bool finished() const { return chains_.finished(); }
 
   /// What must wake a rank that sleeps on this communicator, for these transfers to advance.
   [[nodiscard]] WakeOn wake_on(const ShmContext& context) const {
@@ -166,26 +159,12 @@ class TransferSet {
 
   /// True if any of them moved.
   [[gnu::noinline]] bool advance() {
-    bool moved = false;
-    for (Transfer** link = &active_; *link != nullptr;) {
-      Transfer& transfer = **link;
-      moved = transfer.advance() || moved;
-      if (!transfer.finished()) {
-        link = &transfer.next_active_;
-      } else if (transfer.next_in_ring_ == nullptr) {
-        *link = transfer.next_active_;
-      } else {
-        *link = transfer.next_in_ring_;
-        (*link)->next_active_ = transfer.next_active_;
-      }
-    }
-    while (!open_.empty() && open_.front().finished()) open_ = open_.subspan(1);
-    return moved;
+    return chains_.advance([](Transfer& transfer) { return transfer.advance(); });
   }
 
   void finish() {
     while (!finished()) {
-      const Transfer& oldest = open_.front();
+      const Transfer& oldest = chains_.oldest();
       const ShmContext& context = oldest.context();
       for (PeerWait wait{context, oldest.op(), oldest.op().root, 0, wake_on(context)}; !advance();) {
         if (wait.pause() && check_all_peers()) break;
@@ -196,8 +175,9 @@ class TransferSet {
  private:
   /// The PeerWait watches only the oldest transfer's peer. True if a transfer has moved after all.
   bool check_all_peers() {
-    const ShmContext* checked = &open_.front().context();
-    for (const Transfer* transfer = active_; transfer != nullptr; transfer = transfer->next_active_) {
+    const ShmContext* checked = &chains_.oldest().context();
+    for (const Transfer* transfer = chains_.first_active(); transfer != nullptr;
+         transfer = transfer->next_active) {
       const ShmContext& context = transfer->context();
       const Op& op = transfer->op();
       if (std::exchange(checked, &context) != &context) context.take_turn_looking_for_deaths();
@@ -209,8 +189,7 @@ class TransferSet {
     return false;
   }
 
-  std::span<Transfer> open_;  // from the oldest that is unfinished
-  Transfer* active_ = nullptr;
+  cpu::TransferChains<Transfer> chains_;
   const ShmContext* only_context_;  // null if they are on several communicators
 };
 

@@ -39,7 +39,7 @@ class ShmTransport {
   ShmTransport(Members members, SharedMemory memory, const DescriptorServer* server, const Creation& creation)
       : context_{std::move(members), std::move(memory)}, counters_(2 * to_size(context_.info.size)) {
     ControlBlock& control = context_.layout.control();
-    control.cpus.add_own_affinity();
+    control.cpus.add_this_rank();
     if (creation.asks_for_check) control.checks_order.store(true);
     wait_until_all_attached(server, creation);
     context_.checks_order = control.checks_order.load();

@@ -65,7 +65,7 @@ inline Plan make_plan(std::span<const Op> ops, const KernelConfig& config) {
   std::uint64_t digest = 0;
   for (const Op& op : ops) {
     const Signature signature{op, static_cast<int>(config.ranks)};
-    digest = mix(mix(mix(digest, signature.call), signature.bytes), signature.rows);
+    digest = mix(mix(mix(digest, signature.call), signature.bytes), signature.shape);
     const auto part = static_cast<std::uint32_t>(signature.bytes);
     if (part != 0) plan.tensors[plan.tensor_count++] = {op.in.data, op.out.data, part, plan.packs};
     plan.packs += divide_up(part, pack_bytes);

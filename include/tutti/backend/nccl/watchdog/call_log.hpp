@@ -174,7 +174,7 @@ class CallLog : public SharedLog {
   /// Others see what has been added after `publish`.
   [[gnu::always_inline]] void add_collective(const Signature& signature, const RegisteredOffsets& placement,
                                              std::uint64_t launch, const Site& site) {
-    digest_.hash = mix(mix(mix(digest_.hash, signature.call), signature.bytes), signature.rows);
+    digest_.hash = mix(mix(mix(digest_.hash, signature.call), signature.bytes), signature.shape);
     if ((placement.regions[0] | placement.regions[1]) != 0) [[unlikely]] {
       const std::uint64_t regions = std::uint64_t{placement.regions[0]} << 32 | placement.regions[1];
       digest_.hash = mix(mix(mix(digest_.hash, regions), placement.offsets[0]), placement.offsets[1]);
