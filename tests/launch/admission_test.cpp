@@ -126,6 +126,34 @@ TEST_CASE("two jobs of one user on one port stay apart", "[launch]") {
   });
 }
 
+TEST_CASE("a job that its launcher names admits no rank without that name, and joins no such job",
+          "[launch]") {
+  const ReservedPort port;
+  const int named = GENERATE(0, 1);
+  on_bare_processes(2, [&](int rank) {
+    const auto become = [&](bool is_named) {
+      set_environment(
+          is_named ? text({"SLURM_STEP_NUM_TASKS=2|SLURM_STEP_ID=0|SLURM_JOB_ID=100|SLURM_PROCID=", rank,
+                           "|MASTER_PORT=", port.number()})
+                   : variables_for(rank, 2, port));
+    };
+    if (rank == 1) {
+      become(named == 1);
+      check_throws<ArgumentError>([] { start(); }, {"a job with no id", "SLURM_JOB_ID=100"});
+    }
+    become(named == 0);
+    join(rank, 2);
+  });
+}
+
+TEST_CASE("a rank that was started over ssh joins the scheduler's job", "[launch]") {
+  const ReservedPort port;
+  on_bare_processes(2, [&](int rank) {
+    set_environment(variables_for(rank, 2, port) + (rank == 0 ? "|PBS_JOBID=100" : ""));
+    join(rank, 2);
+  });
+}
+
 TEST_CASE("torchrun's store holds no secret, and gives a stranger no rank", "[launch]") {
   const ScratchFolder scratch;
   const ReservedPort port;

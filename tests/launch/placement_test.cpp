@@ -45,7 +45,7 @@ const std::string slurm_step =
 TEST_CASE("a place", "[.]") {
   try {
     const tutti::detail::JobConfig job{{}};
-    std::printf("<%d of %d in %s>%s\n", job.rank, job.size, job.job_id.c_str(), job.overruled.c_str());
+    std::printf("<%d of %d in %s>%s\n", job.rank, job.size, job.job_id.name.c_str(), job.overruled.c_str());
   } catch (const tutti::ArgumentError& error) {
     std::puts(error.what());
   }

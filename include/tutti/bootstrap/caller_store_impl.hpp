@@ -146,8 +146,7 @@ class CallerStoreRendezvous {
       if (!in.ok()) continue;
       if (std::exchange(joined, round) != round) {
         identity = JobIdentity::unseal(key_.key, in.rest());
-        refusal = identity ? identity->difference_from(job_)
-                           : text({"rank ", job_.rank, " has another key than rank 0", key_.advice(job_)});
+        refusal = identity ? identity->difference_from(job_) : key_.difference_from_root(job_);
         const AnswerHeader answer{round, own.nonce, job_.size, refusal.empty() ? 0 : 1};
         store_.set({"answer.", job_.rank},
                    text({bytes_of(answer),

@@ -18,6 +18,18 @@ namespace tutti::detail {
 
 inline constexpr int max_world_size = 100'000;
 
+/// The launcher's or the scheduler's name for a job.
+struct JobId {
+  std::string name{};  ///< empty if there is none
+  /// Whether all ranks of the job have it. A scheduler's is missing in those that were started over ssh.
+  bool is_on_all_ranks = false;
+
+  [[nodiscard]] bool excludes(const JobId& other) const {
+    return name != other.name &&
+           (is_on_all_ranks || other.is_on_all_ranks || (!name.empty() && !other.name.empty()));
+  }
+};
+
 /// This rank's number, the size of its job, and the address of the rendezvous.
 struct JobConfig {
   /// Whether all ranks are threads of this process. process_ranks.hpp decides a `maybe`.
@@ -30,8 +42,7 @@ struct JobConfig {
   const char* size_source = "Options::size";
   const char* address_source = "Options::address";
   const char* port_source = "Options::port";
-  /// The launcher's name for the job, the same on all its machines. Empty if there is none.
-  std::string job_id{};
+  JobId job_id{};
   /// A last line for the rendezvous's errors, if another launcher's variables disagree with those taken.
   std::string overruled{};
   std::optional<int> local_rank{};
@@ -109,8 +120,11 @@ struct JobConfig {
       expect_one_machine();
     }
     if (choice.launcher && size > 1 && choice.launcher->rank == rank &&
-        choice.launcher->size.value_or(size) == size)
-      job_id = choice.job_id();
+        choice.launcher->size.value_or(size) == size) {
+      job_id.name = choice.job_id();
+      job_id.is_on_all_ranks = !job_id.name.empty() && !options.rank;
+      if (job_id.name.empty()) job_id.name = settings_of({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"});
+    }
     has_rank_of_sibling = choice.launcher && choice.launcher->size == size && choice.launcher->rank != rank;
     if (size < 1 || size > max_world_size) {
       raise(ErrorKind::argument, {size_source, " is ", size, ", but must be from 1 to ", max_world_size});

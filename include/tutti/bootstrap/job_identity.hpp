@@ -21,7 +21,7 @@ struct JobIdentity {
   std::uint64_t nonce = 0;
   std::uint64_t process = 0;  ///< of rank 0
   int size = 0;
-  std::string job_id{};
+  JobId job_id{};
   std::string name{};
 
   [[gnu::cold]] static JobIdentity of(const JobConfig& job) {
@@ -30,7 +30,8 @@ struct JobIdentity {
 
   [[nodiscard, gnu::cold]] std::string seal(const Key& key) const {
     std::string bytes = text({bytes_of(nonce), bytes_of(process), bytes_of(size)});
-    put_string(bytes, job_id);
+    put_string(bytes, job_id.name);
+    bytes += job_id.is_on_all_ranks ? '\1' : '\0';
     return key.seal("identity", bytes += name);
   }
 
@@ -38,14 +39,19 @@ struct JobIdentity {
     const std::optional<std::string> bytes = key.unseal("identity", sealed);
     if (!bytes) return std::nullopt;
     ByteReader in{*bytes};
-    return JobIdentity{in.take<std::uint64_t>(), in.take<std::uint64_t>(), in.take<int>(),
-                       std::string{in.take_string(bytes->size())}, std::string{in.rest()}};
+    return JobIdentity{in.take<std::uint64_t>(),
+                       in.take<std::uint64_t>(),
+                       in.take<int>(),
+                       {std::string{in.take_string(bytes->size())}, in.take<char>() != 0},
+                       std::string{in.rest()}};
   }
 
   /// Why a rank of `job` does not belong here. Empty if it does.
   [[nodiscard, gnu::cold]] std::string difference_from(const JobConfig& job) const {
-    if (!job_id.empty() && !job.job_id.empty() && job_id != job.job_id) {
-      return text({"rank ", job.rank, " is of the job ", job.job_id, ", but rank 0 is of the job ", job_id,
+    if (job_id.excludes(job.job_id)) {
+      const auto describe = [](const JobId& id) { return id.name.empty() ? "a job with no id" : "the job "; };
+      return text({"rank ", job.rank, " is of ", describe(job.job_id), job.job_id.name, ", but rank 0 is of ",
+                   describe(job_id), job_id.name,
                    "; give each job a port of its own or, if they are meant to be one, ",
                    "all ranks the same TUTTI_JOB_ID"});
     }

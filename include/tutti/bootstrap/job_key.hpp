@@ -46,6 +46,11 @@ struct JobKey {
              : ""});
   }
 
+  /// Why this rank cannot read what rank 0 has sealed.
+  [[nodiscard, gnu::cold]] std::string difference_from_root(const JobConfig& job) const {
+    return text({"rank ", job.rank, " has another key than rank 0", advice(job)});
+  }
+
  private:
   [[gnu::cold]] static JobKey from_token(std::string_view token, const char* source) {
     if (token.size() > max_key_bytes)

@@ -91,7 +91,7 @@ class LauncherChoice {
     if (!launcher && env_string("WORLD_SIZE")) launcher = Launcher{&known_launchers[0]};
   }
 
-  /// The job's name, which is the same on all its machines. There must be a `launcher`.
+  /// As `Launcher::job_id`. There must be a `launcher`.
   [[nodiscard]] std::string job_id() const {
     return (wrapped && !env_string("TUTTI_JOB_ID") ? wrapped : launcher).value().job_id();
   }

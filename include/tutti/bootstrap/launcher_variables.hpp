@@ -79,13 +79,12 @@ struct Launcher {
     return settings_of({variables->rank, variables->tells_size() ? variables->size : ""});
   }
 
-  /// The job's name, which is the same on all its machines. Empty if it has none.
+  /// The name that the launcher gives every rank of the job. Empty if it gives none.
   [[nodiscard, gnu::cold]] std::string job_id() const {
     // A torchrun that is given no --rdzv-id names its job "none".
     if (variables->is_plain() && env_string("TORCHELASTIC_RUN_ID").value_or("none") != "none")
       return settings_of({"TORCHELASTIC_RUN_ID"});
-    if (env_nonempty(variables->job)) return settings_of({variables->job, variables->step});
-    return settings_of({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"});
+    return env_nonempty(variables->job) ? settings_of({variables->job, variables->step}) : "";
   }
 
   /// What sets this launch apart from others on the machine. Empty if the launcher tells nothing.

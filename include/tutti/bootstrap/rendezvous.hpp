@@ -94,8 +94,7 @@ class Rendezvous {
     if (job_.uses_agent_store && (sealed == cancelled || store_.has(key("result")))) return false;
     std::optional<JobIdentity> identity = JobIdentity::unseal(key_.key, sealed);
     if (!identity) {
-      const std::string reason =
-          text({"rank ", job_.rank, " has another key than rank 0", key_.advice(job_)});
+      const std::string reason = key_.difference_from_root(job_);
       reject({reason});
       fail(ErrorKind::argument, {reason});
     }

@@ -44,6 +44,12 @@ MASTER_PORT=29500 expect_status 0 "${mpirun[@]}" -np 2 "$rank" nccl
 expect_sums nccl 0 1
 [[ $([[ -e home/.tutti-key ]] && echo mpich || echo openmpi) == "$3" ]] || fail "the key came from elsewhere"
 
+begin_case "a rank with another key gets no place in its own job"
+MASTER_PORT=29500 expect_status 0 "${mpirun[@]}" -np 2 sh -c \
+  "[ \$$local_rank = 0 ] || ! TUTTI_TOKEN=theirs \"\$0\" nccl || exit 3; exec \"\$0\" nccl" "$rank"
+expect_output "has another key"
+expect_sums nccl 0 1
+
 if [[ $3 == mpich ]]; then
   begin_case "a launcher that tells no size"
   expect_status 1 "${mpirun[@]}" -pmi-port -np 2 "$rank" host

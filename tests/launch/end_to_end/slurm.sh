@@ -74,6 +74,11 @@ wait $!
 expect_output "rank 1 is of the job SLURM_JOB_ID=.*, but rank 0 is of the job SLURM_JOB_ID="
 expect_sums nccl 0 0
 
+begin_case "a rank with another key gets no place in its own job"
+expect_status 0 "${at_alpha[@]}" '[ $SLURM_PROCID = 0 ] || ! HOME=$PWD/other_home "$0" nccl || exit 3; exec "$0" nccl' "$rank"
+expect_output "has another key" "export TUTTI_TOKEN="
+expect_sums nccl 0 0
+
 begin_case "the manual's batch script, in which a program without srun is one rank"
 cat >job.sh <<'END'
 #!/bin/sh -e

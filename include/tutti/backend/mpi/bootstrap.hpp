@@ -41,7 +41,7 @@ class MpiBootstrap {
       throw;
     }
     JobConfig job{options, site_};
-    job.job_id.clear();  // the key keeps other jobs out, and one communicator can join several launches
+    job.job_id = {};  // the key keeps other jobs out, and one communicator can join several launches
     // The ranks may be only some of a machine's, and those of two communicators must not take the same
     // devices.
     if (const LauncherVariables* launcher = detect_launcher())
