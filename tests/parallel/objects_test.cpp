@@ -231,6 +231,28 @@ TEST_CASE("ranks that expect another type or root all get a MismatchError", "[ob
   });
 }
 
+TEST_CASE("structs of one size match if their members do, whatever their names", "[objects][faults]") {
+  struct Renamed {
+    double heat;
+    std::array<int, 1> best;
+  };
+  struct Swapped {
+    int top_k;
+    double temperature;
+  };
+  on_world(2, [](Comm& world) {
+    Sampling sent{0.5, 8};
+    const auto receive = [&](tutti::Serializable auto& into) {
+      world.rank() == 0 ? tutti::broadcast_object(world, sent, 0) : tutti::broadcast_object(world, into, 0);
+    };
+    Renamed renamed{};
+    receive(renamed);
+    CHECK((world.rank() == 0 || (renamed.heat == 0.5 && renamed.best[0] == 8)));
+    Swapped swapped{};
+    check_throws<MismatchError>([&] { receive(swapped); }, {"{float64, int32}", "{int32, float64}"});
+  });
+}
+
 TEST_CASE("a rank without memory gets a BackendError that names the call, and its peers do not go on",
           "[objects][faults]") {
   SKIP_UNLESS(survives_no_memory, "a sanitizer ends the process when memory runs out");

@@ -13,6 +13,7 @@
 #include <tutti/core/dtype.hpp>
 #include <tutti/core/region.hpp>
 #include <tutti/core/text.hpp>
+#include <tutti/objects/member_types.hpp>
 
 // Serialization of host objects. A plain value is its bytes, a list is its length in 8 bytes and then its
 // items, and a tuple is its items. The bytes name no type, so the receiver's type alone decides what is
@@ -73,7 +74,12 @@ struct Codec<T> {
   static constexpr std::size_t min_bytes = sizeof(T);
   static std::string name() {
     if (sizeof(T) == size_of(dtype_v<T>) && Reducible<T>) return name_of(dtype_v<T>);
-    return text({sizeof(T), " plain bytes"});
+    if constexpr (std::is_aggregate_v<T>) {
+      static const std::string members = member_types<T>();
+      return text({sizeof(T), " plain bytes {", members, "}"});
+    } else {
+      return text({sizeof(T), " plain bytes"});
+    }
   }
   static void write(ObjectWriter& writer, const T& value) { writer.put(&value, sizeof value); }
   static bool read(ObjectReader& reader, T& value) { return reader.take(&value, sizeof value); }
