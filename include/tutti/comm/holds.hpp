@@ -30,6 +30,23 @@ struct StreamHistory {
   std::shared_ptr<void> event;  ///< the back end's, recorded behind it
 };
 
+/// The lowest and the highest address of some regions. One thread at a time adds, and any may ask.
+class AddressBounds {
+ public:
+  void add(const Region& region) {
+    if (highest_ == 0 || region.first() < lowest_) lowest_ = region.first();
+    if (region.last() > highest_) highest_ = region.last();
+  }
+
+  [[nodiscard]] bool may_contain(const Region& region) const {
+    return region.first() < highest_.load(std::memory_order_relaxed) &&
+           region.first() >= lowest_.load(std::memory_order_relaxed);
+  }
+
+ private:
+  std::atomic<std::uintptr_t> lowest_{0}, highest_{0};
+};
+
 /// Memory that a pool hands out again and again. A deferred call finds it by any address within it,
 /// whatever span the user made of it, and holds it so that the pool does not hand it out meanwhile.
 class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this<Block> {
@@ -39,10 +56,8 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
     const std::lock_guard lock{registry().mutex};
     registry().by_end[region_.last()] = this;
     registry().in_use.store(true, std::memory_order_release);
-    if (!history_) return;
-    if (highest_with_history == 0 || region_.first() < lowest_with_history)
-      lowest_with_history = region_.first();
-    if (region_.last() > highest_with_history) highest_with_history = region_.last();
+    bounds.add(region_);
+    if (history_) bounds_with_history.add(region_);
   }
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
@@ -62,11 +77,9 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
   /// Null if the block is one stream's.
   [[nodiscard]] StreamHistory* history() const { return history_.get(); }
 
-  /// False if `region` is surely in no block with a history. It takes no lock.
-  static bool may_have_history(const Region& region) {
-    return region.first() < highest_with_history.load(std::memory_order_relaxed) &&
-           region.first() >= lowest_with_history.load(std::memory_order_relaxed);
-  }
+  /// False if `region` is surely in no block, or in none with a history. They take no lock.
+  static bool may_contain(const Region& region) { return bounds.may_contain(region); }
+  static bool may_have_history(const Region& region) { return bounds_with_history.may_contain(region); }
 
   struct Release {
     std::shared_ptr<Block> owner;
@@ -139,8 +152,7 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
 
   // A pointer, so that a program with no pool does not compile the function.
   static constinit inline std::atomic<decltype(&claim_shared)> claimer{nullptr};
-  // All blocks with a history lie between these addresses.
-  static constinit inline std::atomic<std::uintptr_t> lowest_with_history{0}, highest_with_history{0};
+  static constinit inline AddressBounds bounds, bounds_with_history;
   static constinit inline std::atomic<std::uint64_t> ended_holds{0};
   static constinit inline std::atomic<std::size_t> shared_blocks{0};
 

@@ -183,6 +183,25 @@ inline void test_missing_rank(const World& world) {
   expect(cudaGraphDestroy(graph));
 }
 
+inline void test_replay_order(const World& world) {
+  const tutti::FastPath fast{world, {.any_topology = true}};
+  const auto stream = tutti::detail::nccl::make_stream({});
+  Floats values[] = {upload(world, ramp(8, 1)), upload(world, ramp(8, 2))};
+  cudaGraphExec_t replays[2]{};
+  for (const int index : {0, 1}) {
+    cudaGraph_t graph = nullptr;
+    expect(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal));
+    tutti::all_reduce(fast.on(stream.get()), values[index]);
+    expect(cudaStreamEndCapture(stream.get(), &graph));
+    expect(cudaGraphInstantiateWithFlags(&replays[index], graph, 0));
+    expect(cudaGraphDestroy(graph));
+  }
+  expect(cudaGraphLaunch(replays[world.rank() % 2], stream.get()));
+  expect(cudaStreamSynchronize(stream.get()));
+  check_throws<tutti::MismatchError>([&] { world.check(); }, "replay their graphs in different orders");
+  for (const cudaGraphExec_t replay : replays) expect(cudaGraphExecDestroy(replay));
+}
+
 /// The error shows the calls, whether or not the kernel takes rank 0's.
 inline void test_mismatch(const World& world, std::size_t count_on_rank_0) {
   const tutti::FastPath fast{world, {.max_bytes = 64, .any_topology = true}};
@@ -207,6 +226,8 @@ inline void test_failures() {
     test_mismatch(world, count);
     world = world.shrink();
   }
+  test_replay_order(world);
+  world = world.shrink();
   test_missing_rank(world);
 }
 

@@ -48,6 +48,46 @@ TEST_CASE("two graphs that were captured on one stream replay on two") {
   });
 }
 
+TEST_CASE("a graph keeps the pooled blocks of its calls alive when the pool grows or is released") {
+  enum class Use { call, group, asynchronous, copy };
+  const Use how = GENERATE(Use::call, Use::group, Use::asynchronous, Use::copy);
+  const bool with_target = GENERATE(false, true);
+  CAPTURE(how, with_target);
+  on_world(2, [&](Comm& world) {
+    auto& pool = tutti::MemoryBuffer<Backend>::instance();
+    const Stream stream;
+    const auto target = world.on(stream.get());
+    const auto request = [&](int count) {
+      return with_target ? pool.get<int>(target, "sums", count) : pool.get<int>("sums", count);
+    };
+    const auto ones = upload(world, Ints(4, 1));
+    connect(world);
+    const std::span sums{request(4).data(), 4};
+    const std::weak_ptr block = tutti::detail::keep_alive(tutti::detail::region_of(sums));
+    {
+      const CapturedGraph graph{stream.get(), [&] {
+                                  if (how == Use::call) tutti::all_reduce(target, ones, sums);
+                                  if (how == Use::asynchronous)
+                                    tutti::all_reduce(target.async(), ones, sums).wait();
+                                  if (how == Use::copy) tutti::copy(target, ones, sums);
+                                  if (how != Use::group) return;
+                                  tutti::Group group{target};
+                                  tutti::all_reduce(group, ones, sums);
+                                }};
+      CHECK(request(1000).data() != sums.data());
+      pool.release();
+      REQUIRE_FALSE(block.expired());
+      graph.launch(stream.get());
+      stream.synchronize();
+      check_same(download(world, sums), Ints(4, how == Use::copy ? 1 : 2));
+    }
+    CHECK(faults::eventually([&] {
+      static_cast<void>(tutti::allocate<int>(world, 1));
+      return block.expired();
+    }));
+  });
+}
+
 TEST_CASE("a capture may begin as soon as a communicator has been dropped") {
   const Gate idle;
   on_network(GENERATE(Network::shared_memory, Network::loopback), 2, [&](Comm& world) {

@@ -66,6 +66,30 @@ TEST_CASE("registered buffers at different offsets, or on only some ranks, are r
   });
 }
 
+TEST_CASE("a rank that was stopped while its peer's call threw launches nothing on their symmetric array",
+          "[faults]") {
+  const Gate ready;
+  const Gate refused;
+  const auto body = [&](Comm& world) {
+    auto array = symmetric_ones(world, 8);
+    connect(world);
+    const auto stopped = static_cast<pid_t>(tutti::all_reduce_value(world, world.rank() * ::getpid()));
+    ready.meet(2);
+    if (world.rank() == 1) {
+      std::raise(SIGSTOP);
+      check_throws<tutti::TimeoutError>([&] { tutti::all_reduce(world, array); });
+    } else {
+      check_throws<tutti::TimeoutError>([&] {
+        tutti::all_reduce(world, array);
+        world.synchronize();
+      });
+      ::kill(stopped, SIGCONT);
+    }
+    refused.meet(2);
+  };
+  on_world(2, body, with_short_timeout());
+}
+
 TEST_CASE("in-place and rooted calls on a symmetric array use each rank's own part") {
   on_world(2, [](Comm& world) {
     auto whole = symmetric_ones(world, 8);

@@ -71,6 +71,7 @@ struct FreeOnDevice {
 
 inline Allocation allocate_on_device(std::size_t bytes, int device) {
   if (bytes == 0) return nullptr;
+  for (const auto& comm : MonitoredComm::all(device)) comm->graph_blocks.release_unused();
   const DeviceScope scope{device};
   const RelaxedCapture relaxed;
   void* data = nullptr;

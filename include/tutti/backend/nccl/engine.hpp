@@ -15,10 +15,10 @@
 #include <tutti/backend/nccl/enqueue.hpp>
 #include <tutti/backend/nccl/inspect.hpp>
 #include <tutti/backend/nccl/nvtx_range.hpp>
+#include <tutti/backend/nccl/pooled_buffers.hpp>
 #include <tutti/backend/nccl/raw_group.hpp>
 #include <tutti/backend/nccl/staging_buffer.hpp>
 #include <tutti/backend/nccl/stream_events.hpp>
-#include <tutti/backend/nccl/stream_hazards.hpp>
 #include <tutti/backend/nccl/stream_id.hpp>
 #include <tutti/backend/nccl/survivor_election.hpp>
 #include <tutti/comm/trace.hpp>
@@ -84,7 +84,7 @@ class Engine {
   }
 
   void run(const Op& op, cudaStream_t stream) {
-    if (!is_one_nccl_call(op)) {
+    if (!is_one_nccl_call(op, stream)) {
       const Call<Engine, cudaStream_t> call{this, stream, op};
       return run_all({&call, 1});
     }
@@ -95,7 +95,7 @@ class Engine {
   bool try_run(const Op& op, cudaStream_t stream, const std::atomic<bool>& busy) {
     const CommHandle::Lock lock = comm_->handle->try_lock(CommHandle::LockHolder::try_run);
     if (!lock || busy || comm_->failure_state.has_failed() || config_.checks || trace_ ||
-        !is_one_nccl_call(op) || is_log_half_full(op)) [[unlikely]]
+        !is_one_nccl_call(op, stream) || is_log_half_full(op)) [[unlikely]]
       return false;
     const NvtxRange range{names_.of(op.kind)};
     log_alone(op, stream);
@@ -118,9 +118,9 @@ class Engine {
   }
 
   /// None for a call on the side stream: an asynchronous launch knows the stream that it was made on.
-  [[nodiscard]] StreamHazardCheck stream_hazards(const Op& op, cudaStream_t stream) const {
+  [[nodiscard]] PooledBuffers pooled_buffers(const Op& op, cudaStream_t stream) const {
     const bool is_own = stream == side_stream_.get();
-    return {is_own ? Region{} : op.in, is_own ? Region{} : op.out, stream, device()};
+    return {is_own ? Region{} : op.in, is_own ? Region{} : op.out, stream, device(), comm_->graph_blocks};
   }
 
   /// Lets `synchronize` wait for what tutti itself has put on `stream`. The device is the current one.
@@ -184,9 +184,16 @@ class Engine {
                                             std::memory_order_release);
   }
 
-  [[gnu::always_inline]] bool is_one_nccl_call(const Op& op) {
+  [[gnu::always_inline]] bool is_one_nccl_call(const Op& op, cudaStream_t stream) {
     return !StagingBuffer::is_needed_for(op) && op.kind != Kind::all_to_all && info().size != 1 &&
-           raw_group.depth == 0 && !StreamHazardCheck::may_apply_to(op) && !comm_->connector.lacks(op);
+           raw_group.depth == 0 && !PooledBuffers::may_apply_to(op, stream) && !comm_->connector.lacks(op) &&
+           !could_write_to_failed_peer();
+  }
+
+  /// NCCL's kernels write straight into a peer's registered memory, which that peer reuses once its call has
+  /// thrown. A rank that was stopped meanwhile can make its call before the peer's message reaches it.
+  [[gnu::always_inline]] bool could_write_to_failed_peer() {
+    return comm_->handle->registrations.has_had_any() && comm_->checker && comm_->checker->find_failed_rank();
   }
 
   [[gnu::always_inline]] bool is_log_half_full(const Op& op) {

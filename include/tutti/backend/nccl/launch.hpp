@@ -32,10 +32,13 @@ class Engine::Launch {
     const Op& lead = calls_.front().op;
     const Trace::Span span{first_.trace_.get(), lead, first_.info().size, calls_.size()};
     const NvtxRange range{first_.names_.of(lead.kind, calls_.size())};
+    for (Engine* engine : engines_) {
+      if (engine->could_write_to_failed_peer()) engine->comm_->await_peers_failure(name(), lead.site);
+    }
     // These can fail for this rank alone, and then the calls must take no place in the order.
     for (Engine* engine : engines_) expect_within_limits(*engine);
     for (const auto& [engine, stream, op] : calls_)
-      engine->stream_hazards(op, stream).check(engine->info(), name_of(op), op.site);
+      engine->pooled_buffers(op, stream).check(engine->info(), name_of(op), op.site);
     for (Engine* engine : engines_) engine->staging_.begin_launch();
     for (const auto& call : calls_) staged_.push_back(pack(call));
     try {
@@ -47,7 +50,7 @@ class Engine::Launch {
         rest = rest.subspan(count);
       }
       for (std::size_t index = 0; index < calls_.size(); ++index) unpack(calls_[index], staged_[index]);
-      for (const auto& [engine, stream, op] : calls_) engine->stream_hazards(op, stream).record(stream);
+      for (const auto& [engine, stream, op] : calls_) engine->pooled_buffers(op, stream).record(stream);
     } catch (const std::exception& error) {
       first_.locks_.clear();
       for (Engine* engine : engines_) fail_too(*engine, error);
@@ -281,8 +284,11 @@ TUTTI_INLINE void Engine::copy(const Copy& copy, cudaStream_t stream, std::strin
   expect_no_raw_group(what, site);
   const DeviceScope scope{device()};
   const MonitoredComm::TimedCudaCall timed{*comm_};  // a copy of pageable memory waits for the stream
-  const StreamHazardCheck pooled{
-      {const_cast<std::byte*>(copy.from), copy.width}, {copy.to, copy.width}, stream, device()};
+  const PooledBuffers pooled{{const_cast<std::byte*>(copy.from), copy.width},
+                             {copy.to, copy.width},
+                             stream,
+                             device(),
+                             comm_->graph_blocks};
   pooled.check(info(), what, site);
   enqueue_copy(copy, stream);
   pooled.record(stream);

@@ -173,7 +173,9 @@ TUTTI_INLINE Engine::~Engine() {
     defers_destroy() ? DeferredDestroys::instance().vote()
                      : comm_->handle->destroy(Deadline{Milliseconds{250}});
   }
-  scratch_.reset();  // while the MonitoredComm can time the wait for the device
+  // While the MonitoredComm can time the wait for the device.
+  comm_->graph_blocks.release_all();
+  scratch_.reset();
 }
 
 /// Whether the handle is tutti's to destroy, and spans machines.

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include <tutti/backend/nccl/first_call_deadlock.hpp>
+#include <tutti/backend/nccl/graph_blocks.hpp>
 #include <tutti/backend/nccl/launch_counters.hpp>
 #include <tutti/backend/nccl/p2p_connector.hpp>
 #include <tutti/backend/nccl/watchdog/peer_monitor.hpp>
@@ -73,6 +74,9 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
   /// of a call that has thrown. The caller must not have the lock. NCCL's abort stops them first, and may
   /// then wait for a graph or a stopped rank, so this gives up after `longest_abort`, for good.
   TUTTI_INLINE void await_abort();
+
+  /// Throws the failure that a peer's log shows, once its message has come.
+  TUTTI_INLINE void await_peers_failure(std::string_view what, const Site& site);
 
   /// Throws if the communicator has failed.
   [[gnu::always_inline]] CommHandle::Lock lock(const Op& op) {
@@ -175,9 +179,13 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
   const CommInfo info;
   const std::shared_ptr<CommHandle> handle;
   CommControlPlane control;
-  FailureState failure_state{info, control, [this] { spread_failure(); }};
+  FailureState failure_state{info, control, [this] {
+                               if (checker && !has_left_) checker->log.counters().has_failed = 1;
+                               spread_failure();
+                             }};
   LastCalls last_calls{info, control};
   LaunchCounters launches;
+  GraphBlocks graph_blocks;
   P2pConnector connector;
   std::optional<MismatchChecker> checker;  ///< empty on one rank, and with no control plane
 

@@ -45,6 +45,14 @@ class PerCapture {
     for (Slot& slot : slots_) function(slot.value);
   }
 
+  /// The same for those whose graphs have been destroyed.
+  template <std::invocable<T&> Function>
+  void for_each_destroyed(Function function) {
+    for (Slot& slot : slots_) {
+      if (slot.graph.expired()) function(slot.value);
+    }
+  }
+
  private:
   struct Slot {
     unsigned long long capture = 0;

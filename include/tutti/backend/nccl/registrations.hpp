@@ -57,6 +57,9 @@ class Registrations {
     return entries_.empty();
   }
 
+  /// Whether any memory has ever been registered. It takes no lock.
+  [[nodiscard]] bool has_had_any() const { return version_.load(std::memory_order_relaxed) != 0; }
+
   [[nodiscard]] bool has_window(std::uint32_t number) const {
     const std::lock_guard lock{mutex_};
     return std::ranges::any_of(
@@ -97,7 +100,7 @@ class Registrations {
   /// What all ranks of a collective must agree on. NCCL addresses a peer's registered memory by this rank's
   /// offsets, and chooses its algorithm by whether there is any. Only the thread in a call may ask.
   [[gnu::always_inline]] RegisteredOffsets placement_of(const Op& op) {
-    return version_.load(std::memory_order_relaxed) == 0 ? RegisteredOffsets{} : look_up(op);
+    return has_had_any() ? look_up(op) : RegisteredOffsets{};
   }
 
  private:

@@ -17,7 +17,7 @@ class Engine::Task {
   void start(Calls calls) {
     calls.front().engine->expect_no_raw_group(name_of(calls.front().op), calls.front().op.site);
     for (const auto& [engine, stream, op] : calls)
-      engine->stream_hazards(op, stream).check(engine->info(), name_of(op), op.site);
+      engine->pooled_buffers(op, stream).check(engine->info(), name_of(op), op.site);
     calls_.clear();
     used_ = 0;
     for (const auto& call : calls) {
@@ -35,7 +35,7 @@ class Engine::Task {
     }
     calls_.size() == 1 ? calls_[0].engine->run(calls_[0].op, calls_[0].stream) : run_all(calls_);
     for (const auto& [engine, stream, op] : calls)
-      engine->stream_hazards(op, stream).record(engine->side_stream_.get());
+      engine->pooled_buffers(op, stream).record(engine->side_stream_.get());
     for (Join& join : std::span{joins_.data(), used_}) {
       const DeviceScope scope{join.device};
       join.launch = join.engine->comm_->launches.made;

@@ -34,6 +34,13 @@ TUTTI_INLINE void MonitoredComm::complete(const DetachedCall& call, std::string_
   complete(static_cast<ncclResult_t>(call.result()), what, site);
 }
 
+TUTTI_INLINE void MonitoredComm::await_peers_failure(std::string_view what, const Site& site) {
+  const Deadline message{ControlPlane::request_timeout};
+  await(what, site, [&] { return message.passed(); });
+  checker->fail_for_lost(checker->find_failed_rank().value_or(info.rank));
+  failure_state.check(what, site);
+}
+
 TUTTI_INLINE bool MonitoredComm::try_confirm(std::uint64_t launch) {
   if (has_confirmed(launch)) return true;
   checker->compare_urgently();
@@ -92,6 +99,7 @@ TUTTI_INLINE void Engine::synchronize(const Site& site) {
   const RelaxedCapture relaxed;
   comm_->await(what, site, begin_drain(what, site));
   verify_all_launches(what, site);
+  comm_->graph_blocks.release_unused();
 }
 
 /// They have finished.

@@ -23,8 +23,10 @@ inline std::optional<Failure> failure_in(KernelStatus& status, const CommInfo& i
     return ranks;
   };
   if (const auto ranks = ranks_with(KernelError::mismatch); !ranks.empty()) {
-    return Failure{ErrorKind::mismatch, text({info.who(ranks), " and ", info.who(info.rank), " of ",
-                                              info.label(), " disagree about a call on the FastPath"})};
+    return Failure{
+        ErrorKind::mismatch,
+        text({info.who(ranks), " and ", info.who(info.rank), " of ", info.label(),
+              " disagree about a call on the FastPath, or replay their graphs in different orders"})};
   }
   if (const auto ranks = ranks_with(KernelError::timeout); !ranks.empty()) {
     return failures::late(info, ranks, info.timeout, "a call on the FastPath", {});

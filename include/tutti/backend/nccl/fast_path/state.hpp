@@ -94,9 +94,11 @@ class FastPathState {
     whole.origin = origin_named<"FastPath">();
     for (const Op& op : ops.subspan(1)) whole.out.bytes = whole.in.bytes += op.in.bytes;
     auto& engine = comm_->engine();
-    for (const Op& op : ops) engine.stream_hazards(op, stream).check(engine.info(), name_of(op), op.site);
+    for (const Op& op : ops) engine.pooled_buffers(op, stream).check(engine.info(), name_of(op), op.site);
+    // Ranks that replay graphs of equal calls in different orders then disagree.
+    args.plan.digest += ++calls_;
     engine.run_by(whole, stream, [&] { launch(args, stream, whole); });
-    for (const Op& op : ops) engine.stream_hazards(op, stream).record(stream);
+    for (const Op& op : ops) engine.pooled_buffers(op, stream).record(stream);
     return true;
   }
 
@@ -204,6 +206,7 @@ class FastPathState {
   std::string disabled_reason_;
   KernelConfig config_;
   DeviceComm device_comm_{};
+  std::uint32_t calls_ = 0;  // that the kernel runs
   std::shared_ptr<PeerMemory> memory_ = std::make_shared<PeerMemory>();
   std::string key_;  // in the control plane's store while this rank may use the others' memory
   std::optional<OrderedLauncher> launcher_;

@@ -85,6 +85,7 @@ class SharedLog {
     alignas(64) Word confirmed;  ///< collectives
     Word retired;                ///< transfers whose entries may be reused
     Word has_left;
+    alignas(64) Word has_failed;
     alignas(64) Word digests[max_unconfirmed_collectives][2];
   };
 

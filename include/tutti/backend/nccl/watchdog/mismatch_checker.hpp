@@ -83,6 +83,15 @@ class MismatchChecker {
     return std::nullopt;
   }
 
+  /// A rank whose mapped log says that the communicator has failed.
+  [[nodiscard]] std::optional<int> find_failed_rank() const {
+    for (int rank = 0; const SharedLog& peer : mapped_) {
+      if (peer.counters().has_failed != 0) return rank;
+      ++rank;
+    }
+    return std::nullopt;
+  }
+
   /// Whether all calls of the launches up to `launch` are confirmed.
   [[nodiscard]] bool has_confirmed(std::uint64_t launch) {
     const std::lock_guard lock{mutex_};

@@ -5,36 +5,41 @@
 #include <mutex>
 #include <string_view>
 
+#include <tutti/backend/nccl/graph_blocks.hpp>
 #include <tutti/backend/nccl/stream_id.hpp>
 #include <tutti/comm/holds.hpp>
 
 // `MemoryBuffer::get` with no target gives all streams the same block, since it is told of none. Work on two
 // streams would overwrite each other's data there. So an event is recorded behind each call on such a block,
 // and a call on another stream is refused while that event is pending, if it can be for another request: one
-// has come since, or the results of several are alive. Captured calls are left out: a graph has no stream
-// until it is replayed.
+// has come since, or the results of several are alive. A graph has no stream until it is replayed, so a
+// captured call is not checked; it keeps its blocks alive, whichever `get` gave them.
 namespace tutti::detail::nccl {
 
-/// That check, for the two buffers of one call.
-class StreamHazardCheck {
+/// Does both for the two buffers of one call.
+class PooledBuffers {
  public:
   /// Whether a call needs this class at all.
-  static bool may_apply_to(const Op& op) {
-    return Block::may_have_history(op.in) || Block::may_have_history(op.out);
+  [[gnu::always_inline]] static bool may_apply_to(const Op& op, cudaStream_t stream) {
+    return (Block::may_contain(op.in) || Block::may_contain(op.out)) &&
+           (Block::may_have_history(op.in) || Block::may_have_history(op.out) ||
+            (can_be_captured(stream) && is_capturing(stream)));
   }
 
   /// `stream` is the one that the call was made on.
-  StreamHazardCheck(const Region& in, const Region& out, cudaStream_t stream, int device)
-      : blocks_{find(in), find(out)}, device_{device} {
-    if (blocks_[0] || blocks_[1])
+  PooledBuffers(const Region& in, const Region& out, cudaStream_t stream, int device, GraphBlocks& of_graphs)
+      : device_{device}, of_graphs_{of_graphs} {
+    if (!Block::may_contain(in) && !Block::may_contain(out)) return;
+    is_captured_ = can_be_captured(stream) && is_capturing(stream);
+    blocks_ = {find(in), find(out)};
+    if (!is_captured_ && (blocks_[0] || blocks_[1]))
       stream_ = identify_stream(stream == nullptr ? cudaStreamLegacy : stream, device);
-    if (stream_.capture != 0) blocks_ = {};
   }
 
   /// Before the call is enqueued. Throws if another stream may be using one for another request.
   void check(const CommInfo& info, std::string_view what, const Site& site) const {
     for (const auto& block : blocks_) {
-      if (!block || !is_in_use_elsewhere(*block->history())) continue;
+      if (!block || is_captured_ || !is_in_use_elsewhere(*block->history())) continue;
       info.refuse(what, site,
                   {"the pool's ", in_quotes(block->history()->name),
                    " is still in use on another stream; get it with MemoryBuffer::get(comm.on(stream), name, "
@@ -47,6 +52,10 @@ class StreamHazardCheck {
     for (const auto& block : blocks_) {
       if (!block) continue;
       const DeviceScope scope{device_};
+      if (is_captured_) {
+        of_graphs_.keep(block, stream);
+        continue;
+      }
       StreamHistory& history = *block->history();
       const std::lock_guard lock{history.mutex};
       history.has_new_request = false;
@@ -57,7 +66,10 @@ class StreamHazardCheck {
   }
 
  private:
-  static std::shared_ptr<Block> find(const Region& buffer) {
+  static bool can_be_captured(cudaStream_t stream) { return stream != cudaStreamLegacy; }
+
+  [[nodiscard]] std::shared_ptr<Block> find(const Region& buffer) const {
+    if (is_captured_) return Block::find(buffer);
     std::shared_ptr<Block> block = Block::may_have_history(buffer) ? Block::find(buffer) : nullptr;
     return block && block->history() != nullptr ? block : nullptr;
   }
@@ -74,6 +86,8 @@ class StreamHazardCheck {
 
   std::array<std::shared_ptr<Block>, 2> blocks_;
   int device_;
+  GraphBlocks& of_graphs_;
+  bool is_captured_ = false;
   StreamId stream_{};
 };
 
