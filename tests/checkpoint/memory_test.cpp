@@ -45,6 +45,28 @@ TEST_CASE("shards larger than the staging buffer are saved and loaded", "[checkp
   });
 }
 
+TEST_CASE("a load that would change a weight is refused before the back end's memory changes",
+          "[checkpoint]") {
+  const Folder folder;
+  const fs::path file = write_file(
+      folder / "f", tensors_file({{"large", "BF16", {2}, bytes_of<std::uint16_t>({0x3F80, 0x4800})},
+                                  {"small", "F16", {2}, bytes_of<std::uint16_t>({0x0001, 0x0200})},
+                                  {"up.weight", "F8_E4M3", {2}, "\x40\x40"},
+                                  one_float("up.weight_scale_inv", 1.0F / 256)}));
+  on_world(1, [&](Comm& world) {
+    const tutti::Checkpoint checkpoint{file};
+    auto halves = upload(world, std::vector<tutti::float16>(2, 7.0F));
+    check_throws<tutti::ArgumentError>([&] { checkpoint.load(world, "large", SplitConfig{}, halves); },
+                                       {"131072"});
+    check_throws<tutti::ArgumentError>([&] { checkpoint.load(world, "up.weight", SplitConfig{}, halves); },
+                                       {"up.weight_scale_inv"});
+    CHECK(download(world, halves) == std::vector<tutti::float16>(2, 7.0F));
+    auto floats = tutti::allocate<float>(world, 2);
+    checkpoint.load(world, "small", SplitConfig{}, floats);
+    CHECK(download(world, floats) == Floats{0x1p-24F, 0x1p-15F});
+  });
+}
+
 TEST_CASE("a save refuses copies that differ, and leaves the previous checkpoint", "[checkpoint]") {
   const Folder folder;
   on_world(2, [&](Comm& world) {

@@ -200,6 +200,35 @@ TEST_CASE("once a symmetric all-reduce has thrown, no peer writes its array or u
   on_world(2, body, with_long_timeout(false));
 }
 
+TEST_CASE("a rank that shrink has dropped in a symmetric all-reduce writes to no survivor's array",
+          "[faults]") {
+  const Gate ready;
+  const Gate resumed;
+  const auto body = [&](Comm& world) {
+    auto array = tutti::allocate_symmetric<int>(world, 300'000);
+    std::ranges::fill(array, 1);
+    const auto dropped =
+        static_cast<pid_t>(tutti::all_reduce_value(world, world.rank() == 1 ? ::getpid() : 0));
+    ready.meet(3);
+    if (world.rank() == 1) {
+      check_throws<tutti::Error>([&] { tutti::all_reduce(world, array); });
+      return resumed.meet(3);
+    }
+    std::this_thread::sleep_for(100ms);  // until rank 1 waits in the call
+    if (world.rank() == 0) ::kill(dropped, SIGSTOP);
+    std::this_thread::sleep_for(20ms);
+    check_throws<tutti::TimeoutError>([&] { tutti::all_reduce(world, array); });
+    const Comm survivors = world.shrink();
+    CHECK(survivors.size() == 2);
+    std::ranges::fill(array, 7);
+    tutti::barrier(survivors);
+    ::kill(dropped, SIGCONT);
+    resumed.meet(3);
+    CHECK(static_cast<std::size_t>(std::ranges::count(array, 7)) == array.size());
+  };
+  on_world(3, body, with_short_timeout(false));
+}
+
 TEST_CASE("a blocking call does not run once an asynchronous one ahead of it has failed", "[faults]") {
   const Gate started;
   const auto body = [&](Comm& world) {
