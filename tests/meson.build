@@ -68,6 +68,7 @@ foreach unit, folders : {
   suite_units += {unit: suite_sources}
   whole_suite += suite_sources
 endforeach
+subdir('layers')
 
 test_options = {'workdir': top, 'timeout': 600, 'priority': 1}  # the long ones start first
 
@@ -78,7 +79,7 @@ suite_parts = {'': {'args': '~[faults]~[.]'}, '-faults': {'args': '[faults]~[.]'
 back_ends = {}
 
 host_units = [custom_target(input: unit_sources, output: 'host_own.cpp', kwargs: batch)]
-foreach unit, sources : suite_units
+foreach unit, sources : cpu_units
   host_units += custom_target(input: sources, output: 'host_' + unit + '.cpp', kwargs: batch)
 endforeach
 host_start = static_library(
@@ -101,7 +102,7 @@ foreach part, options : suite_parts
 endforeach
 back_ends += {
   'host': {
-    'sources': unit_sources + optimised_sources + whole_suite,
+    'sources': unit_sources + optimised_sources + whole_suite + kernel_sources,
     'dependency': support_dep,
     # Not the optimised one, so that one test file is quick to rebuild after a change to the library.
     'implementation': static_library('host_implementation', dependencies: support_dep, kwargs: as_implementation),
@@ -127,10 +128,15 @@ if has_cuda
     link_with: [nccl_implementation, checkpoint_lib],
     dependencies: on_nccl,
   )
+  # Not with the real libraries, for which nvcc compiles the tests that launch kernels.
+  kernel_unit = custom_target(input: kernel_sources + gpu_kernel_sources, output: 'nccl_kernels.cpp', kwargs: batch)
+  kernels_on_host = declare_dependency(
+    link_whole: static_library('nccl_kernels', kernel_unit, dependencies: [host_kernel, on_nccl], override_options: quickly),
+  )
   nccl_double_tests = executable(
     'nccl_double_tests',
     custom_target(input: double_sources + double_tests, output: 'nccl_double_tests.cpp', kwargs: batch),
-    dependencies: [host_kernel, nccl_suite, double_dep],
+    dependencies: [host_kernel, nccl_suite, kernels_on_host, double_dep],
     override_options: quickly,
   )
   foreach part, options : suite_parts
@@ -160,6 +166,12 @@ if has_cuda
     'nccl': {
       'sources': whole_suite + gpu_sources,
       'dependency': on_nccl,
+      'implementation': nccl_implementation,
+      'legs': double_leg + simulated_leg,
+    },
+    'kernels': {
+      'sources': kernel_sources + gpu_kernel_sources,
+      'dependency': [host_kernel, on_nccl],
       'implementation': nccl_implementation,
       'legs': double_leg + simulated_leg,
     },

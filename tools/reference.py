@@ -43,6 +43,7 @@ PAGES = [
     ("sharding", "Sharding", ("sharding/",)),
     ("launch", "Options, launching and testing", ("bootstrap/", "catch2.hpp")),
     ("parallel", "Model parallelism and batching", ("objects/", "parallel/", "parameters/")),
+    ("layers", "Layers", ("layers/",)),
     ("checkpoint", "Checkpoints", ("checkpoint",)),
     ("backends", "Back ends and the GPU fast path", ("",)),
 ]

@@ -58,12 +58,13 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def include_flags() -> list[str]:
-    """For tutti, for the CUDA and NCCL that the simulator was built with, and for JSON."""
+    """For tutti with its kernels on host threads, for the CUDA and NCCL that the simulator was built with, and for JSON."""
     commands = json.loads((BUILD / "compile_commands.json").read_text())
     simulator = next(entry for entry in commands if f"{SIMULATOR.name}.p" in entry["output"])
     cuda = [flag for flag in shlex.split(simulator["command"]) if flag.startswith("-isystem")]
     found = subprocess.run(["pkg-config", "--cflags", "nlohmann_json"], capture_output=True, text=True, check=False)
-    return [f"-I{TOP / 'include'}", f"-I{BUILD / 'nccl-include'}", *cuda, *shlex.split(found.stdout)]
+    folders = [TOP / "tests/support/variants/host-kernel", TOP / "include", BUILD / "nccl-include"]
+    return [*(f"-I{folder}" for folder in folders), f"-idirafter{TOP / 'tests'}", *cuda, *shlex.split(found.stdout)]
 
 
 def build_command(options: argparse.Namespace) -> list[str]:

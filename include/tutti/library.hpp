@@ -15,13 +15,14 @@
 #include <tutti/collectives/refusals.hpp>
 #include <tutti/collectives/scatter.hpp>
 #include <tutti/collectives/send_recv.hpp>
-#include <tutti/collectives/uneven.hpp>
+#include <tutti/collectives/uneven_along.hpp>
 #include <tutti/comm/communicator.hpp>
 #include <tutti/comm/embedding.hpp>
 #include <tutti/comm/group.hpp>
 #include <tutti/core/view.hpp>
 #include <tutti/memory/array.hpp>
 #include <tutti/memory/copy.hpp>
+#include <tutti/memory/elementwise.hpp>
 #include <tutti/memory/memory_buffer.hpp>
 #include <tutti/memory/registration.hpp>
 #include <tutti/objects/objects.hpp>
@@ -34,6 +35,7 @@
 #include <tutti/parameters/parameter_gather.hpp>
 #include <tutti/parameters/parameter_sync.hpp>
 #include <tutti/parameters/reshard.hpp>
+#include <tutti/sharding/heads.hpp>
 #include <tutti/sharding/shard_copy.hpp>
 #include <tutti/sharding/split_config.hpp>
 

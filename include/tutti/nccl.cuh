@@ -1,7 +1,7 @@
 #pragma once
 
-// nccl.hpp, and a kernel of tutti's own for small and medium tensors within one machine. It needs nvcc, and
-// compute capability 7. It changes nothing in nccl.hpp: only calls on a FastPath use the kernel.
+// nccl.hpp, and tutti's own kernels: those of the calls that compute, and the FastPath for small and medium
+// tensors within one machine. It needs nvcc, and compute capability 7. It changes nothing in nccl.hpp.
 
 #include <cstddef>
 #include <memory>
@@ -11,6 +11,7 @@
 
 #include <tutti/backend/nccl/fast_path/kernel.cuh>
 #include <tutti/backend/nccl/fast_path/state.hpp>
+#include <tutti/backend/nccl/kernels/launcher.cuh>
 #include <tutti/nccl.hpp>
 
 namespace tutti {
@@ -27,9 +28,9 @@ struct FastPathOptions {
 
 /// A Target with a kernel in which the GPUs read each other's memory directly. The kernel runs `all_gather`,
 /// and `all_reduce`, `all_reduce_coalesced` and `reduce_scatter` with `sum` or `avg` of float32, float16 or
-/// bfloat16, which it adds in float32 and in rank order. All other calls go to NCCL, on all ranks alike, as
-/// do those in a Group and asynchronous ones. Its calls take their place in the communicator's order, and its
-/// failures are the communicator's.
+/// bfloat16, which it adds in float32 and in rank order, and `all_reduce_rms_norm`. All other calls go to
+/// NCCL, on all ranks alike, as do those in a Group and asynchronous ones. Its calls take their place in the
+/// communicator's order, and its failures are the communicator's.
 class FastPath {
  public:
   /// What `fast.on(stream)` returns: a Target that must not outlive the FastPath.
@@ -47,6 +48,10 @@ class FastPath {
       return state_->try_run(std::span{&op, 1}, stream());
     }
     [[nodiscard]] bool try_run(Calls calls) const { return state_->try_run(calls, stream()); }
+    template <detail::RowKernel Kernel>
+    [[nodiscard]] bool try_run(const detail::WithEpilogue<Kernel, cudaStream_t>& call) const {
+      return state_->try_run(call, detail::fast_path::kernel_address_with<Kernel>());
+    }
 
     detail::fast_path::FastPathState<Nccl>* state_;
   };

@@ -1,5 +1,5 @@
 unit_sources += files('host/containers_test.cpp', 'host/host_test.cpp', 'fast_path/kernel_test.cpp')
-optimised_sources += files('cpu/kernels_test.cpp')
+optimised_sources += files('cpu/kernels_test.cpp', 'cpu/row_kernels_test.cpp')
 gpu_sources += files(
   'nccl/captures_test.cpp',
   'nccl/disagreements_test.cpp',

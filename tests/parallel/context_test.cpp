@@ -126,6 +126,9 @@ TEST_CASE("a wrong mesh is refused with its numbers", "[parallel]") {
     };
     check_throws<ArgumentError>(form({.dp = 2, .tp = 3}), {"dp 2", "tp 3", "has 6 ranks", "world has 2"});
     check_throws<ArgumentError>(form({.dp = -1, .tp = -2}), {"dp -1", "below 1"});
+    check_throws<ArgumentError>(form({.dp = tutti::inferred, .tp = 3}), {"make 3 ranks", "world's 2"});
+    check_throws<ArgumentError>(form({.dp = tutti::inferred, .tp = tutti::inferred}),
+                                {"two extents to infer"});
     check_throws<ArgumentError>(form({65'536, 65'536, 65'536, 65'536, 2}), {"2^31", "world has 2"});
     check_throws<ArgumentError>([] { tutti::rank_at({.tp = 2}, {.tp = 2}); }, {"no tp coordinate 2"});
     check_throws<ArgumentError>([] { tutti::coordinates_of({.tp = 2}, 2); }, {"no rank 2"});
@@ -230,4 +233,12 @@ TEST_CASE("random states are stored as text, and damaged text is refused", "[par
   for (const char* damaged :
        {"", "1 2 3 ab\n", "1 2 1 ab\n", "-1 2 1 a\n", "1 2 1 a\n3", "18446744073709551616 0 1 a\n"})
     check_throws<ArgumentError>([&] { tutti::parse_rng_states(damaged); }, {"not as to_string writes it"});
+}
+
+TEST_CASE("one extent of a mesh is inferred from the world's size", "[parallel]") {
+  on_world(4, [](Comm& world) {
+    const tutti::ParallelContext ctx{world, {.dp = tutti::inferred, .tp = 2}};
+    CHECK(ctx.mesh() == tutti::Mesh{.dp = 2, .tp = 2});
+    CHECK(ctx.dp().global_ranks() == std::vector{world.rank() % 2, world.rank() % 2 + 2});
+  });
 }

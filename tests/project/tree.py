@@ -4,7 +4,7 @@ import pathlib
 import re
 import sys
 
-LAYERS = ["core", "os", "sharding", "bootstrap", "comm", "memory", "collectives", "objects", "parallel", "parameters", "checkpoint"]
+LAYERS = ["core", "os", "sharding", "bootstrap", "comm", "memory", "collectives", "objects", "parallel", "parameters", "layers", "checkpoint"]
 # A back end runs validated Ops. It knows nothing of shapes, sharding or parameters.
 FOR_BACK_ENDS = ("core/", "os/", "bootstrap/", "comm/backend.hpp", "comm/holds.hpp", "comm/trace.hpp")
 BACK_ENDS = {
@@ -12,6 +12,7 @@ BACK_ENDS = {
     "backend/shm/": ("backend/cpu/",),
     "backend/mpi/": ("backend/cpu/",),
     "backend/nccl/watchdog/": (),
+    "backend/nccl/kernels/": ("backend/nccl/",),
     "backend/nccl/fast_path/": ("backend/nccl/", "comm/"),  # it is built on a communicator
     "backend/nccl/": ("backend/nccl/watchdog/",),
 }

@@ -13,6 +13,7 @@
 #include <tutti/core/config.hpp>
 #include <tutti/memory/copy.hpp>
 #include <tutti/parameters/parameters.hpp>
+#include <tutti/sharding/fused.hpp>
 
 namespace tutti {
 
@@ -74,6 +75,16 @@ class Checkpoint {
     run({&request, 1}, detail::backend_copy_on(to, detail::memory_of<Whole>(), call, site), site);
   }
 
+  /// Fills `fused` with the shards of several tensors, one under the other, as `load` would each. All are
+  /// checked before it changes.
+  template <OrderedTarget To, detail::CopyableOn<To> Fused>
+    requires Writable<Fused>
+  void load_fused(To&& to, const std::vector<FusedPart>& parts, Fused&& fused,
+                  Site site = Site::current()) const {
+    run(requests_for(parts, detail::load_buffer_of(fused), site),
+        detail::backend_copy_on(to, detail::memory_of<Fused>(), call, site), site);
+  }
+
   /// Slices into host memory, which needs no communicator.
   template <detail::HostBuffer Shard>
     requires Writable<Shard>
@@ -114,6 +125,8 @@ class Checkpoint {
   [[nodiscard]] TUTTI_INLINE detail::LoadRequest request_for(std::string_view name, const ShardedInfo* info,
                                                              const detail::LoadBuffer& buffer,
                                                              const Site& site) const;
+  [[nodiscard]] TUTTI_INLINE std::vector<detail::LoadRequest> requests_for(
+      const std::vector<FusedPart>& parts, const detail::LoadBuffer& fused, const Site& site) const;
   [[nodiscard]] TUTTI_INLINE std::string_view stored_name_of(const Parameter& parameter,
                                                              const Site& site) const;
   TUTTI_INLINE void load_all(std::span<const detail::ParameterInfo* const> parameters,

@@ -78,6 +78,27 @@ TUTTI_INLINE detail::LoadRequest Checkpoint::request_for(std::string_view name, 
   return request;
 }
 
+TUTTI_INLINE std::vector<detail::LoadRequest> Checkpoint::requests_for(const std::vector<FusedPart>& parts,
+                                                                       const detail::LoadBuffer& fused,
+                                                                       const Site& site) const {
+  constexpr const char* what = "Checkpoint::load_fused";
+  std::vector<detail::LoadRequest> requests;
+  detail::run_as(what, site, [&] {
+    const std::size_t each = fused.element_bytes;
+    const auto offsets = detail::fused_offsets(what, parts, fused.shape, fused.region.bytes / each, site);
+    for (std::size_t index = 0; const auto& [name, info] : parts) {
+      detail::LoadBuffer buffer = fused;
+      buffer.shape = info.local_shape;
+      buffer.region = {fused.region.data + offsets[index] * each,
+                       (offsets[index + 1] - offsets[index]) * each};
+      requests.push_back(
+          detail::LoadValidation{catalog_, name, find(name, what, site), what, site}.request(&info, buffer));
+      ++index;
+    }
+  });
+  return requests;
+}
+
 TUTTI_INLINE std::string_view Checkpoint::stored_name_of(const Parameter& parameter, const Site& site) const {
   const std::string& name = parameter.name;
   if (!parameter.tie || parameter.tie->key == name || !contains(parameter.tie->key)) return name;

@@ -10,9 +10,6 @@
 #include <tutti/core/region.hpp>
 
 namespace tutti {
-namespace detail {
-class UnevenParts;
-}  // namespace detail
 
 /// A number of elements for each rank: a list of any integers, in host memory. It borrows a named list or a
 /// view, and copies a temporary list or one in braces.
@@ -48,7 +45,7 @@ class Counts {
   }
 
  private:
-  friend detail::UnevenParts;
+  friend const detail::Region& borrowed_by(const Counts& counts) { return counts.borrowed_; }
   static constexpr std::size_t max_few = 16;
 
   template <std::integral Number>

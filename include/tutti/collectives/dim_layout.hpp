@@ -95,7 +95,7 @@ class DimLayout {
     }
   }
 
- private:
+  /// `dim`, counted from the front.
   [[nodiscard]] std::size_t axis(const Shape& shape, Dim dim) const {
     if (!has_dimension(shape, dim.index)) {
       info_.refuse(call_, site_,
@@ -105,6 +105,7 @@ class DimLayout {
     return axis_of(shape, dim.index);
   }
 
+ private:
   const CommInfo& info_;
   const char* call_;
   Site site_;

@@ -7,8 +7,8 @@
 #include <string>
 #include <string_view>
 
-#include <tutti/collectives/allocating_step.hpp>
 #include <tutti/comm/submit.hpp>
+#include <tutti/memory/allocating_step.hpp>
 #include <tutti/os/environment.hpp>
 
 namespace tutti {

@@ -27,12 +27,12 @@ class MissingDim {
     }
   }
 
-  /// For parts of different sizes, which go along the outermost dimension only.
+  /// For parts of different sizes.
   [[gnu::noinline]] void check_uneven() const {
     if (op_.in.bytes == 0 || op_.out.bytes == 0 || in_.size() != out_.size()) return;
     for (std::size_t axis = 1; axis < in_.size(); ++axis) {
       if (in_[axis] != out_[axis] && with(in_, axis, out_[axis]) == out_ && interleaves(in_, axis))
-        refuse({"they differ in dimension ", axis, ", so transpose them, or make both flat"});
+        refuse({"they differ in dimension ", axis, ", so pass tutti::Dim{", axis, "}, or make both flat"});
     }
   }
 

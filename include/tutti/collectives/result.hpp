@@ -3,9 +3,9 @@
 #include <concepts>
 #include <utility>
 
-#include <tutti/collectives/allocating_step.hpp>
 #include <tutti/comm/submit.hpp>
 #include <tutti/comm/work.hpp>
+#include <tutti/memory/allocating_step.hpp>
 #include <tutti/memory/array.hpp>
 
 namespace tutti {

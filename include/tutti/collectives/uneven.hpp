@@ -19,54 +19,77 @@ namespace tutti {
 template <Transferable T, Memory memory>
 struct Uneven {
   Array<T, memory> values;          ///< all parts, in rank order
-  std::vector<std::size_t> counts;  ///< the elements in each rank's part
+  std::vector<std::size_t> counts;  ///< the elements in each rank's part, or its extent along a Dim
 };
 
 namespace detail {
 
-/// Walks the parts of `whole` in rank order.
-class UnevenParts {
- public:
-  template <Backend B>
-  UnevenParts(const CommState<B>& comm, const Op& op, Region whole, const Counts& counts, const char* role)
-      : next_{whole.data}, counts_{counts}, element_bytes_{op.element_bytes} {
-    const CommInfo& info = comm.info();
-    comm.await_unwaited({.read = counts.borrowed_}, name_of(op), op.site);
-    if (counts.size() != to_size(info.size))
-      info.refuse(name_of(op), op.site, {"there are ", counts.size(), " counts for ", info.size, " ranks"});
-    const std::size_t elements = whole.bytes / element_bytes_;
-    std::size_t total = 0;
-    for (int rank = 0; rank < info.size; ++rank) {
-      if (counts[rank] < 0 || static_cast<std::size_t>(counts[rank]) > elements) {
-        info.refuse(name_of(op), op.site,
-                    {"the count for rank ", rank, " is ", counts[rank], ", but the ", role, " has ", elements,
-                     " elements"});
-      }
-      total += static_cast<std::size_t>(counts[rank]);
-    }
-    if (total != elements)
+/// Refuses counts that are not one for each rank, or not from 0 to `most`, which `limit` explains.
+template <Backend B>
+std::int64_t total_of(const CommState<B>& comm, const Op& op, const Counts& counts, std::int64_t most,
+                      TextParts limit) {
+  const CommInfo& info = comm.info();
+  comm.await_unwaited({.read = borrowed_by(counts)}, name_of(op), op.site);
+  if (counts.size() != to_size(info.size))
+    info.refuse(name_of(op), op.site, {"there are ", counts.size(), " counts for ", info.size, " ranks"});
+  std::int64_t total = 0;
+  for (int rank = 0; rank < info.size; ++rank) {
+    if (counts[rank] < 0 || counts[rank] > most) {
       info.refuse(name_of(op), op.site,
-                  {"the counts add up to ", total, ", but the ", role, " has ", elements, " elements"});
+                  {"the count for rank ", rank, " is ", counts[rank], ", but ", text(limit)});
+    }
+    total += counts[rank];
   }
+  return total;
+}
 
-  Region take(int rank) {
-    const std::size_t bytes = static_cast<std::size_t>(counts_[rank]) * element_bytes_;
-    return {std::exchange(next_, next_ + bytes), bytes};
+/// `counts` are of the elements of `whole`.
+template <Backend B>
+void expect_counts(const CommState<B>& comm, const Op& op, Region whole, const Counts& counts,
+                   const char* role) {
+  const auto elements = static_cast<std::int64_t>(whole.bytes / op.element_bytes);
+  const std::int64_t total =
+      total_of(comm, op, counts, elements, {"the ", role, " has ", elements, " elements"});
+  if (total != elements) {
+    comm.info().refuse(name_of(op), op.site,
+                       {"the counts add up to ", total, ", but the ", role, " has ", elements, " elements"});
   }
+}
 
- private:
-  std::byte* next_;
-  const Counts& counts_;
-  std::size_t element_bytes_;
-};
+/// Takes the next part off the front of `rest`.
+inline Region take_part(Region& rest, std::int64_t count, std::size_t unit_bytes) {
+  const std::size_t bytes = static_cast<std::size_t>(count) * unit_bytes;
+  rest.bytes -= bytes;
+  return {std::exchange(rest.data, rest.data + bytes), bytes};
+}
+
+/// An `all_to_all_v` of the regions of `op`, whose counts are valid, and in units of `unit_bytes`.
+template <Target To>
+auto exchange_uneven(const To& to, Op op, const Counts& in_counts, const Counts& out_counts,
+                     std::size_t unit_bytes) {
+  Region sent = std::exchange(op.in, {}), received = std::exchange(op.out, {});
+  op.origin = origin_named<"all_to_all_v">();
+  Group group{to, op.site};
+  for (op.root = 0; op.root < group.size(); ++op.root) {
+    Op send = op;
+    send.kind = Kind::send;
+    send.in = take_part(sent, in_counts[op.root], unit_bytes);
+    submit(group, send);
+    Op recv = op;
+    recv.kind = Kind::recv;
+    recv.out = take_part(received, out_counts[op.root], unit_bytes);
+    submit(group, recv);
+  }
+  return group.launch();
+}
 
 /// One broadcast or reduce for each rank, with that rank as its root and its part of the whole.
 template <Target To>
 auto once_for_each_root(const To& to, const Op& op, const Counts& counts) {
   const CommInfo& info = state_at(to, op.site).info();
   const bool gathers = op.kind == Kind::broadcast;
-  UnevenParts parts{state_at(to, op.site), op, gathers ? op.out : op.in, counts,
-                    gathers ? "output" : "input"};
+  Region rest = gathers ? op.out : op.in;
+  expect_counts(state_at(to, op.site), op, rest, counts, gathers ? "output" : "input");
   const std::size_t own = (gathers ? op.in : op.out).bytes / op.element_bytes;
   if (static_cast<std::int64_t>(own) != counts[info.rank]) {
     info.refuse(name_of(op), op.site,
@@ -75,19 +98,20 @@ auto once_for_each_root(const To& to, const Op& op, const Counts& counts) {
   }
   Group group{to, op.site};
   for (Op part = op; part.root < info.size; ++part.root) {
-    (gathers ? part.out : part.in) = parts.take(part.root);
+    (gathers ? part.out : part.in) = take_part(rest, counts[part.root], op.element_bytes);
     submit(group, part);
   }
   return group.launch();
 }
 
-/// Allocates for `counts` and has `fill` make the call. Returns an Uneven, or a Future of one.
+/// Allocates `shape` with the sum of `counts` along `dim`, and has `fill` make the call. Returns an Uneven,
+/// or a Future of one.
 template <Transferable T, Unrecorded To, std::invocable<ArrayOn<T, BackendOf<To>>&, Counts> Fill>
 auto into_new_uneven(const To& to, std::vector<std::size_t> counts, const char* call, const Site& site,
-                     Fill fill) {
-  std::size_t total = 0;
-  for (const std::size_t count : counts) total += count;
-  Uneven<T, BackendOf<To>::memory> result{allocate_output<T>(to, total, call, site), std::move(counts)};
+                     Fill fill, Shape shape = {0}, Dim dim = {}) {
+  std::int64_t& total = shape[axis_of(shape, dim.index)] = 0;
+  for (const std::size_t count : counts) total += static_cast<std::int64_t>(count);
+  Uneven<T, BackendOf<To>::memory> result{allocate_output<T>(to, shape, call, site), std::move(counts)};
   if constexpr (mode_of<To> == Mode::overlapped) {
     Work work = fill(result.values, result.counts);
     return Future{std::move(result), std::move(work)};
@@ -180,28 +204,16 @@ auto all_to_all_v(To&& to, In&& in, Out&& out, const Counts& in_counts, const Co
                   Site site = Site::current()) {
   using namespace detail;
   const CommInfo& info = state_at(to, site).info();
-  Op op = with_buffers(to, {.origin = origin_named<"all_to_all_v">(), .site = site}, in, out);
-  UnevenParts sent{state_at(to, site), op, op.in, in_counts, "input"};
-  UnevenParts received{state_at(to, site), op, op.out, out_counts, "output"};
+  const Op op = with_buffers(to, {.origin = origin_named<"all_to_all_v">(), .site = site}, in, out);
+  expect_counts(state_at(to, site), op, op.in, in_counts, "input");
+  expect_counts(state_at(to, site), op, op.out, out_counts, "output");
   if (op.in.overlaps(op.out)) info.refuse(name_of(op), site, {"the input and the output overlap"});
   if (in_counts[info.rank] != out_counts[info.rank]) {
     info.refuse(
         name_of(op), site,
         {"this rank sends itself ", in_counts[info.rank], " elements, but expects ", out_counts[info.rank]});
   }
-  op.in = op.out = {};
-  Group group{to, site};
-  for (; op.root < info.size; ++op.root) {
-    Op send = op;
-    send.kind = Kind::send;
-    send.in = sent.take(op.root);
-    submit(group, send);
-    Op recv = op;
-    recv.kind = Kind::recv;
-    recv.out = received.take(op.root);
-    submit(group, recv);
-  }
-  return group.launch();
+  return exchange_uneven(to, op, in_counts, out_counts, op.element_bytes);
 }
 
 /// The same when each rank knows only what it sends. It blocks the host to exchange the counts, and returns
@@ -211,9 +223,9 @@ template <detail::Unrecorded To, ReadableOn<To> In>
   using namespace detail;
   auto& comm = state_at(to, site);
   const Op op = validate_early(to, origin_named<"all_to_all_v">(), site, in);
-  UnevenParts sent{comm, op, op.in, in_counts, "input"};
+  expect_counts(comm, op, op.in, in_counts, "input");
   std::vector<std::size_t> counts(in_counts.size());
-  for (int rank = 0; std::size_t& count : counts) count = sent.take(rank++).bytes / op.element_bytes;
+  for (int rank = 0; std::size_t& count : counts) count = static_cast<std::size_t>(in_counts[rank++]);
   run_on_host(
       comm, with_buffers(to, {.kind = Kind::all_to_all, .origin = op.origin, .site = site}, counts, counts));
   return into_new_uneven<ElementOf<In>>(to, std::move(counts), "all_to_all_v", site,

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <concepts>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -11,11 +12,16 @@
 #include <tutti/core/buffer.hpp>
 #include <tutti/core/comm_info.hpp>
 #include <tutti/core/copy.hpp>
+#include <tutti/core/kernel_assertion.hpp>
 #include <tutti/core/op.hpp>
+#include <tutti/core/rounds.hpp>
 #include <tutti/core/stream_id.hpp>
 
 // An engine is one rank's end of one communicator. Every engine meets `Engine`. Each concept after it is a
 // capability that only some have, and says what happens without it, so that no engine needs a stub.
+//
+// Every engine also has the member template `run_kernel(kernel, context)`, which runs a RowKernel in the
+// order of a stream.
 //
 // One thread calls an engine at a time, but any may check, fail or leave. `what` and `site` name the user's
 // call, for errors.
@@ -28,6 +34,23 @@ struct Call {
   Engine* engine;
   Stream stream;
   Op op;
+};
+
+/// Where a row kernel runs, and all the buffers of the call that it belongs to.
+template <std::semiregular Stream>
+struct KernelContext {
+  Stream stream;
+  std::span<const Region> buffers;
+  std::string_view what;
+  Site site;
+};
+
+/// An all-reduce of whole rows, and the kernel that follows it on the same rows.
+template <RowKernel Kernel, std::semiregular Stream>
+struct WithEpilogue {
+  const Op& op;
+  const Kernel& kernel;
+  KernelContext<Stream> context;
 };
 
 /// Memory of a back end, freed by its last owner once the device has finished with it.
@@ -142,6 +165,22 @@ template <class E>
 concept CpuKernelEngine = requires {
   { E::template kernel<DType::float32>() } -> std::same_as<Kernel>;
   { E::template scaled_kernel<DType::float32>() } -> std::same_as<ScaledKernel>;
+};
+
+/// It lends its transport's buffers to an algorithm, which runs as the collective that `op` describes.
+/// Without this, a call that computes is made of kernels and ordinary collectives.
+template <class E>
+concept RoundEngine = requires(E& engine, const Op& op, const std::function<void(Rounds&)>& algorithm) {
+  engine.run_rounds(op, algorithm);
+};
+
+/// Its kernels run after the call has returned, so it keeps the record of their assertions, and fails when
+/// one does. `expect_kernels_allowed` throws ArgumentError before a call launches anything. Without this,
+/// the call has the record, and throws.
+template <class E>
+concept StreamKernelEngine = requires(E& engine, AssertionSource source, std::string_view what, Site site) {
+  { engine.make_assertion(source) } -> std::same_as<KernelAssertion>;
+  engine.expect_kernels_allowed(what, site);
 };
 
 /// It takes a lock of its own for each launch. That lock then also keeps other threads out, which saves an

@@ -172,7 +172,8 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
     engine_->run(op, stream);
   }
 
-  /// Differs for each communicator that is made from this one, and is the same on all ranks.
+  /// Differs for each communicator or other shared object that is made from this one, and is the same on all
+  /// ranks.
   std::uint64_t next_salt() { return ++salt_; }
 
   /// For a communicator that has just been made from `parent`.

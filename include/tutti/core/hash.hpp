@@ -5,10 +5,12 @@
 #include <cstring>
 #include <string_view>
 
+#include <tutti/core/host_device.hpp>
+
 namespace tutti::detail {
 
 /// Hashes `value` into `seed`. It makes identifiers from a few small numbers; data goes to `digest_of`.
-constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) {
+TUTTI_HOST_DEVICE constexpr std::uint64_t mix(std::uint64_t seed, std::uint64_t value) {
   seed = (seed ^ value) * 0x9E37'79B9'7F4A'7C15U + 1;
   return seed ^ seed >> 29;
 }

@@ -15,7 +15,7 @@ namespace tutti::detail {
 ///
 /// From the lowest bit: 3 bits each for the last, the cut and the joined axis; a flag; and the extents, each
 /// as its width in 5 bits and then its digits after the leading one. If these do not fit, the flag is set and
-/// a digest of them follows.
+/// a digest of them follows. Where the last axis is 0, a tag follows: a number that ranks must agree on.
 class PackedShape {
  public:
   explicit constexpr PackedShape(std::uint64_t word) : word_{word} {}
@@ -38,6 +38,10 @@ class PackedShape {
     word_ |= fits ? extents << header_bits : digest_flag | digest >> (header_bits + 1) << header_bits;
   }
 
+  static constexpr PackedShape of_tag(std::uint64_t tag) { return PackedShape{tag << header_bits}; }
+
+  /// 0 if it holds none.
+  [[nodiscard]] constexpr std::uint64_t tag() const { return (word_ & 7) == 0 ? word_ >> header_bits : 0; }
   [[nodiscard]] constexpr std::uint64_t word() const { return word_; }
   [[nodiscard]] constexpr std::uint64_t cut() const { return word_ >> 3 & 7; }
   [[nodiscard]] constexpr std::uint64_t joined() const { return word_ >> 6 & 7; }

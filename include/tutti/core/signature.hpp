@@ -72,7 +72,9 @@ struct Signature {
   }
   if (signature.opaque_bytes() > 1) append(out, {" in elements of ", signature.opaque_bytes()});
   if (traits_of(kind).splits_in || traits_of(kind).joins_out) out += " per rank";
-  if (const PackedShape shape{signature.shape}; signature.shape != 0) {
+  if (const PackedShape shape{signature.shape}; shape.tag() != 0) {
+    append(out, {" with tag ", shape.tag()});
+  } else if (signature.shape != 0) {
     append(out, {", from shape ", shape.describe()});
     if (traits_of(kind).splits_in) append(out, {", cut along dimension ", shape.cut()});
     if (traits_of(kind).joins_out) append(out, {", joined along dimension ", shape.joined()});

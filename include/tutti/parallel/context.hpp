@@ -33,7 +33,8 @@ inline constexpr std::size_t mesh_group_count = mp_group + 1;
 template <Backend B>
 class ParallelContext {
  public:
-  /// Collective, with one mesh on all ranks. `world` must outlive the context.
+  /// Collective, with one mesh on all ranks, of which one extent may be `inferred`. `world` must outlive the
+  /// context.
   ParallelContext(const Communicator<B>& world, const Mesh& mesh, const MeshOptions& options = {},
                   Site site = Site::current())
       : world_{&world}, mesh_{mesh} {

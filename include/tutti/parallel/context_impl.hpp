@@ -41,6 +41,27 @@ constexpr int first_rank_of_group(const Mesh& mesh, Coordinates place, std::size
   return rank_at(mesh, place);
 }
 
+/// The mesh with a number in place of `inferred`.
+inline Mesh with_inferred_extent(const Mesh& given, const CommInfo& world, const Site& site) {
+  Mesh mesh = given;
+  int* unknown = nullptr;
+  for (int* extent : {&mesh.ep, &mesh.pp, &mesh.dp, &mesh.cp, &mesh.tp}) {
+    if (*extent != inferred) continue;
+    if (std::exchange(unknown, extent) != nullptr)
+      world.refuse("ParallelContext", site, {"the mesh ", to_string(given), " has two extents to infer"});
+    *extent = 1;
+  }
+  const std::int64_t others = ranks_in(mesh);
+  if (unknown == nullptr || others == 0) return given;
+  if (world.size % others != 0) {
+    world.refuse("ParallelContext", site,
+                 {"the other extents of the mesh ", to_string(given), " make ", others,
+                  " ranks, which does not divide the world's ", world.size});
+  }
+  *unknown = static_cast<int>(world.size / others);
+  return mesh;
+}
+
 inline void expect_mesh_fits(const Mesh& mesh, const CommInfo& world, const Site& site) {
   const std::int64_t ranks = ranks_in(mesh);
   if (ranks == world.size) return;
@@ -68,6 +89,7 @@ const Communicator<B>* ParallelContext<B>::pipeline_ends(Site site) {
 template <Backend B>
 void ParallelContext<B>::create_groups(const MeshOptions& options, const Site& site) {
   using namespace detail;
+  mesh_ = with_inferred_extent(mesh_, state_at(*world_, site).info(), site);
   expect_mesh_fits(mesh_, state_at(*world_, site).info(), site);
   coordinates_ = coordinates_of(mesh_, world_->rank());
   const Options* const given[] = {&options.ep, &options.pp, &options.dp,

@@ -28,6 +28,9 @@ struct Coordinates {
   friend constexpr bool operator==(const Coordinates&, const Coordinates&) = default;
 };
 
+/// As one extent of the Mesh of a ParallelContext: what the others leave of the world's size.
+inline constexpr int inferred = -1;
+
 /// The number of ranks along each axis. Neighbouring ranks differ in `tp`.
 struct Mesh {
   int ep = 1;  ///< expert-parallel ranks

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include <tutti/collectives/allocating_step.hpp>
+#include <tutti/memory/allocating_step.hpp>
 #include <tutti/parallel/host_gather.hpp>
 #include <tutti/parameters/parameter_gather.hpp>
 #include <tutti/sharding/overlap.hpp>

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <tutti/comm/holds.hpp>
 #include <tutti/parallel/context.hpp>
@@ -12,6 +13,7 @@
 #include <tutti/parameters/linear.hpp>
 #include <tutti/parameters/parameter_set.hpp>
 #include <tutti/parameters/scalable.hpp>
+#include <tutti/sharding/fused.hpp>
 
 namespace tutti {
 namespace detail {
@@ -45,9 +47,24 @@ class Parameters {
   template <detail::ParameterBuffer<B> Values, detail::ParameterBuffer<B> Gradient>
     requires Reducible<ElementOf<Gradient>>
   void add(std::string_view name, Values&& values, Gradient&& gradient, Site site = Site::current()) {
-    detail::UntypedBuffer scalable = untyped(name, gradient, site);
-    scalable.scaled_kernel = detail::scaled_kernel_for<B, Gradient>();
-    insert(name, shape_of(values), untyped(name, values, site), scalable, site);
+    insert(name, shape_of(values), untyped(name, values, site), untyped_gradient(name, gradient, site), site);
+  }
+
+  /// Adds a buffer that holds shards one under the other, as `Checkpoint::load_fused` fills it. Each becomes
+  /// a parameter of its own name, which is marked as sharded among `group`.
+  template <detail::ParameterBuffer<B> Values>
+  void add_fused(const Communicator<B>& group, const std::vector<FusedPart>& parts, Values&& values,
+                 Site site = Site::current()) {
+    insert_fused(group, parts, shape_of(values), untyped("fused", values, site), {}, site);
+  }
+
+  /// The same with its gradient.
+  template <detail::ParameterBuffer<B> Values, detail::ParameterBuffer<B> Gradient>
+    requires Reducible<ElementOf<Gradient>>
+  void add_fused(const Communicator<B>& group, const std::vector<FusedPart>& parts, Values&& values,
+                 Gradient&& gradient, Site site = Site::current()) {
+    insert_fused(group, parts, shape_of(values), untyped("fused", values, site),
+                 untyped_gradient("fused", gradient, site), site);
   }
 
   /// The number of parameters on this rank.
@@ -120,8 +137,19 @@ class Parameters {
     return result;
   }
 
+  template <Buffer T>
+  detail::UntypedBuffer untyped_gradient(std::string_view name, T& gradient, const Site& site) const {
+    detail::UntypedBuffer result = untyped(name, gradient, site);
+    result.scaled_kernel = detail::scaled_kernel_for<B, T>();
+    return result;
+  }
+
   void insert(std::string_view name, const Shape& shape, const detail::UntypedBuffer& values,
               const detail::UntypedBuffer& gradient, const Site& site);
+  void insert_fused(const Communicator<B>& group, const std::vector<FusedPart>& parts, const Shape& shape,
+                    const detail::UntypedBuffer& values, const detail::UntypedBuffer& gradient,
+                    const Site& site);
+  void erase(std::string_view name);
 
   detail::ParameterSet<B> set_;
   std::map<std::uintptr_t, const detail::ParameterInfo*> owners_by_end_;  // by each buffer's end address

@@ -47,6 +47,48 @@ void Parameters<B>::insert(std::string_view name, const Shape& shape, const deta
 }
 
 template <Backend B>
+void Parameters<B>::insert_fused(const Communicator<B>& group, const std::vector<FusedPart>& parts,
+                                 const Shape& shape, const detail::UntypedBuffer& values,
+                                 const detail::UntypedBuffer& gradient, const Site& site) {
+  constexpr const char* call = "Parameters::add_fused";
+  const auto offsets =
+      detail::fused_offsets(call, parts, shape, values.region.bytes / values.element_bytes, site);
+  const bool has_gradient = gradient.dtype != DType::opaque;
+  if (const std::size_t count = gradient.region.bytes / gradient.element_bytes;
+      has_gradient && count != offsets.back())
+    set_.refuse(parts[0].name, call, site,
+                {"the buffer has ", offsets.back(), " elements, but the gradient ", count});
+
+  std::size_t added = 0;
+  const auto next_of = [&](detail::UntypedBuffer buffer) {
+    buffer.region = {buffer.region.data + offsets[added] * buffer.element_bytes,
+                     (offsets[added + 1] - offsets[added]) * buffer.element_bytes};
+    return buffer;
+  };
+  try {
+    for (const auto& [name, info] : parts) {
+      insert(name, info.local_shape, next_of(values), has_gradient ? next_of(gradient) : gradient, site);
+      ++added;
+      detail::MarkTransaction<B> marks{set_, call, site};
+      marks.shard(marks.select(name), group, info);
+      marks.commit();
+    }
+  } catch (...) {
+    while (added != 0) erase(parts[--added].name);
+    throw;
+  }
+}
+
+template <Backend B>
+void Parameters<B>::erase(std::string_view name) {
+  const auto found = set_.parameters.find(name);
+  for (const detail::Region& region : {found->values.region, found->gradient.region}) {
+    if (region.bytes != 0) owners_by_end_.erase(region.last());
+  }
+  set_.parameters.erase(found);
+}
+
+template <Backend B>
 void Parameters<B>::mark_sharded(std::string_view name, const Communicator<B>& group,
                                  const SplitConfig& config, Site site) {
   detail::MarkTransaction<B> marks{set_, "mark_sharded", site};

@@ -2,8 +2,8 @@
 
 #include <cstddef>
 
-#include <tutti/collectives/allocating_step.hpp>
 #include <tutti/comm/communicator.hpp>
+#include <tutti/memory/allocating_step.hpp>
 #include <tutti/sharding/shard_copy.hpp>
 
 namespace tutti {

@@ -19,8 +19,9 @@ using namespace scenarios;
 
 __global__ void __launch_bounds__(fast_path::threads_per_block, 1)
     play_all_ranks(const fast_path::KernelArgs* all_args) {
-  const fast_path::CudaThreadBlock block;
-  fast_path::KernelBody<fast_path::CudaThreadBlock>{block, all_args[blockIdx.y]}.run();
+  using Block = tutti::detail::nccl::CudaThreadBlock;
+  const Block block;
+  fast_path::KernelBody<Block>{block, all_args[blockIdx.y]}.run();
 }
 
 tutti::detail::Allocation on_device(const void* data, std::size_t bytes) {

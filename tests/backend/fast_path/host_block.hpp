@@ -1,6 +1,6 @@
 #pragma once
 
-// The fast path's kernel on the host, with a thread for each thread of each block.
+// tutti's kernels on the host, with a thread for each thread of each block.
 
 #include <atomic>
 #include <barrier>
@@ -20,8 +20,12 @@ using namespace std::chrono_literals;
 inline constexpr std::uint32_t threads_per_block = 2;
 
 struct BlockState {
-  std::barrier<> barrier{threads_per_block};
-  std::atomic<bool> votes[threads_per_block];
+  explicit BlockState(std::uint32_t threads = threads_per_block)
+      : barrier{threads}, votes(threads), words(threads) {}
+
+  std::barrier<> barrier;
+  std::vector<std::atomic<bool>> votes;
+  std::vector<std::uint64_t> words;
   std::uint64_t first = 0;
 };
 
@@ -32,7 +36,9 @@ struct HostBlock {
 
   [[nodiscard]] std::uint32_t index() const { return block; }
   [[nodiscard]] std::uint32_t thread() const { return own; }
-  static std::uint32_t threads() { return threads_per_block; }
+  [[nodiscard]] std::uint32_t threads() const { return static_cast<std::uint32_t>(state->words.size()); }
+  void sync() const { state->barrier.arrive_and_wait(); }
+  [[nodiscard]] std::uint64_t* shared_words() const { return state->words.data(); }
 
   [[nodiscard]] bool all(bool vote) const {
     state->votes[own] = vote;
@@ -73,12 +79,12 @@ struct HostBlock {
 };
 
 /// Returns when all blocks have ended, as the next launch on a stream would start.
-inline void launch(const fast_path::KernelArgs& args) {
+inline void launch(const fast_path::KernelArgs& args, const tutti::detail::RowKernel auto&... epilogue) {
   std::vector<BlockState> states(args.plan.blocks);
   std::vector<std::jthread> threads;
   for (std::uint32_t at = 0; at < args.plan.blocks * threads_per_block; ++at) {
     const HostBlock block{&states[at / threads_per_block], at / threads_per_block, at % threads_per_block};
-    threads.emplace_back([block, &args] { fast_path::KernelBody<HostBlock>{block, args}.run(); });
+    threads.emplace_back([&, block] { fast_path::KernelBody<HostBlock>{block, args}.run(epilogue...); });
   }
 }
 

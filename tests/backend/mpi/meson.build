@@ -16,7 +16,7 @@ mpis = {
   'openmpi': {
     'dependency': openmpi_dep,
     'flags': '--oversubscribe --bind-to none --mca orte_allowed_exit_without_sync 1',
-    'units': suite_units,
+    'units': cpu_units,
     'suite': [],
   },
   'mpich': {
@@ -77,7 +77,7 @@ foreach name, mpi : mpis
   if in_full
     back_ends += {
       'mpi': {
-        'sources': whole_suite + own_sources,
+        'sources': whole_suite + kernel_sources + own_sources,
         'dependency': on_mpi,
         'implementation': implementation,
         'legs': {name: {'link': [], 'run': launch}},

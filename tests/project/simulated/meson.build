@@ -1,7 +1,7 @@
 # The suite and the commands of `./run`, on real NCCL's host code.
 on_host_code = test_options + {'suite': 'simulated', 'timeout': 1200}
 
-nccl_simulated_tests = executable('nccl_tests', dependencies: [nccl_suite, on_simulator], kwargs: on_request)
+nccl_simulated_tests = executable('nccl_tests', dependencies: [nccl_suite, kernels_on_host, on_simulator], kwargs: on_request)
 foreach mode, blocking : {'nccl-simulated': '1', 'nccl-nonblocking': '0'}
   foreach part, filter : {'': '~[faults]~[parallel]~[.]', '-parallel': '[parallel]~[faults]~[.]', '-faults': '[faults]~[.]'}
     environment = blocking == '1' ? {} : {'NCCL_COMM_BLOCKING': blocking}

@@ -18,6 +18,7 @@
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
+#include <concepts>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -57,6 +58,15 @@ using HostKernel = std::function<void()> (*)(dim3 blocks, dim3 threads, void** a
 
 /// For a running kernel: where the `bytes` at `pointer` really are. Its device must be able to reach them.
 std::byte* storage_of(const void* pointer, std::size_t bytes);
+
+/// The same for each word of a kernel's argument that is an address in an allocation.
+void use_storage_addresses(void* argument, std::size_t bytes);
+
+template <std::copyable Argument>
+Argument with_storage_addresses(Argument argument) {
+  use_storage_addresses(&argument, sizeof argument);
+  return argument;
+}
 
 class Task;
 

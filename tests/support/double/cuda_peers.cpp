@@ -68,6 +68,19 @@ std::byte* storage_of(const void* pointer, std::size_t bytes) {
   return region->data();
 }
 
+void use_storage_addresses(void* argument, std::size_t bytes) {
+  for (std::size_t offset = 0; offset + sizeof(void*) <= bytes; offset += sizeof(void*)) {
+    std::byte* const word = static_cast<std::byte*>(argument) + offset;
+    void* address = nullptr;
+    std::memcpy(static_cast<void*>(&address), word, sizeof address);
+    std::unique_lock lock{process().mutex};
+    const std::size_t rest = bytes_from(address);
+    lock.unlock();
+    if (rest != 0) address = storage_of(address, rest);
+    std::memcpy(word, static_cast<void*>(&address), sizeof address);
+  }
+}
+
 }  // namespace doubled
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel) {

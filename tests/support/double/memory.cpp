@@ -120,6 +120,11 @@ void deallocate(Allocator allocator, void* pointer) {
 
 std::shared_ptr<const Allocation> allocation_at(const void* pointer) { return place_of(pointer).allocation; }
 
+std::size_t bytes_from(const void* pointer) {
+  const auto [allocation, offset] = place_of(pointer);
+  return allocation ? allocation->storage.size() - offset : 0;
+}
+
 std::optional<Region> locate(const void* pointer, std::size_t bytes) {
   const auto [allocation, offset] = place_of(pointer);
   if (!allocation) {

@@ -54,6 +54,9 @@ void deallocate(Allocator allocator, void* pointer);
 /// The live allocation that holds `pointer`, if any.
 std::shared_ptr<const Allocation> allocation_at(const void* pointer);
 
+/// How many bytes that allocation has from `pointer` on, or 0.
+std::size_t bytes_from(const void* pointer);
+
 /// The `bytes` at `pointer`, or nothing if they run past the end of its allocation.
 /// A device address outside every live allocation is a violation.
 std::optional<Region> locate(const void* pointer, std::size_t bytes);

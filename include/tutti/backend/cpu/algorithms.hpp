@@ -27,6 +27,8 @@ concept RoundExchange = requires(R& rounds, int peer, std::size_t bytes) {
   { rounds.max_bytes_per_peer() } -> std::same_as<std::size_t>;
   { rounds.send_buffer(peer, bytes) } -> std::same_as<std::byte*>;
   { rounds.recv_buffer(peer, bytes) } -> std::convertible_to<const std::byte*>;
+  { rounds.shared_send_buffer(bytes) } -> std::same_as<std::byte*>;
+  { rounds.shared_recv_buffer(peer, bytes) } -> std::convertible_to<const std::byte*>;
   rounds.post();
   rounds.collect();
   rounds.complete_round();

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -80,6 +81,7 @@ class Engine : public HostDevice, public Traits {
   void run(const Op& op, Stream stream = {});
   void run_on_host(const Op& op) { run(op); }
   static void run_all(Calls calls);
+  void run_rounds(const Op& op, const std::function<void(Rounds&)>& algorithm);
   void synchronize(const Site& site);
 
   void check(std::string_view what, const Site& site) const {

@@ -68,6 +68,11 @@ void Engine<Traits>::run_all(Calls calls) {
 }
 
 template <TransportTraits Traits>
+void Engine<Traits>::run_rounds(const Op& op, const std::function<void(Rounds&)>& algorithm) {
+  scheduler_->run_rounds(op, algorithm);
+}
+
+template <TransportTraits Traits>
 void Engine<Traits>::synchronize(const Site& site) {
   scheduler_->queue().drain();
   transport_->synchronize({.origin = origin_named<"synchronize">(), .site = site});

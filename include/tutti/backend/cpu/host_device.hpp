@@ -10,6 +10,7 @@
 
 #include <tutti/backend/cpu/cache.hpp>
 #include <tutti/backend/cpu/kernels.hpp>
+#include <tutti/backend/cpu/row_kernels.hpp>
 #include <tutti/comm/backend.hpp>
 #include <tutti/core/stream_id.hpp>
 
@@ -40,7 +41,11 @@ struct HostDevice {
   static void copy(const Copy& copy, Stream /*stream*/, std::string_view /*what*/, const Site& /*site*/) {
     copy_on_host(copy);
   }
-  /// The calling thread's copies have finished when they return.
+  template <RowKernel Kernel>
+  static void run_kernel(const Kernel& kernel, const KernelContext<Stream>& /*context*/) {
+    RowKernelRunner<Kernel>::run(widest_vectors(), kernel);
+  }
+  /// The calling thread's copies and kernels have finished when they return.
   static void finish(Stream /*stream*/, std::string_view /*what*/, const Site& /*site*/) {}
 
   /// Starts on a cache line, or on a huge page if it fills one.

@@ -9,6 +9,7 @@
 #include <tutti/backend/cpu/cache.hpp>
 #include <tutti/backend/cpu/lanes.hpp>
 #include <tutti/backend/cpu/nan_watch.hpp>
+#include <tutti/backend/cpu/vector_width.hpp>
 #include <tutti/core/float_mode.hpp>
 #include <tutti/core/op.hpp>
 
@@ -206,9 +207,6 @@ template <DType dtype, std::size_t width>
   return reduce_steps<dtype, width>(reduction, sources, out, copy, 0, bytes);
 }
 
-/// The widest vectors that a kernel can use, in bytes.
-enum class VectorWidth : std::size_t { portable = 16, avx2 = 32, avx512 = 64 };
-
 /// The reduction of one dtype, for each instruction set.
 template <DType dtype>
 struct ReduceKernel {
@@ -263,13 +261,5 @@ struct ReduceKernel {
     reduce_steps<dtype, 0>(reduction, sources, out, copy, done, bytes);
   }
 };
-
-inline VectorWidth widest_vectors() {
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) return VectorWidth::avx512;
-  if (__builtin_cpu_supports("avx2")) return VectorWidth::avx2;
-#endif
-  return VectorWidth::portable;
-}
 
 }  // namespace tutti::detail::cpu

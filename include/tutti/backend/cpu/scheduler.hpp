@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -13,6 +14,7 @@
 #include <tutti/backend/cpu/engine.hpp>
 #include <tutti/backend/cpu/first_calls.hpp>
 #include <tutti/backend/cpu/launch_queue.hpp>
+#include <tutti/backend/cpu/lent_rounds.hpp>
 #include <tutti/backend/cpu/order_check.hpp>
 #include <tutti/backend/cpu/transport.hpp>
 #include <tutti/backend/cpu/worker.hpp>
@@ -69,13 +71,7 @@ class Engine<Traits>::Scheduler {
 
   /// A blocking launch of one call.
   [[gnu::always_inline]] void run_one(const Op& op) {
-    expect_allowed_thread(op);
-    if (checks_order_) [[unlikely]]
-      prepare_checked(op);
-    queue_.drain();
-    // A launch ahead may have failed since the caller's check, and left the transport inside a call.
-    if (transport_.failure_word().load(std::memory_order_relaxed) != 0) [[unlikely]]
-      transport_.check(name_of(op), op.site);
+    prepare_blocking(op);
     try {
       const Trace::Span span{trace_.get(), op, info().size};
       if (is_transfer(op.kind)) {
@@ -85,6 +81,21 @@ class Engine<Traits>::Scheduler {
         transport_.run(op);
         if (checks_order_) transport_.complete_round();
       }
+      flush(op);
+    } catch (const std::exception& error) {
+      fail_for_own_error(error.what());
+      throw;
+    }
+  }
+
+  /// The same with an algorithm of the caller's.
+  void run_rounds(const Op& op, const std::function<void(Rounds&)>& algorithm) {
+    prepare_blocking(op);
+    try {
+      const Trace::Span span{trace_.get(), op, info().size};
+      sources_.resize(to_size(info().size));
+      LentRounds rounds{transport_.begin_rounds(op), sources_};
+      algorithm(rounds);
       flush(op);
     } catch (const std::exception& error) {
       fail_for_own_error(error.what());
@@ -156,6 +167,16 @@ class Engine<Traits>::Scheduler {
 
   void flush([[maybe_unused]] const Op& op) {
     if constexpr (ManualProgressTransport<TransportType>) transport_.flush(op);
+  }
+
+  [[gnu::always_inline]] void prepare_blocking(const Op& op) {
+    expect_allowed_thread(op);
+    if (checks_order_) [[unlikely]]
+      prepare_checked(op);
+    queue_.drain();
+    // A launch ahead may have failed since the caller's check, and left the transport inside a call.
+    if (transport_.failure_word().load(std::memory_order_relaxed) != 0) [[unlikely]]
+      transport_.check(name_of(op), op.site);
   }
 
   void prepare_checked(const Op& op) {
@@ -254,6 +275,7 @@ class Engine<Traits>::Scheduler {
   std::vector<Transfer> transfers_;       // of all participants
   std::vector<const Op*> collectives_;    // of this communicator, as is the next
   const Op* last_op_ = nullptr;
+  std::vector<const std::byte*> sources_;
   std::shared_ptr<Share> share_;  // its deleter is erased, so a program without groups compiles none of it
 
   std::unique_ptr<Worker> worker_;

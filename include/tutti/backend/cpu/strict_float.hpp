@@ -82,6 +82,12 @@ template <Object Value>
 }
 
 template <Object Value>
+[[gnu::always_inline]] inline void subtract(Value& total, const Value& next) {
+  total -= next;
+  hide(total);
+}
+
+template <Object Value>
 [[gnu::always_inline]] inline void multiply(Value& total, const Value& next) {
   total *= next;
   hide(total);

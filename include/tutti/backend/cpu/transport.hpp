@@ -28,6 +28,7 @@ concept Transport =
       transport.run(op);
       transport.run(ops);               // in order
       transport.run_checked(op, flag);  // the ranks also compare whether more follow in the launch
+      transport.begin_rounds(op);       // returns the RoundExchange in which the caller runs it
       transport.complete_round();       // waits until all ranks have begun the call that has just run
       { transport.try_complete_round(op) } -> std::same_as<bool>;  // false in place of a wait
       transport.synchronize(op);

@@ -42,6 +42,11 @@ class Algorithms {
     }
   }
 
+  RoundProtocol& begin_rounds(const Op& op) {
+    begin(op, false);
+    return rounds;
+  }
+
   /// A barrier that all ranks pass or none, before a call of MPI's that cannot be cancelled.
   /// Each rank's `payload` is then in the others' receive buffers.
   void commit_barrier(const Op& op, std::span<const std::byte> payload) {

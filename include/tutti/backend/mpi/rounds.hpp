@@ -63,6 +63,10 @@ class RoundProtocol {
     return incoming_[to_size(peer)]->data();
   }
 
+  [[nodiscard]] const std::byte* shared_recv_buffer(int peer, std::size_t /*bytes*/) const {
+    return recv_buffer(peer);
+  }
+
   void post() {
     const std::lock_guard lock{context_.mutex};
     context_.check(*op_);

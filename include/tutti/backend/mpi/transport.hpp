@@ -91,6 +91,7 @@ class MpiTransport {
     for (const Op* op : ops) algorithms_.run(*op);
   }
   void run_checked(const Op& op, bool followed) { algorithms_.run(op, followed); }
+  RoundProtocol& begin_rounds(const Op& op) { return algorithms_.begin_rounds(op); }
   void complete_round() { algorithms_.rounds.complete_round(); }
   bool try_complete_round(const Op& op) {
     expect_allowed_thread(op);

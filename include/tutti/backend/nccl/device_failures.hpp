@@ -40,6 +40,7 @@ TUTTI_INLINE void MonitoredComm::compare_now(MonitoredComm& other, std::string_v
 TUTTI_INLINE void MonitoredComm::verify_device(std::string_view what, const Site& site) {
   for (const auto& other : all(device())) {
     compare_now(*other, what, site);
+    if (!other->try_report_assertion()) await(what, site, [&] { return other->try_report_assertion(); });
     inherit_failure_of(*other);
   }
   failure_state.check(what, site);
@@ -54,7 +55,19 @@ TUTTI_INLINE void MonitoredComm::compare_device_briefly() {
                           !deadline.passed();)
       backoff.pause();
   }
+  try_report_assertion();
   inherit_failures();
+}
+
+TUTTI_INLINE bool MonitoredComm::try_report_assertion() {
+  const std::optional<AssertionRecord> record = assertions.find_failure();
+  if (!record || failure_state.has_failed()) return true;
+  const AssertionSource& source = record->source;
+  if (!has_confirmed(source.launch)) return false;
+  Failure failure = source.describe(record->values, info);
+  append(failure.message, {"\n  found by a kernel of ", source.call, " at ", source.file, ":", source.line});
+  failure_state.fail_locally(failure);  // the peers' kernels find the same
+  return true;
 }
 
 TUTTI_INLINE void MonitoredComm::inherit_failures() {

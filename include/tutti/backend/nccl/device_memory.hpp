@@ -62,10 +62,11 @@ struct FreeOnDevice {
   void operator()(std::byte* owned) const {
     if (!process.is_current()) return;
     if (raw_group.depth != 0) return raw_group.keep(Allocation{owned, *this});
-    call_when_idle(device, [owned] { return cudaFree(owned); });
+    call_when_idle(device, [owned, free = free] { return free(owned); });
   }
 
   int device;
+  cudaError_t (*free)(void*) = cudaFree;
   OwningProcess process{};  ///< CUDA does not survive a fork
 };
 
@@ -79,6 +80,15 @@ inline Allocation allocate_on_device(std::size_t bytes, int device) {
     raise_cuda(result, {"allocate ", bytes, " bytes on device ", device});
   }
   return {static_cast<std::byte*>(data), FreeOnDevice{device}};
+}
+
+/// Host memory that kernels reach at the same address.
+inline Allocation allocate_mapped(std::size_t bytes, int device) {
+  const DeviceScope scope{device};
+  const RelaxedCapture relaxed;
+  void* data = nullptr;
+  expect(cudaHostAlloc(&data, bytes, cudaHostAllocMapped | cudaHostAllocPortable), "allocate pinned memory");
+  return {static_cast<std::byte*>(data), FreeOnDevice{device, cudaFreeHost}};
 }
 
 }  // namespace tutti::detail::nccl

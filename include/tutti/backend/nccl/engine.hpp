@@ -25,6 +25,10 @@
 
 namespace tutti::detail::nccl {
 
+/// kernels/launcher.cuh defines it.
+template <RowKernel Kernel>
+struct RowKernelLauncher;
+
 /// One rank's end of a communicator over NCCL. See the Engine concept for its contracts.
 class Engine {
  public:
@@ -122,6 +126,33 @@ class Engine {
     const bool is_own = stream == side_stream_.get();
     return {is_own ? Region{} : op.in, is_own ? Region{} : op.out, stream, device(), comm_->graph_blocks};
   }
+
+  /// Has `enqueue` enqueue work on the buffers, any of which may be pooled.
+  template <std::invocable Enqueue>
+  void with_pooled_buffers(const KernelContext<cudaStream_t>& context, Enqueue enqueue) {
+    const auto pooled = [&](const Region& buffer) {
+      return PooledBuffers{buffer, {}, context.stream, device(), comm_->graph_blocks};
+    };
+    for (const Region& buffer : context.buffers) pooled(buffer).check(info(), context.what, context.site);
+    enqueue();
+    for (const Region& buffer : context.buffers) pooled(buffer).record(context.stream);
+  }
+
+  template <RowKernel Kernel>
+  void run_kernel(const Kernel& kernel, const KernelContext<cudaStream_t>& context) {
+    static_assert(
+        requires { sizeof(RowKernelLauncher<Kernel>); },
+        "tutti: on Nccl this call launches a kernel; include <tutti/nccl.cuh>, and compile with nvcc");
+    const DeviceScope scope{device()};
+    const MonitoredComm::TimedCudaCall timed{*comm_};  // a launch blocks while the device's queue is full
+    with_pooled_buffers(context, [&] { RowKernelLauncher<Kernel>::launch(kernel, context.stream); });
+    note_own_work(context.stream);
+  }
+
+  void expect_kernels_allowed(std::string_view what, const Site& site) const {
+    expect_no_raw_group(what, site);
+  }
+  TUTTI_INLINE KernelAssertion make_assertion(AssertionSource source);
 
   /// Lets `synchronize` wait for what tutti itself has put on `stream`. The device is the current one.
   void note_own_work(cudaStream_t stream) {
@@ -230,8 +261,8 @@ class Engine {
   void expect_no_raw_group(std::string_view what, const Site& site) const {
     if (raw_group.depth != 0) [[unlikely]]
       info().refuse(what, site,
-                    {"this call copies, waits or is asynchronous, so it cannot be between ncclGroupStart and "
-                     "ncclGroupEnd; use a tutti::Group, or end NCCL's group first"});
+                    {"this call copies, computes, waits or is asynchronous, so it cannot be between "
+                     "ncclGroupStart and ncclGroupEnd; use a tutti::Group, or end NCCL's group first"});
   }
 
   CommConfig config_;

@@ -295,6 +295,12 @@ TUTTI_INLINE void Engine::copy(const Copy& copy, cudaStream_t stream, std::strin
   note_own_work(stream);
 }
 
+TUTTI_INLINE KernelAssertion Engine::make_assertion(AssertionSource source) {
+  const MonitoredComm::TimedCudaCall timed{*comm_};
+  source.launch = comm_->launches.made;
+  return {comm_->assertions.record_on(device(), allocate_mapped), source};
+}
+
 /// From half full, the log is compared now and then, so that it seldom fills up and blocks the host.
 TUTTI_INLINE void Engine::make_room(std::size_t collectives, std::size_t transfers, const Op& op) {
   constexpr std::uint64_t launches_between_comparisons = 256;

@@ -149,13 +149,16 @@ TUTTI_INLINE void Engine::leave() noexcept {
     });
     if (!finished)
       fail(failures::lost(info(), info().rank, {" left with an exception, before its calls had finished"}));
+    comm_->try_report_assertion();
   } catch (const std::exception& error) {  // it has failed, or CUDA has unloaded
     if (!comm_->has_confirmed(UINT64_MAX)) fail({ErrorKind::backend, error.what()});
   }
   // No call is left to throw it. The communicator on which it began reports it, and no other.
-  if (!user_knows && failure_state.has_failed() && failure_state.failure().kind == ErrorKind::mismatch &&
-      !failure_state.failure().is_inherited)
-    std::fprintf(stderr, "tutti::MismatchError: %s\n", failure_state.failure().message.c_str());
+  if (!user_knows && failure_state.has_failed() && !failure_state.failure().is_inherited) {
+    const auto& [kind, message, is_inherited] = failure_state.failure();
+    if (kind == ErrorKind::mismatch) std::fprintf(stderr, "tutti::MismatchError: %s\n", message.c_str());
+    if (kind == ErrorKind::argument) std::fprintf(stderr, "tutti::ArgumentError: %s\n", message.c_str());
+  }
   comm_->leave();
   // After `exit` no destructor may follow, while stuck kernels hold up freeing and the network may hold data.
   if (!comm_->has_left_healthy()) {
@@ -175,6 +178,7 @@ TUTTI_INLINE Engine::~Engine() {
   }
   // While the MonitoredComm can time the wait for the device.
   comm_->graph_blocks.release_all();
+  comm_->assertions.release();
   scratch_.reset();
 }
 

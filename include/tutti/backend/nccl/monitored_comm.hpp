@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include <tutti/backend/nccl/assertion_slot.hpp>
 #include <tutti/backend/nccl/first_call_deadlock.hpp>
 #include <tutti/backend/nccl/graph_blocks.hpp>
 #include <tutti/backend/nccl/launch_counters.hpp>
@@ -135,6 +136,10 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
   /// longer than a request may.
   TUTTI_INLINE void compare_device_briefly();
 
+  /// Fails the communicator if a kernel's assertion has failed. The garbage of a mismatched call can cause
+  /// that too, so this does nothing, and returns false, until the calls before the kernel are confirmed.
+  TUTTI_INLINE bool try_report_assertion();
+
   TUTTI_INLINE void inherit_failures();
 
   /// If this one has failed with unfinished calls, fails the device's others.
@@ -186,6 +191,7 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
   LastCalls last_calls{info, control};
   LaunchCounters launches;
   GraphBlocks graph_blocks;
+  AssertionSlot assertions;
   P2pConnector connector;
   std::optional<MismatchChecker> checker;  ///< empty on one rank, and with no control plane
 

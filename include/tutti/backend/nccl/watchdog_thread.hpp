@@ -55,6 +55,7 @@ TUTTI_INLINE void MonitoredComm::look_for_failure() {
   if (handle->can_poll_in_background()) poll_nccl();
   if (peer_monitor_ && !failure_state.has_failed()) peer_monitor_->tick();
   if (deadlock_detector_ && !failure_state.has_failed()) look_for_crossed_launches();
+  try_report_assertion();
 
   // A launch blocks in NCCL while it connects, or while the device's queue is full.
   const std::uint64_t ended = timed_calls_ended_;

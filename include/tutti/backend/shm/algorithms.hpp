@@ -72,6 +72,13 @@ class Algorithms {
     }
   }
 
+  RoundProtocol& begin_rounds(const Op& op) {
+    const Signature signature{op, size_};
+    rounds.record(op, signature);
+    rounds.begin(op, signature);
+    return rounds;
+  }
+
   /// `run`, out of line.
   [[gnu::noinline]] void run_unfused(const Op& op) { run(op); }
 

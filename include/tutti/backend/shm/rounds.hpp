@@ -158,7 +158,8 @@ class RoundProtocol {
   }
 
   [[nodiscard]] bool is_rejected_proposal(const Signature& theirs) const {
-    return ((theirs.shape | signature_.shape) & proposal) != 0 && theirs.kind() == signature_.kind();
+    return ((theirs.shape | signature_.shape) & proposal) != 0 && theirs.kind() == signature_.kind() &&
+           theirs.origin_id() == signature_.origin_id();
   }
 
   [[noreturn, gnu::cold]] void fail_for_mismatch(const Signature& theirs) const {

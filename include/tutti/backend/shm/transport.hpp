@@ -130,6 +130,7 @@ class ShmTransport {
   [[gnu::always_inline]] void run(const Op& op) { algorithms_.run(op); }
   void run(std::span<const Op* const> ops) { algorithms_.run(ops); }
   void run_checked(const Op& op, bool followed) { algorithms_.run_checked(op, followed); }
+  RoundProtocol& begin_rounds(const Op& op) { return algorithms_.begin_rounds(op); }
   void complete_round() { algorithms_.rounds.complete_round(); }
 
   bool try_complete_round(const Op& op) {

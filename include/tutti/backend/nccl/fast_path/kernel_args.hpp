@@ -1,11 +1,9 @@
 #pragma once
 
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
 
-#include <tutti/core/dtype.hpp>
-#include <tutti/core/host_device.hpp>
+#include <tutti/backend/nccl/kernels/thread_block.hpp>
 
 // What the host passes to the kernel, and the layout of the memory that the ranks share.
 //
@@ -14,6 +12,8 @@
 // shared allocation a channel has its counters, and two staging buffers of packs, which calls use
 // alternately.
 namespace tutti::detail::fast_path {
+
+using nccl::ThreadBlock;
 
 inline constexpr std::uint32_t max_ranks = 8;
 inline constexpr std::uint32_t max_channels = 32;
@@ -74,7 +74,7 @@ struct Plan {
   std::uint32_t blocks;
   std::uint32_t packs;
   std::uint32_t packs_per_block;
-  std::uint32_t row_bytes;  ///< of one rank's part, in an all-gather or a reduce-scatter
+  std::uint32_t row_bytes;  ///< of an epilogue, or of one rank's part in an all-gather or a reduce-scatter
   std::uint32_t digest;     ///< of all that the ranks must agree on
   std::uint32_t tensor_count;
   PackedTensor tensors[max_tensors];
@@ -83,32 +83,6 @@ struct Plan {
 struct KernelArgs {
   DeviceComm comm;
   Plan plan;
-};
-
-/// One thread's view of its block, and the instructions that differ between a GPU and the host.
-/// The atomic ones reach the whole system.
-template <class B>
-concept ThreadBlock = requires(const B& block, std::uint64_t* word, std::uint64_t value, float number) {
-  { block.index() } -> std::same_as<std::uint32_t>;
-  { block.thread() } -> std::same_as<std::uint32_t>;
-  { block.threads() } -> std::same_as<std::uint32_t>;
-  { block.all(true) } -> std::same_as<bool>;                  // a barrier, and a vote
-  { block.broadcast(value) } -> std::same_as<std::uint64_t>;  // a barrier, and thread 0's value; once only
-
-  { block.load(word) } -> std::same_as<std::uint64_t>;
-  { block.acquire(word) } -> std::same_as<std::uint64_t>;
-  block.store(word, value);
-  block.release(word, value);
-  { block.fetch_or(word, value) } -> std::same_as<std::uint64_t>;
-  { block.nanoseconds() } -> std::same_as<std::uint64_t>;
-  block.pause();
-
-  // These round to nearest and keep subnormal numbers, under --use_fast_math too.
-  { block.add(number, number) } -> std::same_as<float>;
-  { block.multiply(number, number) } -> std::same_as<float>;
-  { block.divide(number, number) } -> std::same_as<float>;
-  { block.from_float16(std::uint16_t{}) } -> std::same_as<float>;
-  { block.to_float16(number) } -> std::same_as<std::uint16_t>;
 };
 
 }  // namespace tutti::detail::fast_path

@@ -5,6 +5,7 @@
 #include <tutti/backend/nccl/fast_path/block_barrier.hpp>
 #include <tutti/backend/nccl/fast_path/packing.hpp>
 #include <tutti/backend/nccl/fast_path/sums.hpp>
+#include <tutti/backend/nccl/kernels/block_group.hpp>
 
 namespace tutti::detail::fast_path {
 
@@ -21,17 +22,29 @@ class KernelBody {
         first_{least(block.index() * args.plan.packs_per_block, args.plan.packs)},
         count_{least(args.plan.packs_per_block, args.plan.packs - first_)} {}
 
-  TUTTI_HOST_DEVICE void run() {
-    if (!barrier_.lock_channel()) return;
+  /// False if the communicator has failed.
+  TUTTI_HOST_DEVICE bool run() {
+    if (!barrier_.lock_channel()) return false;
     pack();
-    if (!barrier_.arrive_and_wait(1)) return;
+    if (!barrier_.arrive_and_wait(1)) return false;
     const Algorithm algorithm = args_.plan.algorithm;
     algorithm == Algorithm::all_gather ? all_gather() : reduce();
     if (algorithm == Algorithm::two_shot) {
-      if (!barrier_.arrive_and_wait(2)) return;
+      if (!barrier_.arrive_and_wait(2)) return false;
       gather_sums();
     }
     barrier_.unlock_channel();
+    return true;
+  }
+
+  /// For a plan in which each block has whole rows. The barrier of `unlock_channel` shows all of them to all
+  /// of its threads.
+  template <RowKernel Epilogue>
+  TUTTI_HOST_DEVICE void run(const Epilogue& epilogue) {
+    if (!run()) return;
+    const std::uint32_t row_packs = args_.plan.row_bytes / pack_bytes;
+    for (std::uint32_t row = first_ / row_packs; row < (first_ + count_) / row_packs; ++row)
+      epilogue(nccl::BlockGroup<Block>{block_}, row);
   }
 
  private:

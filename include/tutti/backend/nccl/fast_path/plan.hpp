@@ -84,4 +84,16 @@ inline Plan make_plan(std::span<const Op> ops, const KernelConfig& config) {
   return plan;
 }
 
+/// The plan for an all-reduce of `rows` rows that gives each block whole ones, if they are whole packs and
+/// fit.
+inline Plan make_plan_by_rows(const Op& op, std::size_t rows, const KernelConfig& config) {
+  Plan plan = make_plan({&op, 1}, config);
+  if (plan.algorithm == Algorithm::nccl || op.in.bytes / rows % pack_bytes != 0) return {};
+  const std::size_t rows_per_block = (rows + config.channels - 1) / config.channels;
+  plan.row_bytes = static_cast<std::uint32_t>(op.in.bytes / rows);
+  plan.packs_per_block = static_cast<std::uint32_t>(rows_per_block * plan.row_bytes / pack_bytes);
+  plan.blocks = static_cast<std::uint32_t>((rows + rows_per_block - 1) / rows_per_block);
+  return plan.packs_per_block <= config.staging_packs() ? plan : Plan{};
+}
+
 }  // namespace tutti::detail::fast_path

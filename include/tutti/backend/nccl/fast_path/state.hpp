@@ -33,14 +33,14 @@ class FastPathState {
  public:
   FastPathState(CommState<B>& comm, const ResolvedOptions& options, const void* kernel, std::uint32_t threads,
                 const Site& site)
-      : comm_{comm.shared_from_this()}, site_{site} {
+      : comm_{comm.shared_from_this()}, kernel_{kernel}, site_{site} {
     expect_same(options);
     disabled_reason_ = disabled_reason_for_size(info().size);
     if (!disabled_reason_.empty()) return;
 
     const nccl::DeviceScope scope{comm.engine().device()};
     const nccl::RelaxedCapture relaxed;
-    launcher_.emplace(kernel, threads);
+    launcher_.emplace(threads);
     const std::vector<GpuLocation> locations = gather(GpuLocation::of(comm.engine().device()));
     GpuTopology own = probe_topology(locations, kernel);
     const std::vector<GpuTopology> gpus = gather(own);
@@ -88,17 +88,19 @@ class FastPathState {
     if (!monitor_) return false;
     KernelArgs args{device_comm_, make_plan(ops, config_)};
     if (args.plan.algorithm == Algorithm::nccl) return false;
+    run({kernel_}, args, ops, stream);
+    return true;
+  }
 
-    const typename CommState<B>::CallGuard guard{*comm_, name_of(ops[0]), ops[0].site};
-    Op whole = ops[0];
-    whole.origin = origin_named<"FastPath">();
-    for (const Op& op : ops.subspan(1)) whole.out.bytes = whole.in.bytes += op.in.bytes;
-    auto& engine = comm_->engine();
-    for (const Op& op : ops) engine.pooled_buffers(op, stream).check(engine.info(), name_of(op), op.site);
-    // Ranks that replay graphs of equal calls in different orders then disagree.
-    args.plan.digest += ++calls_;
-    engine.run_by(whole, stream, [&] { launch(args, stream, whole); });
-    for (const Op& op : ops) engine.pooled_buffers(op, stream).record(stream);
+  /// The same with the epilogue inside the kernel at `address`.
+  template <RowKernel Kernel>
+  bool try_run(const WithEpilogue<Kernel, cudaStream_t>& call, const void* address) {
+    if (!monitor_) return false;
+    KernelArgs args{device_comm_,
+                    make_plan_by_rows(call.op, static_cast<std::size_t>(call.kernel.rows), config_)};
+    if (args.plan.algorithm == Algorithm::nccl) return false;
+    comm_->engine().with_pooled_buffers(
+        call.context, [&] { run({address, &call.kernel}, args, {&call.op, 1}, call.context.stream); });
     return true;
   }
 
@@ -111,6 +113,19 @@ class FastPathState {
 
  private:
   [[nodiscard]] const CommInfo& info() const { return comm_->info(); }
+
+  void run(const KernelEntry& kernel, KernelArgs& args, std::span<const Op> ops, cudaStream_t stream) {
+    const typename CommState<B>::CallGuard guard{*comm_, name_of(ops[0]), ops[0].site};
+    Op whole = ops[0];
+    whole.origin = origin_named<"FastPath">();
+    for (const Op& op : ops.subspan(1)) whole.out.bytes = whole.in.bytes += op.in.bytes;
+    auto& engine = comm_->engine();
+    for (const Op& op : ops) engine.pooled_buffers(op, stream).check(engine.info(), name_of(op), op.site);
+    // Ranks that replay graphs of equal calls in different orders then disagree.
+    args.plan.digest += ++calls_;
+    engine.run_by(whole, stream, [&] { launch(kernel, args, stream, whole); });
+    for (const Op& op : ops) engine.pooled_buffers(op, stream).record(stream);
+  }
 
   template <Transferable T>
   std::vector<T> gather(const T& value) {
@@ -166,10 +181,10 @@ class FastPathState {
   }
 
   /// The call has taken its place in the order, so the peers would wait for a launch that CUDA refuses.
-  void launch(KernelArgs& args, cudaStream_t stream, const Op& op) {
+  void launch(const KernelEntry& kernel, KernelArgs& args, cudaStream_t stream, const Op& op) {
     const nccl::DeviceScope scope{comm_->engine().device()};
     try {
-      launcher_->launch(args, stream, [&] { comm_->engine().note_own_work(stream); });
+      launcher_->launch(kernel, args, stream, [&] { comm_->engine().note_own_work(stream); });
     } catch (const BackendError& error) {
       comm_->engine().fail({ErrorKind::backend, reason_of(error)});
       comm_->engine().check(name_of(op), op.site);
@@ -201,6 +216,7 @@ class FastPathState {
   }
 
   std::shared_ptr<CommState<B>> comm_;
+  const void* kernel_;
   Site site_;
   int exceptions_ = std::uncaught_exceptions();
   std::string disabled_reason_;

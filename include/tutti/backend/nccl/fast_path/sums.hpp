@@ -1,41 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 
 #include <tutti/backend/nccl/fast_path/block_barrier.hpp>
 
 namespace tutti::detail::fast_path {
-
-template <Object To, Object From>
-TUTTI_HOST_DEVICE To with_bits_of(From from) {
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
-
-/// The first or the second value in a word.
-template <DType dtype, ThreadBlock Block>
-TUTTI_HOST_DEVICE float value_in(const Block& block, std::uint32_t word, std::uint32_t which) {
-  const std::uint32_t half = which == 0 ? word & 0xFFFF : word >> 16;
-  if constexpr (dtype == DType::float16) {
-    return block.from_float16(static_cast<std::uint16_t>(half));
-  } else {
-    return with_bits_of<float>(dtype == DType::float32 ? word : half << 16);
-  }
-}
-
-/// Rounds to nearest, ties to even.
-template <DType dtype, ThreadBlock Block>
-TUTTI_HOST_DEVICE std::uint32_t bits_of(const Block& block, float value) {
-  if constexpr (dtype == DType::float16) {
-    return block.to_float16(value);
-  } else {
-    const auto bits = with_bits_of<std::uint32_t>(value);
-    const bool is_nan = (bits & 0x7FFF'FFFF) > 0x7F80'0000;
-    return dtype == DType::float32 ? bits : is_nan ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  }
-}
 
 /// The sum of one value of each rank's pack, in rank order. If `scaled`, each is first divided by
 /// `max_ranks`.
@@ -44,7 +13,7 @@ TUTTI_HOST_DEVICE float add_values(const Block& block, std::uint32_t ranks, cons
                                    std::uint32_t word, std::uint32_t which) {
   float total = 0;
   for (std::uint32_t rank = 0; rank < max_ranks; ++rank) {
-    float next = value_in<dtype>(block, packs[rank].words[word], which);
+    float next = nccl::value_in<dtype>(block, packs[rank].words[word], which);
     if (scaled) next = block.multiply(next, 1.0F / max_ranks);
     if (rank < ranks) total = rank == 0 ? next : block.add(total, next);
   }
@@ -63,12 +32,12 @@ TUTTI_HOST_DEVICE Pack sum_of(const Block& block, const KernelArgs& args, const 
     if (args.plan.averages) {
       // The average of finite values is finite, though their sum may not be.
       const bool overflows =
-          dtype != DType::float16 && (with_bits_of<std::uint32_t>(total) & 0x7FFF'FFFF) >= 0x7F80'0000;
+          dtype != DType::float16 && (nccl::with_bits_of<std::uint32_t>(total) & 0x7FFF'FFFF) >= 0x7F80'0000;
       if (overflows) total = add_values<dtype, true>(block, args.comm.ranks, packs, word, which);
       total = block.divide(total, static_cast<float>(args.comm.ranks));
       if (overflows) total = block.multiply(total, max_ranks);
     }
-    sum.words[word] |= bits_of<dtype>(block, total) << 16 * which;
+    sum.words[word] |= nccl::bits_of<dtype>(block, total) << 16 * which;
   }
   return sum;
 }

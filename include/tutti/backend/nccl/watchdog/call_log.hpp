@@ -208,6 +208,7 @@ class CallLog : public SharedLog {
     ++alltoallvs_;
     Signature whole = any_part.payload();
     whole.bytes = 0;
+    whole.shape = any_part.shape;
     add_collective(whole, {}, launch, site);
   }
 

@@ -113,8 +113,11 @@ class FailureDescriber {
     const std::lock_guard lock{mutex_};
     if (number <= log_.confirmed() || number > log_.collectives()) return {};
     const LoggedCollective& call = log_.collective(number);
-    if (call.signature.origin_id() == origin_named<"all_to_all_v">().id)
-      return text({"all_to_all_v of ", name_of(call.signature.dtype()), at(call.site)});
+    if (call.signature.origin_id() == origin_named<"all_to_all_v">().id) {
+      const std::uint64_t tag = PackedShape{call.signature.shape}.tag();
+      return text({"all_to_all_v of ", name_of(call.signature.dtype()),
+                   tag == 0 ? "" : text({" with tag ", tag}), at(call.site)});
+    }
     std::string line = describe(call.signature) + at(call.site);
     for (const std::size_t side : {0U, 1U}) {
       const std::uint32_t region = call.placement.regions[side];

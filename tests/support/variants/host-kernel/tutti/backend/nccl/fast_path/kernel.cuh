@@ -36,4 +36,15 @@ inline const void* kernel_address() {
   return reinterpret_cast<const void*>(kernel);
 }
 
+template <RowKernel Epilogue>
+const void* kernel_address_with() {
+  const doubled::HostKernel kernel = [](dim3 /*blocks*/, dim3 /*threads*/, void** arguments) {
+    return std::function<void()>{[args = *static_cast<const KernelArgs*>(arguments[0]),
+                                  epilogue = *static_cast<const Epilogue*>(arguments[1])] {
+      host_kernel::launch(on_the_host(args), doubled::with_storage_addresses(epilogue));
+    }};
+  };
+  return reinterpret_cast<const void*>(kernel);
+}
+
 }  // namespace tutti::detail::fast_path

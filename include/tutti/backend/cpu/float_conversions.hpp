@@ -1,0 +1,145 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include <tutti/backend/cpu/strict_float.hpp>
+
+// Loads and stores between a `Part`, which is a float or a vector of them, and elements of any KernelFloat.
+// Unlike those of lanes.hpp they keep the elements' order, so that a kernel can mix dtypes. A store leaves
+// the rounded values in the part.
+namespace tutti::detail::cpu {
+
+/// As many `T` as a Part has floats.
+template <Number T, Object Part>
+struct LanesOf {
+  using Type = Vector<T, sizeof(Part) / sizeof(float) * sizeof(T)>;
+};
+
+template <Number T>
+struct LanesOf<T, float> {
+  using Type = T;
+};
+
+template <Number T, Object Part>
+using Like = typename LanesOf<T, Part>::Type;
+
+template <Object To, Object From>
+[[gnu::always_inline]] inline void convert_lanes(To& to, const From& from) {
+  if constexpr (Number<To>) {
+    to = static_cast<To>(from);
+  } else {
+    to = __builtin_convertvector(from, To);
+  }
+}
+
+template <Object Part>
+inline void from_float16(Part& part, const Like<std::uint16_t, Part>& halves) {
+  std::uint16_t narrow[sizeof halves / 2];
+  std::uint32_t wide[sizeof halves / 2];
+  std::memcpy(narrow, &halves, sizeof halves);
+  for (std::size_t lane = 0; lane < sizeof halves / 2; ++lane)
+    wide[lane] = widen_bits(narrow[lane], float_format_v<float16>);
+  std::memcpy(&part, wide, sizeof part);
+  hide(part);
+}
+
+template <Object Part>
+inline void to_float16(Like<std::uint16_t, Part>& halves, const Part& part) {
+  std::uint16_t narrow[sizeof halves / 2];
+  std::uint32_t wide[sizeof halves / 2];
+  std::memcpy(wide, &part, sizeof part);
+  for (std::size_t lane = 0; lane < sizeof halves / 2; ++lane) {
+    hide(wide[lane]);
+    narrow[lane] = static_cast<std::uint16_t>(narrow_bits(wide[lane], float_format_v<float16>));
+  }
+  std::memcpy(&halves, narrow, sizeof halves);
+}
+
+#if defined(__x86_64__)
+// g++ 12 would widen each half of a vector apart.
+[[gnu::target("avx2,f16c")]] inline void convert_lanes(Vector<std::uint32_t, 32>& to,
+                                                       const Vector<std::uint16_t, 16>& from) {
+  asm("vpmovzxwd {%1, %0|%0, %1}" : "=x"(to) : "x"(from));
+}
+
+[[gnu::target("avx2,f16c")]] inline void from_float16(Vector<float, 32>& part,
+                                                      const Vector<std::uint16_t, 16>& halves) {
+  asm("vcvtph2ps {%1, %0|%0, %1}" : "=x"(part) : "x"(halves));
+}
+
+[[gnu::target("avx2,f16c")]] inline void to_float16(Vector<std::uint16_t, 16>& halves,
+                                                    const Vector<float, 32>& part) {
+  asm("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=x"(halves) : "x"(part));
+}
+
+[[gnu::target("avx512f,avx512bw,avx512dq,f16c")]] inline void convert_lanes(
+    Vector<std::uint32_t, 64>& to, const Vector<std::uint16_t, 32>& from) {
+  asm("vpmovzxwd {%1, %0|%0, %1}" : "=v"(to) : "x"(from));
+}
+
+[[gnu::target("avx512f,avx512bw,avx512dq,f16c")]] inline void from_float16(
+    Vector<float, 64>& part, const Vector<std::uint16_t, 32>& halves) {
+  asm("vcvtph2ps {%1, %0|%0, %1}" : "=v"(part) : "x"(halves));
+}
+
+[[gnu::target("avx512f,avx512bw,avx512dq,f16c")]] inline void to_float16(Vector<std::uint16_t, 32>& halves,
+                                                                         const Vector<float, 64>& part) {
+  asm("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=x"(halves) : "v"(part));
+}
+#endif
+
+template <Object Part>
+[[gnu::always_inline]] inline void load_part(Part& part, const float* from) {
+  std::memcpy(&part, from, sizeof part);
+}
+
+template <Object Part>
+[[gnu::always_inline]] inline void store_part(float* to, Part& part) {
+  std::memcpy(to, &part, sizeof part);
+}
+
+template <Object Part>
+[[gnu::always_inline]] inline void load_part(Part& part, const bfloat16* from) {
+  Like<std::uint16_t, Part> halves;
+  Like<std::uint32_t, Part> words;
+  std::memcpy(&halves, from, sizeof halves);
+  convert_lanes(words, halves);
+  words <<= 16;
+  std::memcpy(&part, &words, sizeof part);
+}
+
+template <Object Part>
+[[gnu::always_inline]] inline void store_part(bfloat16* to, Part& part) {
+  Like<std::uint32_t, Part> words, is_nan;
+  Like<std::int32_t, Part> bits;
+  Like<std::uint16_t, Part> halves;
+  read_bits(words, part);
+  std::memcpy(&bits, &words, sizeof bits);
+  bits = (0x7F80'0000 - (bits & 0x7FFF'FFFF)) >> 31;
+  std::memcpy(&is_nan, &bits, sizeof bits);
+  words = ((words + 0x7FFFU + (words >> 16 & 1U)) | is_nan) >> 16;
+  convert_lanes(halves, words);
+  std::memcpy(static_cast<void*>(to), &halves, sizeof halves);
+  words <<= 16;
+  std::memcpy(&part, &words, sizeof part);
+}
+
+template <Object Part>
+[[gnu::always_inline]] inline void load_part(Part& part, const float16* from) {
+  Like<std::uint16_t, Part> halves;
+  std::memcpy(&halves, from, sizeof halves);
+  from_float16(part, halves);
+}
+
+template <Object Part>
+[[gnu::always_inline]] inline void store_part(float16* to, Part& part) {
+  Like<std::uint16_t, Part> halves;
+  to_float16(halves, part);
+  std::memcpy(static_cast<void*>(to), &halves, sizeof halves);
+  from_float16(part, halves);
+}
+
+}  // namespace tutti::detail::cpu

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstddef>
+
+namespace tutti::detail::cpu {
+
+/// The widest vectors that a kernel can use, in bytes.
+enum class VectorWidth : std::size_t { portable = 16, avx2 = 32, avx512 = 64 };
+
+inline VectorWidth widest_vectors() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) return VectorWidth::avx512;
+  if (__builtin_cpu_supports("avx2")) return VectorWidth::avx2;
+#endif
+  return VectorWidth::portable;
+}
+
+}  // namespace tutti::detail::cpu

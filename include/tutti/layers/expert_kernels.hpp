@@ -1,0 +1,117 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+
+#include <tutti/core/row_kernel.hpp>
+
+namespace tutti::detail {
+
+/// Gives the row of a slot, or null if it has none.
+template <class Table>
+concept RowTable =
+    requires(const Table& table, std::int64_t slot) { requires RawPointer<decltype(table[slot])>; };
+
+template <KernelFloat T>
+struct RowsByPosition {
+  T* first;
+  std::int64_t columns;
+  const std::int64_t* positions;  ///< -1 for none
+
+  TUTTI_HOST_DEVICE T* operator[](std::int64_t slot) const {
+    return positions[slot] < 0 ? nullptr : first + positions[slot] * columns;
+  }
+};
+
+template <KernelFloat T>
+struct RowsByAddress {
+  const std::byte* const* addresses;
+
+  TUTTI_HOST_DEVICE const T* operator[](std::int64_t slot) const {
+    return reinterpret_cast<const T*>(addresses[slot]);
+  }
+};
+
+/// Copies each row of `in` to the rows of its `k` slots.
+template <KernelFloat T>
+struct CopyToSlots {
+  std::int64_t rows, k;
+  const T* in;
+  RowsByPosition<T> out;
+
+  template <ThreadGroup G>
+  TUTTI_HOST_DEVICE void operator()(const G& group, std::int64_t row) const {
+    for (std::int64_t slot = row * k; slot < (row + 1) * k; ++slot) {
+      if (T* const to = out[slot])
+        for_each_index(group, out.columns,
+                       [&](std::int64_t column) { to[column] = in[row * out.columns + column]; });
+    }
+  }
+};
+
+/// The reverse for one slot a row, with zeros where that has none.
+template <KernelFloat T>
+struct CopyFromSlots {
+  std::int64_t rows;
+  RowsByPosition<const T> in;
+  T* out;
+
+  template <ThreadGroup G>
+  TUTTI_HOST_DEVICE void operator()(const G& group, std::int64_t row) const {
+    const T* const from = in[row];
+    for_each_index(group, in.columns, [&](std::int64_t column) {
+      out[row * in.columns + column] = from != nullptr ? from[column] : T{};
+    });
+  }
+};
+
+/// Each row of `out` is the sum of its `k` slots' rows, in order, each times its gate.
+template <RowTable Table, KernelFloat Gate, KernelFloat Out>
+struct SumSlots {
+  std::int64_t rows, columns, k;
+  Table in;
+  const Gate* gates;  ///< null if all are 1
+  Out* out;
+  std::int64_t out_pitch;
+
+  template <ThreadGroup G>
+  TUTTI_HOST_DEVICE void operator()(const G& group, std::int64_t row) const {
+    group.for_each(columns, [&](const Columns auto& at) {
+      decltype(at.load(out)) total = 0.0F;
+      for (std::int64_t slot = row * k; slot < (row + 1) * k; ++slot) {
+        const auto* const from = in[slot];
+        if (from == nullptr) continue;
+        at.prefetch(from);
+        auto values = at.load(from);
+        if (gates != nullptr) values = values * group.column(slot).load(gates);
+        total = total + values;
+      }
+      at.store(out + row * out_pitch, total);
+    });
+  }
+};
+
+/// `gradients` starts as those of each row's token. It ends as those of the row, and `products` as those of
+/// the row's gate.
+template <KernelFloat T, KernelFloat Gate>
+struct ApplyGates {
+  std::int64_t rows, columns;
+  const T* values;
+  const Gate* gates;
+  T* gradients;
+  float* products;
+
+  template <ThreadGroup G>
+  TUTTI_HOST_DEVICE void operator()(const G& group, std::int64_t row) const {
+    const typename G::Float gate = group.column(row).load(gates);
+    const typename G::Float product = group.sum(columns, [&](const Columns auto& at) {
+      const auto gradient = at.load(gradients + row * columns);
+      at.store(gradients + row * columns, gradient * gate);
+      return gradient * at.load(values + row * columns);
+    });
+    if (group.thread() == 0) group.column(row).store(products, product);
+  }
+};
+
+}  // namespace tutti::detail
