@@ -142,7 +142,17 @@ if has_cuda
   foreach part, options : suite_parts
     test('nccl-double' + part, nccl_double_tests, kwargs: test_options + options)
   endforeach
-  nccl_tests = executable('nccl_tests', dependencies: [nccl_suite, tutti_nccl_dep], build_by_default: false)
+  kernels_on_gpu = []
+  if is_variable('nvcc_compile')
+    kernels_on_gpu = custom_target(
+      input: kernel_unit,
+      output: 'nccl_kernels.o',
+      depfile: 'nccl_kernels.d',
+      command: [nvcc_compile, '-DSUITE_ON_NCCL', '-DTUTTI_SEPARATE_COMPILATION', '-I' + top / 'tests', '-I' + top / 'tools'],
+      build_by_default: false,
+    )
+  endif
+  nccl_tests = executable('nccl_tests', kernels_on_gpu, dependencies: [nccl_suite, tutti_nccl_dep], build_by_default: false)
 
   # Ranks of one machine then compare their calls over sockets, as those of several do.
   over_sockets = ['[faults]~[.]']

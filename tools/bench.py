@@ -12,6 +12,7 @@ import tempfile
 BUILD = pathlib.Path("build")
 PROGRAMS = BUILD / "tests/bench"
 CORES = len(os.sched_getaffinity(0))
+LAYERS = ("rms_norm", "experts")  # their rivals are tutti's plain collectives
 # Without these, MPI's temporary buffers are mapped and faulted in anew for every call.
 TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
 
@@ -51,24 +52,30 @@ def main():
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
     parser.add_argument("--sizes", help="such as 8,16K,64M (default: 8 B to 64 MiB)")
     parser.add_argument("--dtypes", help="float32 (the default), bfloat16, float16, or all")
-    parser.add_argument("--collectives", help="all_reduce (the default), symmetric, reduce_scatter, broadcast, all_gather; "
-                        "on Host also all_to_all, group, last_dim, memcpy, cache_line, waiting; or all")
+    parser.add_argument("--collectives", default="all_reduce", help="all_reduce (the default), symmetric, reduce_scatter, broadcast, all_gather; "
+                        "on Host also all_to_all, group, last_dim, memcpy, cache_line, waiting, rms_norm, experts; or all")
     parser.add_argument("--ranks", default=[2], type=lambda text: [int(number) for number in text.split(",")], help="such as 2,4,8 (default: 2)")
     parser.add_argument("--rounds", help="how many rounds to take the median of (default: 15)")
     parser.add_argument("--csv", default=BUILD / "bench.csv", help="where to write the table (default: %(default)s)")
     parser.add_argument("--gpus", type=int, default=0, help="how many GPUs to race NCCL on (default: all)")
     options = parser.parse_args()
-    choices = [word for name in ("sizes", "dtypes", "collectives", "rounds") if (value := getattr(options, name)) for word in (f"--{name}", value)]
+    common = [word for name in ("sizes", "dtypes", "rounds") if (value := getattr(options, name)) for word in (f"--{name}", value)]
+    names = options.collectives.replace(" ", "").split(",")
+    layers = ",".join(name for name in names if name in (*LAYERS, "all"))
+    collectives = ",".join(name for name in names if name not in LAYERS)
+    choices = [*common, "--collectives", collectives]
 
     best = {}
     for ranks in options.ranks:
-        for name, command in rivals(ranks):
+        for name, command in rivals(ranks) if collectives else []:
             for row in race([*command, "--rival", name], choices):
                 case = (row["case"], row["dtype"], row["ranks"], row["bytes"])
                 best[case] = min(best.get(case, row), row, key=lambda result: float(result["ratio"]))
     rows = list(best.values())
     launch = [BUILD / "tools/tutti-run", "--no-label", "-n"]
-    if options.gpus and (PROGRAMS / "nccl_bench").exists():
+    for ranks in options.ranks if layers else []:
+        rows += race([*launch, str(ranks), PROGRAMS / "layers_bench"], [*common, "--collectives", layers])
+    if options.gpus and collectives and (PROGRAMS / "nccl_bench").exists():
         rows += race([*launch, str(max(options.gpus, 2)), PROGRAMS / "nccl_bench"], choices)
     if not rows:
         sys.exit("No case has these options.")

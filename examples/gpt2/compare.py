@@ -1,7 +1,6 @@
 #!/usr/bin/env python3
-"""Compares the example with Hugging Face's libraries. It needs torch, transformers and safetensors."""
-import argparse
-import re
+"""Times the loading of GPT-2's shards beside safetensors' get_slice. It needs torch and safetensors."""
+import pathlib
 import statistics
 import subprocess
 import sys
@@ -10,33 +9,8 @@ import time
 import safetensors
 import torch
 
-from generate import BUILD, DEFAULT_MODEL, folder_of, run, tokenizer_in
-
-PROMPTS = ["The quick brown fox", "In a shocking finding, scientists discovered", "def main():\n", "Grüße aus 東京 🙂", "A"]
-
-
-def tokens(folder):
-    import transformers
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
-    for prompt in PROMPTS:
-        ids = tokenizer_in(folder).encode(prompt).ids
-        expected = model.generate(torch.tensor([ids]), max_new_tokens=40, do_sample=False)[0, len(ids) :].tolist()
-        for ranks in (1, 2, 3, 4):
-            if (found := [int(line) for line in run(folder, ids, 40, ranks) if line.isdigit()]) != expected:
-                sys.exit(f"{prompt!r} on {ranks} ranks gives {found}, but transformers {expected}")
-        print(f"{prompt!r}: {len(expected)} tokens equal those of transformers on 1, 2, 3 and 4 ranks")
-
-
-def speed(folder):
-    ids = tokenizer_in(folder).encode(PROMPTS[1]).ids
-    figures = {(1, 1): [], (1, 2): [], (2, 1): [], (4, 1): []}
-    for _ in range(3):
-        for (ranks, threads), runs in figures.items():
-            runs.append(list(map(float, re.findall(r"\d+\.\d", list(run(folder, ids, 64, ranks, threads))[-1]))))
-    for (ranks, threads), runs in figures.items():
-        rate, share = sorted(runs)[1]
-        print(f"{ranks} ranks, {threads} BLAS threads each: {rate} tokens/s, {share}% communicating")
+sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1]))
+from driver import BUILD, GPT2, folder_of
 
 
 def pieces(name, shape, rank, ranks):
@@ -87,10 +61,4 @@ def load(folder):
 
 
 if __name__ == "__main__":
-    comparisons = {function.__name__: function for function in (tokens, speed, load)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", nargs="+", choices=comparisons)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    options = parser.parse_args()
-    for what in options.what:
-        comparisons[what](folder_of(options.model))
+    load(folder_of(sys.argv[1] if sys.argv[1:] else GPT2.default_model))

@@ -1,10 +1,8 @@
-// GPT-2, tensor-parallel on the host, with greedy decoding. generate.py turns text into tokens and back.
+// GPT-2, tensor-parallel on the host, with greedy decoding.
 //   tutti-run -n 2 gpt2 FOLDER NEW_TOKENS TOKEN...
 #include <algorithm>
-#include <chrono>
+#include <array>
 #include <cmath>
-#include <cstdio>
-#include <fstream>
 #include <numbers>
 #include <numeric>
 #include <span>
@@ -13,20 +11,15 @@
 
 #include <cblas.h>
 
-#include <nlohmann/json.hpp>
-
-#include <tutti/checkpoint.hpp>
+#include <tutti/layers.hpp>
 #include <tutti/tutti.hpp>
+
+#include "../driver.hpp"
 
 namespace {
 
 using Comm = tutti::Communicator<tutti::Host>;
-using Clock = std::chrono::steady_clock;
 using Floats = std::vector<float>;
-
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
 
 /// Adds `x` times the `in` by `out` matrix `weight` to each of `y`'s rows.
 void multiply_add(const Floats& x, const Floats& weight, Floats& y, int rows) {
@@ -51,14 +44,14 @@ struct Block {
 
 class Gpt2 {
  public:
-  Gpt2(const Comm& tp, const tutti::Checkpoint& checkpoint, const nlohmann::json& config)
+  Gpt2(const Comm& tp, const driver::Job& job)
       : tp_{tp},
-        checkpoint_{checkpoint},
-        prefix_{checkpoint.contains("wte.weight") ? "" : "transformer."},
-        vocabulary_{checkpoint.shape(prefix_ + "wte.weight")[0]},
-        width_{static_cast<int>(checkpoint.shape(prefix_ + "wte.weight")[1])},
-        head_{width_ / config.value("n_head", 12)},
-        epsilon_{config.value("layer_norm_epsilon", 1e-5F)} {
+        checkpoint_{job.checkpoint},
+        prefix_{checkpoint_.contains("wte.weight") ? "" : "transformer."},
+        words_{tutti::shard_vocabulary(checkpoint_.shape(prefix_ + "wte.weight")[0], tp.rank(), tp.size())},
+        width_{static_cast<int>(checkpoint_.shape(prefix_ + "wte.weight")[1])},
+        head_{width_ / job.config.value("n_head", 12)},
+        epsilon_{job.config.value("layer_norm_epsilon", 1e-5F)} {
     using tutti::Remainder;
     // GPT-2 stores its matrices as [in, out]. A head stays on one rank.
     const tutti::SplitConfig qkv{.split_dim = -1,
@@ -72,7 +65,7 @@ class Gpt2 {
     embedding_ = shard("wte.weight", {.split_dim = 0, .remainder = Remainder::pad});
     positions_ = whole("wpe.weight");
     final_norm_ = norm("ln_f");
-    for (int index = 0; index < config.value("n_layer", 12); ++index) {
+    for (int index = 0; index < job.config.value("n_layer", 12); ++index) {
       const std::string at = "h." + std::to_string(index) + ".";
       blocks_.push_back({norm(at + "ln_1"),
                          {shard(at + "attn.c_attn.weight", qkv), shard(at + "attn.c_attn.bias", qkv)},
@@ -83,7 +76,6 @@ class Gpt2 {
     }
   }
 
-  /// The likeliest token after these, which continue those of the earlier calls.
   int next(std::span<const int> tokens) {
     rows_ = static_cast<int>(tokens.size());
     Floats x = embed(tokens);
@@ -98,13 +90,12 @@ class Gpt2 {
     seen_ += rows_;
 
     const Floats last = normalised({x.end() - width_, x.end()}, final_norm_);
-    Floats own(static_cast<std::size_t>(own_vocabulary()));
-    Floats logits(own.size() * static_cast<std::size_t>(tp_.size()));
-    cblas_sgemv(CblasRowMajor, CblasNoTrans, own_vocabulary(), width_, 1, embedding_.data(), width_,
-                last.data(), 1, 0, own.data(), 1);
-    timed([&] { tutti::all_gather(tp_, tutti::view(own, {1, own.size()}), logits, tutti::Dim{-1}); });
-    // The padding of the vocabulary is at the end.
-    return static_cast<int>(std::max_element(logits.begin(), logits.begin() + vocabulary_) - logits.begin());
+    Floats logits(embedding_.size() / last.size());
+    cblas_sgemv(CblasRowMajor, CblasNoTrans, static_cast<int>(logits.size()), width_, 1, embedding_.data(),
+                width_, last.data(), 1, 0, logits.data(), 1);
+    std::array<int, 1> token{};
+    timed([&] { tutti::vocab_argmax(tp_, logits, words_, token); });
+    return token[0];
   }
 
   [[nodiscard]] double seconds_communicating() const { return communicating_; }
@@ -126,25 +117,16 @@ class Gpt2 {
   [[nodiscard]] Affine norm(const std::string& name) const {
     return {whole(name + ".weight"), whole(name + ".bias")};
   }
-  [[nodiscard]] int own_vocabulary() const { return static_cast<int>(embedding_.size()) / width_; }
 
   void timed(const std::invocable auto& communicate) {
-    const auto start = Clock::now();
+    const auto start = driver::Clock::now();
     communicate();
-    communicating_ += seconds_since(start);
+    communicating_ += driver::seconds_since(start);
   }
 
-  /// Each rank looks up the tokens that it has, and the sum has all.
   Floats embed(std::span<const int> tokens) {
     Floats x(tokens.size() * static_cast<std::size_t>(width_));
-    for (float* row = x.data(); const int token : tokens) {
-      if (token < 0 || token >= vocabulary_)
-        throw std::runtime_error{"there is no token " + std::to_string(token)};
-      if (token / own_vocabulary() == tp_.rank())
-        std::copy_n(embedding_.data() + token % own_vocabulary() * width_, width_, row);
-      row += width_;
-    }
-    timed([&] { tutti::all_reduce(tp_, x); });
+    timed([&] { tutti::vocab_embedding(tp_, embedding_, words_, tokens, tutti::view(x, {rows_, width_})); });
     if (seen_ + rows_ > std::ssize(positions_) / width_)
       throw std::runtime_error{"the model has no more positions"};
     cblas_saxpy(rows_ * width_, 1, positions_.data() + seen_ * width_, 1, x.data(), 1);
@@ -204,7 +186,7 @@ class Gpt2 {
   const Comm& tp_;
   const tutti::Checkpoint& checkpoint_;
   std::string prefix_;
-  std::int64_t vocabulary_;
+  tutti::Slice words_;
   int width_, head_;
   float epsilon_;
   Floats embedding_, positions_;
@@ -216,33 +198,4 @@ class Gpt2 {
 
 }  // namespace
 
-int main(int argc, char** argv) try {
-  if (argc < 4) throw std::runtime_error{"usage: gpt2 FOLDER NEW_TOKENS TOKEN..."};
-  const std::filesystem::path folder = argv[1];
-  const int wanted = std::stoi(argv[2]);
-  std::vector<int> tokens;
-  for (int index = 3; index < argc; ++index) tokens.push_back(std::stoi(argv[index]));
-
-  const auto tp = tutti::init<tutti::Host>();
-  const tutti::Checkpoint checkpoint{folder};
-  const auto config = nlohmann::json::parse(std::ifstream{folder / "config.json"});
-  Gpt2 model{tp, checkpoint, config};
-
-  tutti::barrier(tp);
-  const auto start = Clock::now();
-  int made = 0;
-  do {
-    tokens = {model.next(tokens)};
-    if (tp.rank() == 0) std::printf("%d\n", tokens[0]);
-    std::fflush(stdout);
-  } while (++made < wanted && tokens[0] != config.value("eos_token_id", nlohmann::json(50256)));
-  const double seconds = seconds_since(start);
-  const double communicating = tutti::all_reduce_value(tp, model.seconds_communicating(), tutti::avg);
-  if (tp.rank() == 0) {
-    std::printf("%d tokens on %d rank%s: %.1f tokens/s, %.1f%% of the time communicating or waiting\n", made,
-                tp.size(), tp.size() == 1 ? "" : "s", made / seconds, 100 * communicating / seconds);
-  }
-} catch (const std::exception& error) {
-  std::fprintf(stderr, "%s\n", error.what());
-  return 1;
-}
+int main(int argc, char** argv) { return driver::generate<tutti::Host, Gpt2>(argc, argv); }

@@ -1,4 +1,3 @@
-openblas_dep = dependency('openblas', required: false, include_type: 'system')
 if openblas_dep.found()
   executable('gpt2', 'gpt2.cpp', dependencies: [tutti_dep, json_dep, openblas_dep], build_by_default: false)
 endif
@@ -8,8 +7,8 @@ test(
   'example-gpt2-config',
   find_program('sh'),
   args: [
-    '-c', 'python3 "$0" --model "$1" prompt 2>&1 | grep "has scale_attn_by_inverse_layer_idx true"',
-    files('generate.py'),
+    '-c', 'python3 "$0" gpt2 --model "$1" prompt 2>&1 | grep "has scale_attn_by_inverse_layer_idx true"',
+    files('../driver.py'),
     meson.project_source_root() / 'tests/data/gpt2-variant',
   ],
 )

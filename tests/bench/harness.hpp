@@ -44,6 +44,29 @@ double seconds_for(Action&& action) {
   return std::chrono::duration<double>{std::chrono::steady_clock::now() - start}.count();
 }
 
+/// Rewrites the inputs before each call, as a real program does, and checks the last result. Small calls are
+/// too short to time one by one, so there the rewriting counts, for both contenders.
+template <std::invocable Rewrite, std::invocable Call, std::predicate Verify>
+Runner runner(std::size_t bytes, Rewrite rewrite, Call call, Verify verify) {
+  return [=](int calls) {
+    double seconds = 0;
+    if (bytes < 4096) {
+      seconds = seconds_for([&] {
+        for (int i = 0; i < calls; ++i) {
+          rewrite();
+          call();
+        }
+      });
+    }
+    for (int i = 0; bytes >= 4096 && i < calls; ++i) {
+      rewrite();
+      seconds += seconds_for(call);
+    }
+    if (!verify()) throw std::runtime_error{"a result is wrong"};
+    return seconds;
+  };
+}
+
 inline double median(std::vector<double> values) {
   std::ranges::sort(values);
   return values[values.size() / 2];

@@ -17,29 +17,6 @@ namespace {
 
 using World = tutti::Communicator<tutti::Host>;
 
-/// Rewrites the inputs before each call, as a real program does, and checks the last result. Small calls are
-/// too short to time one by one, so there the rewriting counts, for both contenders.
-template <std::invocable Rewrite, std::invocable Call, std::predicate Verify>
-bench::Runner runner(std::size_t bytes, Rewrite rewrite, Call call, Verify verify) {
-  return [=](int calls) {
-    double seconds = 0;
-    if (bytes < 4096) {
-      seconds = bench::seconds_for([&] {
-        for (int i = 0; i < calls; ++i) {
-          rewrite();
-          call();
-        }
-      });
-    }
-    for (int i = 0; bytes >= 4096 && i < calls; ++i) {
-      rewrite();
-      seconds += bench::seconds_for(call);
-    }
-    if (!verify()) throw std::runtime_error{"a result is wrong"};
-    return seconds;
-  };
-}
-
 /// MPI has no 16-bit floats.
 template <tutti::Reducible T>
 MPI_Datatype mpi_type() {
@@ -74,8 +51,8 @@ class Contenders {
     MPI_Datatype type = mpi_type<T>();
     const auto either = [&](std::span<T> inputs, auto with_tutti, auto with_mpi, auto verify) {
       const auto rewrite = [=, this] { fill(inputs); };
-      return who == ours ? runner(all.size_bytes(), rewrite, with_tutti, verify)
-                         : runner(all.size_bytes(), rewrite, with_mpi, verify);
+      return who == ours ? bench::runner(all.size_bytes(), rewrite, with_tutti, verify)
+                         : bench::runner(all.size_bytes(), rewrite, with_mpi, verify);
     };
 
     if (collective == "all_reduce") {
@@ -114,7 +91,7 @@ class Contenders {
     const std::size_t row = std::min(1024 / sizeof(T), part_);
     const auto in = in_.first(part_ / row * row);
     const auto out = out_.first(in.size() * ranks_);
-    return runner(
+    return bench::runner(
         count_ * sizeof(T), [=, this] { fill(in); },
         [=, this] {
           tutti::all_gather(world_, tutti::view(in, {in.size() / row, row}), out, tutti::Dim{-1});
@@ -141,14 +118,14 @@ class Contenders {
       if (flattened) reduce(out_.data(), count_);
       for (std::size_t at = 0; flattened && at < count_; at += each) std::copy_n(&out_[at], each, &in_[at]);
     };
-    return runner(
+    return bench::runner(
         count_ * sizeof(T), [this] { fill(in_.first(count_)); }, call,
         [this] { return is_sum(in_.first(count_)); });
   }
 
   /// The machine's limit: a copy of the buffer within one process.
   [[nodiscard]] bench::Runner memcpy() const {
-    return runner(
+    return bench::runner(
         count_ * sizeof(T), [this] { fill(in_.first(count_)); },
         [this] { std::copy_n(in_.data(), count_, out_.data()); },
         [this] { return is_all(out_.first(count_), world_.rank() + 1); });

@@ -11,6 +11,15 @@ foreach name, mpi : {'openmpi': openmpi_dep, 'mpich': dependency('mpich', requir
   endif
 endforeach
 
+layers_bench = executable('layers_bench', 'layers_bench.cpp', dependencies: tutti_dep, override_options: 'optimization=3', build_by_default: false)
+test(
+  'layers-bench',
+  tutti_run,
+  args: ['-n', '3', layers_bench, '--sizes', '8,256K', '--collectives', 'all', '--dtypes', 'all', '--rounds', '1'],
+  suite: 'world',
+  timeout: 300,
+)
+
 if has_cuda
   gpu_bench = static_library('gpu_bench', 'nccl_bench.cpp', include_directories: test_includes, dependencies: [tutti_dep, cuda_headers_dep])
   if nvcc.found()

@@ -45,16 +45,6 @@ Comm start_through(const FileStore& store, const tutti::Options& options = {}) {
   return tutti::init<Backend>(store, options);
 }
 
-/// How many ranks one process can have.
-int count_devices() {
-  const Shared<int> devices;
-  *devices = 256;
-#ifdef SUITE_ON_NCCL
-  tutti::on_ranks(1, [&] { REQUIRE(cudaGetDeviceCount(&*devices) == cudaSuccess); });
-#endif
-  return *devices;
-}
-
 }  // namespace
 
 TEST_CASE("init_all makes a private world, for a thread each or for one thread", "[launch]") {

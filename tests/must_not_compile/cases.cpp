@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include <tutti/layers.hpp>
 #include <tutti/tutti.hpp>
 
 #ifdef WITH_CUDA
@@ -71,6 +72,9 @@ void on_host(tutti::Communicator<tutti::Host>& comm, std::vector<float>& floats,
   constexpr auto heads = tutti::shard_of({.granule = 128}, {256}, 0, 4);             // a_chunk_does_not_divide_among_the_ranks
   constexpr auto chunks = tutti::shard_of({.contiguous_chunks = {4, 2}}, {8}, 0, 2);  // the_chunks_do_not_add_up_to_the_shape
   constexpr auto dim = tutti::shard_of({.split_dim = 1}, {8}, 0, 2);                 // the_shape_has_no_such_split_dim
+  constexpr auto few = tutti::shard_heads({9, 3, 64}, 0, 10);       // the_ranks_are_more_than_the_query_heads
+  tutti::scale(comm, std::span<int>{}, 2);                          // scale
+  tutti::vocab_argmax(comm, floats, {0, 4}, std::span<float>{});    // vocab_argmax
 #else
   tutti::all_reduce(comm, floats);
   tutti::all_gather(comm, constant, std::span<float>{});
@@ -96,6 +100,9 @@ void on_host(tutti::Communicator<tutti::Host>& comm, std::vector<float>& floats,
   static_assert(tutti::shard_of({.granule = 128}, {512}, 0, 4).local_shape[0] == 128);
   static_assert(tutti::shard_of({.contiguous_chunks = {4, 4}}, {8}, 0, 2).local_shape[0] == 4);
   static_assert(tutti::shard_of({.split_dim = -1}, {8}, 0, 2).local_shape[0] == 4);
+  static_assert(tutti::shard_heads({9, 3, 64}, 0, 9).query.stop == 1);
+  tutti::scale(comm, std::span<float>{}, 2);
+  tutti::vocab_argmax(comm, floats, {0, 4}, std::span<int>{});
 #endif
 }
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 TOP = Path(__file__).resolve().parents[2]
-STEPS = ["smoke", "contact", "fast", "core", "sanitize", "bench", "faults"]
+STEPS = ["smoke", "contact", "fast", "llama", "core", "sanitize", "bench", "faults"]
 
 # Each program notes its call, and then does what the file of that name in $WORK/does says.
 ACT = 'echo "$name" >>"$WORK/calls"; [ ! -f "$WORK/does/$name" ] || . "$WORK/does/$name"'
@@ -24,7 +24,7 @@ if [ "$1" = --filenames-as-tags ]; then
   case $2 in
     '~[faults]'*) printf 'core a\\ncore b\\n' ;;
     '[faults]'*) echo fault ;;
-    '[stream-order]'*) echo stream-order ;;
+    '[stream-order]'* | '[layers]'*) echo stream-order ;;
     *) echo contact ;;
   esac
   exit 1
@@ -47,6 +47,10 @@ class GpuSteps(unittest.TestCase):
         self.write("kit/nccl_tests", SUITE)
         for name in ("mlp_gpu", "fast_path_test", "nccl_bench"):
             self.write(f"kit/{name}", f"name={name}; {ACT}")
+        self.write("kit/llama_gpu", f'name=llama_gpu; {ACT}; shift; printf "%s\\n" "$@" "2 tokens on 1 rank"')
+        (self.work / "kit/seeded-llama").mkdir()
+        (self.work / "kit/seeded-llama/arguments").write_text("2 7\n")
+        (self.work / "kit/seeded-llama/tokens").write_text("2\n7\n")
         self.environment = {"PATH": f"{self.work}/bin:{os.environ['PATH']}", "WORK": str(self.work)}
         self.command = [sys.executable, str(TOP / "tools/gpu"), "--kit", "kit", "--out", "out/put", "--jobs", "1"]
 
@@ -91,7 +95,7 @@ class GpuSteps(unittest.TestCase):
         self.write("does/fault", 'echo "timeout $TUTTI_TEST_TIMEOUT"')
         self.gpu(0)
         first = self.calls()
-        self.assertEqual(first[:5], ["mlp_gpu", "contact", "fast_path_test", "core a", "core b"])
+        self.assertEqual(first[:6], ["mlp_gpu", "contact", "fast_path_test", "llama_gpu", "core a", "core b"])
         self.assertEqual(self.statuses(), dict.fromkeys(STEPS, "passed"))
         self.assertIn("timeout 10\n", self.output("faults.log"))
         self.gpu(0)
@@ -109,6 +113,11 @@ class GpuSteps(unittest.TestCase):
         self.gpu(1)
         self.gpu(0, "--retry")
         self.assertEqual(self.calls(), ["core a"])
+
+    def test_a_llama_whose_tokens_differ_is_a_failure(self) -> None:
+        self.write("does/llama_gpu", "set -- model 2 8")
+        self.gpu(1, "llama")
+        self.assertIn("< 7\n---\n> 8", self.output("llama.log"))
 
     def test_a_filter_that_matches_nothing_is_a_failure(self) -> None:
         self.write("does/fault", "echo No test cases matched")

@@ -21,8 +21,10 @@ grep "libnccl.* => $wheels/nccl/lib/" out/smoke.log
 grep "libcudart.* => $wheels/cuda_runtime/lib/" out/smoke.log
 grep -E '^core .* [0-9]{2,} not run' out/summary.txt
 
+[[ $(wc -l <kit/seeded-llama/tokens) == 16 ]]
+
 # The programs need nothing else that the machine may lack.
 for program in kit/*; do
   [[ -f $program ]] || continue
-  if readelf -d "$program" | grep NEEDED | grep -vE '\[(lib(nccl|cudart|stdc\+\+|gcc_s|c|m|dl|rt|pthread)\.so|ld-linux)'; then exit 1; fi
+  if readelf -d "$program" | grep NEEDED | grep -vE '\[(lib(nccl|cudart|cublas|stdc\+\+|gcc_s|c|m|dl|rt|pthread)\.so|ld-linux)'; then exit 1; fi
 done

@@ -21,6 +21,12 @@ Comm start(const tutti::Options& options) {
   return tutti::init<Backend>(share_gpus_if_few(options));
 }
 
+int count_devices() {
+  const Shared<int> devices;
+  tutti::on_ranks(1, [&] { REQUIRE(cudaGetDeviceCount(&*devices) == cudaSuccess); });
+  return *devices;
+}
+
 bool reduces_float8() {
   const Shared<bool> has_old_gpu;
   tutti::on_ranks(1, [&] {  // ranks cannot be forked from a process that has used CUDA
@@ -53,6 +59,7 @@ Comm start(const tutti::Options& options) {
   return tutti::init<Backend>(options);
 }
 
+int count_devices() { return 256; }
 bool reduces_float8() { return true; }
 
 Stream::Stream() = default;

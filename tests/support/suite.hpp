@@ -63,6 +63,9 @@ Comm start_with_long_init(const tutti::Options& options);
 void on_world(int ranks, const std::function<void(Comm&)>& body, const tutti::Options& options = {},
               const tutti::TestOptions& test = {}, tutti::Site site = tutti::Site::current());
 
+/// How many ranks one process can have: the GPUs, or plenty on a CPU.
+int count_devices();
+
 /// Whether this NCCL and these GPUs can reduce 8-bit floats. Host and Mpi always can.
 bool reduces_float8();
 

@@ -20,11 +20,11 @@ def count_gpus() -> int:
 
 
 def library_path() -> str:
-    """The caller's folders, then those of NVIDIA's Python wheels with NCCL or CUDA's runtime, then the toolkit's."""
+    """The caller's folders, then those of NVIDIA's Python wheels with a library that it uses, then the toolkit's."""
     wheels = (
         str(library.parent)
         for top in sys.path
-        for name in ("libnccl.so*", "libcudart.so*")
+        for name in ("libnccl.so*", "libcudart.so*", "libcublas.so*")
         for library in sorted(Path(top).glob(f"nvidia/*/lib/{name}"))
     )
     folders = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), *wheels, str(TOOLKIT / "lib64")]

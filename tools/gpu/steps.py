@@ -104,13 +104,19 @@ def fast_path(kit: Kit) -> list[Case]:
     return [Case("the kernel and its calls", command, skip=unless_simulated(kit, "the simulated GPU runs no kernels"))]
 
 
+def llama(kit: Kit) -> list[Case]:
+    compare = 'xargs -a "$0/arguments" "$@" "$0" | grep -x "[0-9]*" | diff "$0/tokens" -'
+    command = ["sh", "-c", compare, kit.program("seeded-llama"), *kit.launch(min(kit.gpus, 9), "llama_gpu")]
+    return [Case("its tokens are Host's", command, skip=unless_simulated(kit, "the simulated GPU has no cuBLAS"))]
+
+
 def sanitize(kit: Kit) -> list[Case]:
     sanitizer = machine.find_sanitizer()
     if kit.simulated or not sanitizer:
         reason = unless_simulated(kit, "the simulated GPU runs no kernels") or "it is not installed"
         return [Case("compute-sanitizer", [], skip=reason)]
     prefix = [sanitizer, "--target-processes", "all", "--report-api-errors", "no", "--error-exitcode", "1"]
-    cases = [Case("the demo", kit.launch(kit.gpus, "mlp_gpu")), *suite_cases(kit, "[stream-order]")]
+    cases = [Case("the demo", kit.launch(kit.gpus, "mlp_gpu")), *suite_cases(kit, "[stream-order]", "[layers]")]
     return [replace(case, command=prefix + case.command, skip_if_it_says="Device not supported") for case in cases]
 
 
@@ -131,6 +137,7 @@ STEPS = [
         concurrent=True,
     ),
     Step("fast", 120, "the fast path", fast_path),
+    Step("llama", 40, "a seeded Llama, with cuBLAS", llama),
     Step(
         "core",
         480,
@@ -138,7 +145,7 @@ STEPS = [
         lambda kit: spread(suite_cases(kit, "~[faults]" + NOT_CONTACT)),
         concurrent=True,
     ),
-    Step("sanitize", 150, "the demo and the tests of stream order, under compute-sanitizer", sanitize),
+    Step("sanitize", 150, "the demo, and the tests of stream order and layers, under compute-sanitizer", sanitize),
     Step("bench", 120, "the benchmark", bench),
     Step(
         "faults",

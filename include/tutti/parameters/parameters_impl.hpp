@@ -82,7 +82,7 @@ void Parameters<B>::insert_fused(const Communicator<B>& group, const std::vector
 template <Backend B>
 void Parameters<B>::erase(std::string_view name) {
   const auto found = set_.parameters.find(name);
-  for (const detail::Region& region : {found->values.region, found->gradient.region}) {
+  for (const detail::Region& region : std::array{found->values.region, found->gradient.region}) {
     if (region.bytes != 0) owners_by_end_.erase(region.last());
   }
   set_.parameters.erase(found);

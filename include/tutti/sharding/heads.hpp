@@ -27,6 +27,12 @@ constexpr void expect_rank_of(const char* call, int rank, int size, const Site& 
   if (rank < 0 || rank >= size) refuse(call, site, {"there is no rank ", rank, " among ", size});
 }
 
+/// At compile time its name is the error.
+[[noreturn]] inline void the_ranks_are_more_than_the_query_heads(int size, std::int64_t heads,
+                                                                 const Site& site) {
+  refuse("shard_heads", site, {size, " ranks are more than the ", heads, " query heads"});
+}
+
 }  // namespace detail
 
 /// One rank's attention heads.
@@ -90,8 +96,7 @@ constexpr HeadShard shard_heads(const Heads& heads, int rank, int size, Site sit
     detail::refuse(call, site,
                    {heads.query, " query heads do not divide among ", heads.key_value, " key/value heads"});
   }
-  if (size > heads.query)
-    detail::refuse(call, site, {size, " ranks are more than the ", heads.query, " query heads"});
+  if (size > heads.query) detail::the_ranks_are_more_than_the_query_heads(size, heads.query, site);
   const Slice query = detail::uneven_share(heads.query, rank, size);
   const std::int64_t group = heads.query / heads.key_value;
   return {heads, query, {query.start / group, (query.stop - 1) / group + 1}};

@@ -159,8 +159,9 @@ TEST_CASE("the fast path rounds to bfloat16 as the type does") {
   using Limits = std::numeric_limits<float>;
   for (const float value :
        {-0.F, 1.00390625F, 1.01171875F, Limits::max(), -Limits::infinity(), Limits::denorm_min()})
-    CHECK(fast_path::bits_of<DType::bfloat16>(HostBlock{}, value) == tutti::bfloat16{value}.bits);
-  CHECK(fast_path::bits_of<DType::bfloat16>(HostBlock{}, std::bit_cast<float>(0x7FFF'FFFF)) == 0x7FFF);
+    CHECK(tutti::detail::nccl::bits_of<DType::bfloat16>(HostBlock{}, value) == tutti::bfloat16{value}.bits);
+  CHECK(tutti::detail::nccl::bits_of<DType::bfloat16>(HostBlock{}, std::bit_cast<float>(0x7FFF'FFFF)) ==
+        0x7FFF);
 }
 
 TEST_CASE("the fast path's average of finite values is finite") {

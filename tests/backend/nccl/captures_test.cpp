@@ -7,17 +7,6 @@
 using namespace faults;
 using namespace support;
 
-namespace {
-
-/// In a process of its own, since ranks cannot be forked from one that has used CUDA.
-int count_devices() {
-  const Shared<int> devices;
-  tutti::on_ranks(1, [&] { REQUIRE(cudaGetDeviceCount(&*devices) == cudaSuccess); });
-  return *devices;
-}
-
-}  // namespace
-
 TEST_CASE("two graphs that were captured on one stream replay on two") {
   const Gate launched;
   on_world(2, [&](Comm& world) {

@@ -15,6 +15,6 @@ if ((status != 0)); then
   exit 1
 fi
 
-for expected in 'smoke +passed' 'contact +passed' 'fast +skipped' 'core +passed' 'sanitize +skipped' 'bench +passed' 'faults +passed'; do
+for expected in 'smoke +passed' 'contact +passed' 'fast +skipped' 'llama +skipped' 'core +passed' 'sanitize +skipped' 'bench +passed' 'faults +passed'; do
   grep -qE "^$expected " "$out/summary.txt" || { echo "The summary lacks: $expected" >&2 && exit 1; }
 done

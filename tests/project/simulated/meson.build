@@ -25,6 +25,6 @@ test(
   kwargs: on_host_code + {'priority': 2, 'timeout': 1800},
 )
 if nvcc.found()
-  kit = [tutti_run, nccl_tests, nccl_bench, mlp_gpu, fast_path_test]
+  kit = [tutti_run, nccl_tests, nccl_bench, mlp_gpu, fast_path_test] + get_variable('kit_llamas', [])
   test('kit', find_program('../kit.sh'), depends: kit, kwargs: test_options + {'suite': 'world'})
 endif
