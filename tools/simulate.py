@@ -58,7 +58,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def include_flags() -> list[str]:
-    """For tutti with its kernels on host threads, for the CUDA and NCCL that the simulator was built with, and for JSON."""
+    """For tutti with its kernels on host threads, for the simulator's CUDA and NCCL, and for JSON."""
     commands = json.loads((BUILD / "compile_commands.json").read_text())
     simulator = next(entry for entry in commands if f"{SIMULATOR.name}.p" in entry["output"])
     cuda = [flag for flag in shlex.split(simulator["command"]) if flag.startswith("-isystem")]

@@ -49,6 +49,22 @@ TEST_CASE("heads that cannot be dealt are refused") {
                               {"no dimension 1"});
 }
 
+TEST_CASE("a SplitConfig that would part query heads from their key/value heads is refused") {
+  using tutti::Remainder;
+  const auto split = [](std::int64_t query, std::int64_t key_value, int size, Remainder remainder) {
+    const tutti::SplitConfig qkv{0, {64 * query, 64 * key_value, 64 * key_value}, 64, true, remainder};
+    return tutti::shard_of(qkv, {64 * (query + 2 * key_value)}, 0, size).local_shape[0] / 64;
+  };
+  for (const Remainder remainder : {Remainder::refuse, Remainder::uneven, Remainder::pad}) {
+    for (const int size : {2, 4, 6})
+      check_throws<tutti::ArgumentError>([&] { split(9, 3, size, remainder); }, {"9 and 3", "use shard_heads"});
+    CHECK(split(9, 3, 3, remainder) == 5);
+    CHECK(split(9, 3, 9, remainder) == 3);
+  }
+  CHECK(split(9, 1, 2, Remainder::uneven) == 7);
+  CHECK(split(3, 3, 2, Remainder::uneven) == 6);
+}
+
 TEST_CASE("the manual's hand-made shard") {
   // Rows 0 and 1, then 6 and 7, of 8: a rank's share of a sequence that is dealt in a zigzag.
   const tutti::ShardedInfo zigzag{

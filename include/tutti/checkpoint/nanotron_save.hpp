@@ -80,8 +80,15 @@ inline bool extends_another(const Catalog& plan, const std::string& name) {
 
 /// A whole tensor has slice pairs too, without which nanotron cannot shard it as it loads.
 inline SafetensorsHeader header_for(const SaveCandidate& own, const Catalog& plan) {
-  const StoredType* type = plan.at(own.name()).type;
-  const ShardedInfo info = own.info(*type);
+  const StoredTensor& tensor = plan.at(own.name());
+  const StoredType* type = tensor.type;
+  ShardedInfo info = own.info(*type);
+  // What an earlier rank writes too is padding in this file.
+  const StoredPairs& planned = std::ranges::find(tensor.shards, own.rank(), &StoredShard::writer)->pairs;
+  if (std::ranges::size(planned) > max_chunks)
+    own.reject({"overlaps with other ranks' shards cut it into more than ", max_chunks, " boxes"});
+  if (!planned.empty()) info.slices_pairs = {};
+  for (const SlicesPair& pair : planned) info.slices_pairs.push_back(pair);
   const bool has_pairs =
       own.parameter->sharding || !(info.local_shape.empty() || extends_another(plan, own.name()));
   return {.tensors = {{tensor_key, {type, info.local_shape}}},

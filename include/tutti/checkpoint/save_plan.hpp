@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -159,7 +160,34 @@ struct SaveCandidate {
   }
 };
 
-/// Merges every rank's encoded write items. Of the ranks that hold the same box, the first writes it.
+/// Takes from each pair what an earlier one holds too, as neighbours do a key/value head. A checkpoint's boxes
+/// may be equal, but must not overlap in part.
+inline void keep_first_copies(StoredTensor& tensor) {
+  std::vector<Slices> boxes;
+  for (const StoredShard& shard : tensor.shards) {
+    for (const SlicesPair& pair : shard.pairs)
+      boxes.push_back(with_explicit_stops(pair.global_slices, tensor.shape));
+  }
+  if (boxes.size() < 2) return;
+  std::vector<std::vector<Slices>> first_held(boxes.size());
+  std::vector<bool> is_cut(boxes.size());
+  for (const Cell& cell : cells_of(boxes)) {
+    first_held[cell.inside[0]].push_back(cell.box);
+    for (const std::size_t later : std::span{cell.inside}.subspan(1)) is_cut[later] = true;
+  }
+  for (std::size_t index = 0; StoredShard& shard : tensor.shards) {
+    std::vector<SlicesPair> kept;
+    for (const SlicesPair& pair : shard.pairs) {
+      if (!is_cut[index]) kept.push_back(pair);
+      for (const Slices& box : is_cut[index] ? std::span{first_held[index]} : std::span<Slices>{})
+        kept.push_back(*overlap_of(pair, {box, box}, tensor.shape));
+      ++index;
+    }
+    shard.pairs = StoredPairs{kept};
+  }
+}
+
+/// Merges every rank's encoded write items. Of the ranks that hold an element, the first writes it.
 inline Catalog merge_write_items(const std::vector<std::string>& encoded) {
   Catalog catalog;
   std::map<const StoredTensor*, std::uint64_t> tensor_ids;
@@ -187,7 +215,10 @@ inline Catalog merge_write_items(const std::vector<std::string>& encoded) {
       expect_same_type_and_shape(name, tensor, item->type, info.unsharded_shape, rank);
     }
   }
-  for (auto& [name, tensor] : catalog) deduplicate_shards(name, tensor);
+  for (auto& [name, tensor] : catalog) {
+    keep_first_copies(tensor);
+    deduplicate_shards(name, tensor);
+  }
   return catalog;
 }
 

@@ -61,6 +61,7 @@ struct Failure {
   ErrorKind kind = ErrorKind::peer;
   std::string message{};
   bool is_inherited = false;  ///< it began on another communicator, of this rank or of a peer
+  bool is_common = false;     ///< every rank finds this error in its own arguments
 };
 
 /// Throws the exception of this kind, with its type's name before the message.

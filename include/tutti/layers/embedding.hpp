@@ -22,10 +22,10 @@ struct LookUpRows {
     Out* const to = out + token * columns;
     if (words.has(ids[token])) {
       const Table* const from = table + (ids[token] - words.start) * columns;
-      group.for_each(columns, [&](const Columns auto& at) { at.store(to, at.load(from)); });
+      group.for_each(columns, [&](const Columns auto& at) TUTTI_VECTORISED { at.store(to, at.load(from)); });
     } else {
       const typename G::Float zero = group.from_bits(INT32_MIN);
-      group.for_each(columns, [&](const Columns auto& at) { at.store(to, zero); });
+      group.for_each(columns, [&](const Columns auto& at) TUTTI_VECTORISED { at.store(to, zero); });
     }
   }
 };
@@ -68,7 +68,7 @@ struct AddRowGradients {
     const std::int64_t id = lists.ids[token];
     if (!lists.words.has(id) || lists.firsts[id - lists.words.start] != token) return;
     Table* const to = table + (id - lists.words.start) * columns;
-    group.for_each(columns, [&](const Columns auto& at) {
+    group.for_each(columns, [&](const Columns auto& at) TUTTI_VECTORISED {
       auto total = at.load(in + token * columns);
       for (std::int64_t next = lists.nexts[token]; next >= 0; next = lists.nexts[next])
         total = total + at.load(in + next * columns);

@@ -11,7 +11,7 @@ namespace tutti::detail {
 /// Gives the row of a slot, or null if it has none.
 template <class Table>
 concept RowTable =
-    requires(const Table& table, std::int64_t slot) { requires RawPointer<decltype(table[slot])>; };
+    requires(const Table& table, std::int64_t slot) { { table[slot] } -> std::convertible_to<const void*>; };
 
 template <KernelFloat T>
 struct RowsByPosition {
@@ -77,7 +77,7 @@ struct SumSlots {
 
   template <ThreadGroup G>
   TUTTI_HOST_DEVICE void operator()(const G& group, std::int64_t row) const {
-    group.for_each(columns, [&](const Columns auto& at) {
+    group.for_each(columns, [&](const Columns auto& at) TUTTI_VECTORISED {
       decltype(at.load(out)) total = 0.0F;
       for (std::int64_t slot = row * k; slot < (row + 1) * k; ++slot) {
         const auto* const from = in[slot];
@@ -105,7 +105,7 @@ struct ApplyGates {
   template <ThreadGroup G>
   TUTTI_HOST_DEVICE void operator()(const G& group, std::int64_t row) const {
     const typename G::Float gate = group.column(row).load(gates);
-    const typename G::Float product = group.sum(columns, [&](const Columns auto& at) {
+    const typename G::Float product = group.sum(columns, [&](const Columns auto& at) TUTTI_VECTORISED {
       const auto gradient = at.load(gradients + row * columns);
       at.store(gradients + row * columns, gradient * gate);
       return gradient * at.load(values + row * columns);

@@ -37,7 +37,7 @@ struct AddUp {
 
   template <ThreadGroup G>
   TUTTI_HOST_DEVICE void operator()(const G& group, std::int64_t /*row*/) const {
-    group.for_each(columns, [&](const Columns auto& at) {
+    group.for_each(columns, [&](const Columns auto& at) TUTTI_VECTORISED {
       const auto sum = addends.load(at, 0);
       accumulates ? at.store(out, sum + at.load(out)) : at.store(out, sum);
     });
@@ -71,13 +71,13 @@ struct RmsNorm {
     const std::int64_t columns = operands.columns;
     Residual* const residual = operands.residual + row * columns;
     Out* const out = operands.out + row * columns;
-    const Float squares = group.sum(columns, [&](const Columns auto& at) {
+    const Float squares = group.sum(columns, [&](const Columns auto& at) TUTTI_VECTORISED {
       auto values = at.load(residual);
       if (addends.first != nullptr) values = at.store(residual, addends.load(at, row * columns) + values);
       return values * values;
     });
     const Float factor = Float{1.0F} / group.sqrt(squares / static_cast<float>(columns) + operands.epsilon);
-    group.for_each(columns, [&](const Columns auto& at) {
+    group.for_each(columns, [&](const Columns auto& at) TUTTI_VECTORISED {
       at.store(out, at.load(residual) * factor * at.load(operands.weight));
     });
   }

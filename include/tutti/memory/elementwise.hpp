@@ -48,7 +48,7 @@ struct Multiply {
   TUTTI_HOST_DEVICE void operator()(const G& group, std::int64_t row) const {
     const std::int64_t first = row * elements_per_run;
     group.for_each(least_of(elements_per_run, count - first),
-                   [&](const Columns auto& at) { at.store(out + first, at.load(in + first) * factor); });
+                   [&](const Columns auto& at) TUTTI_VECTORISED { at.store(out + first, at.load(in + first) * factor); });
   }
 };
 

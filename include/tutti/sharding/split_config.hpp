@@ -98,11 +98,27 @@ struct Splitter {
     return config.replicate && 0 < granules && granules < size && size % granules == 0;
   }
 
+  /// Where one chunk has several granules for each of another's, as in grouped-query attention, a remainder
+  /// would part them.
+  constexpr void expect_groups_stay_together() const {
+    const auto has_remainder = [&](std::int64_t chunk) {
+      return chunk / config.granule % size != 0 && !replicates(chunk / config.granule);
+    };
+    for (const std::int64_t few : config.contiguous_chunks) {
+      for (const std::int64_t many : config.contiguous_chunks) {
+        const bool is_grouped = 1 < config.granule && config.granule < few && few < many && many % few == 0;
+        if (is_grouped && (has_remainder(few) || has_remainder(many)))
+          the_chunks_would_be_cut_at_different_heads_so_use_shard_heads(many, few);
+      }
+    }
+  }
+
   /// This rank's shard of a tensor that is `extent` long in the split dimension.
   [[nodiscard]] constexpr ShardedInfo shard(std::size_t axis, std::int64_t extent) const {
     const bool chunked = !config.contiguous_chunks.empty();
     auto chunks = config.contiguous_chunks;
     if (!chunked) chunks.push_back(extent);
+    expect_groups_stay_together();
 
     ShardedInfo info{.local_shape = shape, .unsharded_shape = shape};
     std::int64_t local = 0;
@@ -145,6 +161,10 @@ struct Splitter {
               ? ""
               : text({" is ", chunk / config.granule, " granules of ", config.granule, ", which"}),
           " does not divide by ", size, "; SplitConfig::remainder or ::replicate can allow that"});
+  }
+  [[noreturn]] void the_chunks_would_be_cut_at_different_heads_so_use_shard_heads(std::int64_t many, std::int64_t few) const {
+    fail({"chunks of ", many / config.granule, " and ", few / config.granule,
+          " granules would be cut at different places, which parts query heads from their key/value heads; use shard_heads"});
   }
   [[noreturn]] void the_chunks_do_not_add_up_to_the_shape(std::int64_t expected, std::int64_t extent) const {
     fail({"contiguous_chunks need an extent of ", expected, ", not ", extent});

@@ -15,8 +15,21 @@ template <Object Words>
   kept = next > kept ? next : kept;
 }
 
+template <Object Part>
+[[gnu::always_inline]] inline void fill_lanes(Part& part, const float& value) {
+  part = value - Part{};  // changes no value, not even a negative zero
+}
+
 #if defined(__x86_64__)
-/// g++ 12 would compare these an element at a time.
+// g++ 12 would do these an element at a time.
+[[gnu::target("avx2,f16c")]] inline void fill_lanes(Vector<float, 32>& part, const float& value) {
+  asm("vbroadcastss {%1, %0|%0, %1}" : "=x"(part) : "x"(value));
+}
+
+[[gnu::target("avx512f,avx512bw,avx512dq,f16c")]] inline void fill_lanes(Vector<float, 64>& part, const float& value) {
+  asm("vbroadcastss {%1, %0|%0, %1}" : "=v"(part) : "x"(value));
+}
+
 [[gnu::target("avx512f,avx512bw,avx512dq,f16c")]] inline void keep_greater(
     Vector<std::int32_t, 64>& kept, const Vector<std::int32_t, 64>& next) {
   asm("vpmaxsd {%1, %0, %0|%0, %0, %1}" : "+v"(kept) : "v"(next));
@@ -33,8 +46,8 @@ struct FloatBatch {
   static constexpr std::int64_t lanes = part_lanes * sizeof...(part);
 
   FloatBatch() = default;
-  /// In every lane. Subtracting zero changes no value, not even a negative zero.
-  [[gnu::always_inline]] FloatBatch(const float& value) { ((parts[part] = value - Part{}), ...); }
+  /// In every lane.
+  [[gnu::always_inline]] FloatBatch(const float& value) { (fill_lanes(parts[part], value), ...); }
   [[gnu::always_inline]] FloatBatch(const std::same_as<FloatBatch<sizeof(float), 0>> auto& one)
     requires(lanes > 1)
       : FloatBatch{one.parts[0]} {}

@@ -66,7 +66,8 @@ TUTTI_INLINE bool MonitoredComm::try_report_assertion() {
   if (!has_confirmed(source.launch)) return false;
   Failure failure = source.describe(record->values, info);
   append(failure.message, {"\n  found by a kernel of ", source.call, " at ", source.file, ":", source.line});
-  failure_state.fail_locally(failure);  // the peers' kernels find the same
+  failure.is_common = true;
+  failure_state.fail_locally(failure);
   return true;
 }
 
