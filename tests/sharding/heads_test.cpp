@@ -57,7 +57,8 @@ TEST_CASE("a SplitConfig that would part query heads from their key/value heads 
   };
   for (const Remainder remainder : {Remainder::refuse, Remainder::uneven, Remainder::pad}) {
     for (const int size : {2, 4, 6})
-      check_throws<tutti::ArgumentError>([&] { split(9, 3, size, remainder); }, {"9 and 3", "use shard_heads"});
+      check_throws<tutti::ArgumentError>([&] { split(9, 3, size, remainder); },
+                                         {"9 and 3", "use shard_heads"});
     CHECK(split(9, 3, 3, remainder) == 5);
     CHECK(split(9, 3, 9, remainder) == 3);
   }

@@ -160,8 +160,8 @@ struct SaveCandidate {
   }
 };
 
-/// Takes from each pair what an earlier one holds too, as neighbours do a key/value head. A checkpoint's boxes
-/// may be equal, but must not overlap in part.
+/// Takes from each pair what an earlier one holds too, as neighbours do a key/value head. A checkpoint's
+/// boxes may be equal, but must not overlap in part.
 inline void keep_first_copies(StoredTensor& tensor) {
   std::vector<Slices> boxes;
   for (const StoredShard& shard : tensor.shards) {
@@ -175,7 +175,7 @@ inline void keep_first_copies(StoredTensor& tensor) {
     first_held[cell.inside[0]].push_back(cell.box);
     for (const std::size_t later : std::span{cell.inside}.subspan(1)) is_cut[later] = true;
   }
-  for (std::size_t index = 0; StoredShard& shard : tensor.shards) {
+  for (std::size_t index = 0; StoredShard & shard : tensor.shards) {
     std::vector<SlicesPair> kept;
     for (const SlicesPair& pair : shard.pairs) {
       if (!is_cut[index]) kept.push_back(pair);

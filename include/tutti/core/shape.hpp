@@ -35,7 +35,7 @@ constexpr std::size_t element_count(const Shape& shape, Site site = Site::curren
   std::int64_t count = 1;
   for (const std::int64_t extent : shape) {
     if (extent < 0) detail::refuse("a shape", site, {to_string(shape), " has a negative extent"});
-    if (extent != 0 && count > INT64_MAX / extent) {
+    if ((count | extent) > INT32_MAX && extent != 0 && count > INT64_MAX / extent) {  // seldom divides
       detail::refuse("a shape", site, {to_string(shape), " has more than 2^63 elements"});
     }
     count *= extent;

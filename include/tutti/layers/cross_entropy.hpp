@@ -46,8 +46,9 @@ struct WriteStatistics {
     const std::int32_t order =
         group.greatest(words.count, [&](const Columns auto& at) TUTTI_VECTORISED { return at.load(own); });
     const Float greatest = value_of(group, order < least_finite_order ? least_finite_order : order);
-    const Float sum =
-        group.sum(words.count, [&](const Columns auto& at) TUTTI_VECTORISED { return group.exp(at.load(own) - greatest); });
+    const Float sum = group.sum(words.count, [&](const Columns auto& at) TUTTI_VECTORISED {
+      return group.exp(at.load(own) - greatest);
+    });
     if (group.thread() != 0) return;
     const std::int64_t target = targets[token];
     float* const statistics = statistics_of(table, table.rank, token);
@@ -95,9 +96,11 @@ struct WriteLosses {
     Gradient* const out = gradients + token * in.columns;
     const std::int64_t used = counts ? in.words.count : 0;
     const Float factor = Float{scale} / sum;
-    group.for_each(
-        used, [&](const Columns auto& at) TUTTI_VECTORISED { at.store(out, group.exp(at.load(logits) - greatest) * factor); });
-    group.for_each(in.columns - used, [&](const Columns auto& at) TUTTI_VECTORISED { at.store(out + used, 0.0F); });
+    group.for_each(used, [&](const Columns auto& at) TUTTI_VECTORISED {
+      at.store(out, group.exp(at.load(logits) - greatest) * factor);
+    });
+    group.for_each(in.columns - used,
+                   [&](const Columns auto& at) TUTTI_VECTORISED { at.store(out + used, 0.0F); });
     group.sync();
     if (group.thread() == 0 && counts && in.words.has(target))
       group.column(target - in.words.start)

@@ -65,11 +65,12 @@ class RoundsExchange {
   /// Each row of `in` serves `k` neighbouring slots.
   template <KernelFloat T>
   void to_experts(const T* in, std::int64_t k, std::int64_t columns, T* rows) const {
+    const std::size_t output_bytes = static_cast<std::size_t>(routing_.rows * columns) * sizeof(T);
     const auto row_of = [&](const Entry& slot) { return k == routing_.k ? slot.token : slot.index; };
     for_each_tile<T>(columns, [&](Rounds& rounds, const Tile& tile) {
       const auto source = [&](const Entry& slot) { return in + row_of(slot) * columns + tile.first_column; };
       const auto write = [&](const Entry& row, const void* from) {
-        if (tile.bytes != 0) std::memcpy(rows + row.index * columns + tile.first_column, from, tile.bytes);
+        rounds.write_output(rows + row.index * columns + tile.first_column, from, tile.bytes, output_bytes);
       };
       send(rounds, tile, schedule_.slots, source);
       const std::span<const Entry> own_rows = tile.of(schedule_.rows[rank_]);

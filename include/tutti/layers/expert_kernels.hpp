@@ -10,8 +10,9 @@ namespace tutti::detail {
 
 /// Gives the row of a slot, or null if it has none.
 template <class Table>
-concept RowTable =
-    requires(const Table& table, std::int64_t slot) { { table[slot] } -> std::convertible_to<const void*>; };
+concept RowTable = requires(const Table& table, std::int64_t slot) {
+  { table[slot] } -> std::convertible_to<const void*>;
+};
 
 template <KernelFloat T>
 struct RowsByPosition {
@@ -77,17 +78,31 @@ struct SumSlots {
 
   template <ThreadGroup G>
   TUTTI_HOST_DEVICE void operator()(const G& group, std::int64_t row) const {
+    using Float = typename G::Float;
+    Out* const to = out + row * out_pitch;
+    const auto gate_of = [&](std::int64_t slot) TUTTI_VECTORISED {
+      return gates != nullptr ? group.column(slot).load(gates) : Float{1.0F};
+    };
+    const auto term = [](const Columns auto& at, const KernelFloat auto* from, const Float& gate)
+                          TUTTI_VECTORISED {
+                            at.prefetch(from);
+                            return at.load(from) * gate;
+                          };
+    // The first slot is looked up once, and not for each column.
+    const std::int64_t end = (row + 1) * k;
+    std::int64_t first = row * k;
+    while (first < end && in[first] == nullptr) ++first;
+    if (first == end)
+      return group.for_each(columns, [&](const Columns auto& at) TUTTI_VECTORISED { at.store(to, 0.0F); });
+    const auto* const first_row = in[first];
+    const Float first_gate = gate_of(first);
     group.for_each(columns, [&](const Columns auto& at) TUTTI_VECTORISED {
-      decltype(at.load(out)) total = 0.0F;
-      for (std::int64_t slot = row * k; slot < (row + 1) * k; ++slot) {
-        const auto* const from = in[slot];
-        if (from == nullptr) continue;
-        at.prefetch(from);
-        auto values = at.load(from);
-        if (gates != nullptr) values = values * group.column(slot).load(gates);
-        total = total + values;
+      auto total = term(at, first_row, first_gate);
+      for (std::int64_t slot = first + 1; slot < end; ++slot) {
+        if (const auto* const from = in[slot]) total = total + term(at, from, gate_of(slot));
       }
-      at.store(out + row * out_pitch, total);
+      at.prefetch(to);
+      at.store(to, total);
     });
   }
 };

@@ -27,6 +27,28 @@ struct Addends {
   }
 };
 
+/// The parts of two CPU ranks. The peer's is in a buffer that this rank sends next, so each cache line gets a
+/// line of the next chunk as soon as it has been read.
+template <KernelFloat T>
+struct PairOfAddends {
+  const T *first, *second;  ///< in rank order
+  const T* theirs;          ///< one of those
+  const T* next;            ///< this rank's next chunk
+  std::int64_t next_count;
+  T* send_buffer;
+
+  template <Columns At>
+  TUTTI_HOST_DEVICE auto load(const At& at, std::int64_t offset) const {
+    at.prefetch(theirs + offset);
+    const auto total = at.load(first + offset) + at.load(second + offset);
+    if (offset < next_count) {
+      at.prefetch(next + offset);
+      at.copy(send_buffer + offset, next + offset);
+    }
+    return total;
+  }
+};
+
 /// One row, which is the sum of the addends, and with `accumulates` of its own values too.
 template <KernelFloat T, KernelFloat Out>
 struct AddUp {
@@ -59,10 +81,11 @@ struct NormOperands {
 };
 
 /// Adds the addends, if there are any, to the residual, and normalises that as it is stored.
-template <KernelFloat T, KernelFloat Residual, KernelFloat Weight, KernelFloat Out>
+template <KernelFloat T, KernelFloat Residual, KernelFloat Weight, KernelFloat Out,
+          OneOf<Addends<T>, PairOfAddends<T>> Sum = Addends<T>>
 struct RmsNorm {
   std::int64_t rows;
-  Addends<T> addends;
+  Sum addends;
   NormOperands<Residual, Weight, Out> operands;
 
   template <ThreadGroup G>
@@ -72,6 +95,7 @@ struct RmsNorm {
     Residual* const residual = operands.residual + row * columns;
     Out* const out = operands.out + row * columns;
     const Float squares = group.sum(columns, [&](const Columns auto& at) TUTTI_VECTORISED {
+      at.prefetch(residual);
       auto values = at.load(residual);
       if (addends.first != nullptr) values = at.store(residual, addends.load(at, row * columns) + values);
       return values * values;

@@ -23,6 +23,7 @@ class RmsNormInRounds {
                   const NormOperands<Residual, Weight, T>& operands)
       : call_{call},
         partial_{partial},
+        rows_{rows},
         count_{rows * operands.columns},
         operands_{operands},
         rank_{call.info().rank},
@@ -30,6 +31,7 @@ class RmsNormInRounds {
 
   void operator()(Rounds& rounds) const {
     constexpr std::size_t max_one_shot_bytes = std::size_t{32} << 10;  // of all ranks together
+    if (size_ == 2 && bytes_of<T>(operands_.columns) <= rounds.max_bytes) return in_pair(rounds);
     size_ <= 2 || bytes_of<T>(count_) * to_size(size_) <= max_one_shot_bytes ? one_shot(rounds)
                                                                              : two_shot(rounds);
   }
@@ -44,6 +46,33 @@ class RmsNormInRounds {
   [[nodiscard]] std::int64_t in_whole_rows(std::int64_t limit) const {
     const std::int64_t columns = operands_.columns;
     return columns == 0 || limit < columns ? limit : limit / columns * columns;
+  }
+
+  /// One-shot, in chunks of whole rows, with the kernel filling each send buffer but the first.
+  void in_pair(Rounds& rounds) const {
+    const std::int64_t columns = operands_.columns;
+    const std::int64_t chunk = bytes_of<T>(count_) <= rounds.max_bytes
+                                   ? rows_
+                                   : static_cast<std::int64_t>(rounds.max_bytes / bytes_of<T>(columns));
+    const std::size_t first_bytes = bytes_of<T>(chunk * columns);
+    if (first_bytes != 0) std::memcpy(rounds.shared_send_buffer(first_bytes), partial_, first_bytes);
+    std::int64_t row = 0;
+    do {
+      const std::int64_t rows = std::min(chunk, rows_ - row);
+      const std::int64_t next_count = std::min(chunk, rows_ - row - rows) * columns;
+      rounds.post();
+      rounds.collect();
+      const T* const own = partial_ + row * columns;
+      const auto* const theirs =
+          reinterpret_cast<const T*>(rounds.shared_recv_buffer(1 - rank_, bytes_of<T>(rows * columns)));
+      std::byte* const send_buffer =
+          next_count != 0 ? rounds.shared_send_buffer(bytes_of<T>(next_count)) : nullptr;
+      call_.launch(RmsNorm<T, Residual, Weight, T, PairOfAddends<T>>{
+          rows,
+          {rank_ == 0 ? own : theirs, rank_ == 0 ? theirs : own, theirs, own + rows * columns, next_count,
+           reinterpret_cast<T*>(send_buffer)},
+          operands_.from_row(row)});
+    } while ((row += chunk) < rows_);
   }
 
   void one_shot(Rounds& rounds) const {
@@ -131,7 +160,7 @@ class RmsNormInRounds {
 
   KernelCall<B>& call_;
   const T* partial_;
-  std::int64_t count_;
+  std::int64_t rows_, count_;
   NormOperands<Residual, Weight, T> operands_;
   int rank_;
   int size_;

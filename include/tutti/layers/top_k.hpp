@@ -35,8 +35,9 @@ struct BoundSegments {
   TUTTI_HOST_DEVICE void operator()(const G& group, std::int64_t row) const {
     const std::int64_t first = row % segments * words_per_segment;
     const Logit* const own = logits + row / segments * columns + first;
-    const std::int32_t order = group.greatest(least_of(words_per_segment, words.count - first),
-                                              [&](const Columns auto& at) TUTTI_VECTORISED { return at.load(own); });
+    const std::int32_t order =
+        group.greatest(least_of(words_per_segment, words.count - first),
+                       [&](const Columns auto& at) TUTTI_VECTORISED { return at.load(own); });
     if (group.thread() == 0) bounds[row] = key_of(order, words.start + first);
   }
 };

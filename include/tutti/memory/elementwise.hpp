@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include <tutti/memory/kernel_call.hpp>
 
@@ -18,9 +19,13 @@ constexpr std::int64_t runs_in(std::int64_t count) {
 
 template <std::size_t bytes, std::size_t alignment>
 struct Fill {
-  struct alignas(alignment) Element {
-    std::byte value[bytes];
+  // Compilers vectorise stores of a word, and not of its bytes.
+  using Word = std::conditional_t<alignment % 4 == 0, std::uint32_t,
+                                  std::conditional_t<alignment == 2, std::uint16_t, std::uint8_t>>;
+  struct Words {
+    Word words[bytes / sizeof(Word)];
   };
+  using Element = std::conditional_t<bytes == sizeof(Word), Word, Words>;
 
   std::int64_t rows, count;
   Element* out;
@@ -30,7 +35,7 @@ struct Fill {
   TUTTI_HOST_DEVICE void operator()(const G& group, std::int64_t row) const {
     Element* const run = out + row * elements_per_run;
     const std::int64_t length = least_of(elements_per_run, count - row * elements_per_run);
-    const auto write = [&](std::int64_t index) { run[index] = element; };
+    const auto write = [run, value = element](std::int64_t index) { run[index] = value; };
     // Compilers vectorise a loop of constant length.
     length == elements_per_run ? for_each_index(group, elements_per_run, write)
                                : for_each_index(group, length, write);
@@ -47,8 +52,9 @@ struct Multiply {
   template <ThreadGroup G>
   TUTTI_HOST_DEVICE void operator()(const G& group, std::int64_t row) const {
     const std::int64_t first = row * elements_per_run;
-    group.for_each(least_of(elements_per_run, count - first),
-                   [&](const Columns auto& at) TUTTI_VECTORISED { at.store(out + first, at.load(in + first) * factor); });
+    group.for_each(least_of(elements_per_run, count - first), [&](const Columns auto& at) TUTTI_VECTORISED {
+      at.store(out + first, at.load(in + first) * factor);
+    });
   }
 };
 

@@ -91,7 +91,7 @@ class KernelCall {
   std::byte* use(const char* role, T& buffer, bool is_written, const void* in_place_of = nullptr) {
     if (!is_contiguous(buffer)) refuse({role, ": ", strided_buffer});
     const Region region = region_of(buffer);
-    add(role, region, is_written, in_place_of);
+    add(role, region.data, region.bytes, is_written, in_place_of);
     return region.data;
   }
 
@@ -209,7 +209,8 @@ class KernelCall {
   static constexpr std::size_t max_buffers = 16;  // scratch included
   static constexpr std::size_t max_scratch = 8;
 
-  void add(const char* role, const Region& region, bool is_written, const void* in_place_of) {
+  void add(const char* role, std::byte* data, std::size_t bytes, bool is_written, const void* in_place_of) {
+    const Region region{data, bytes};
     if (region.bytes != 0 && region.data == nullptr) refuse({role, " has elements, but its pointer is null"});
     for (std::size_t index = 0; index < count_; ++index) {
       const Region& other = regions_[index];
@@ -227,7 +228,7 @@ class KernelCall {
     }
     roles_[count_] = role;
     is_written_[count_] = is_written;
-    regions_[count_++] = region;
+    regions_[count_++] = {data, bytes};
   }
 
   OnStream<B> route_;

@@ -26,7 +26,8 @@ template <Object Part>
   asm("vbroadcastss {%1, %0|%0, %1}" : "=x"(part) : "x"(value));
 }
 
-[[gnu::target("avx512f,avx512bw,avx512dq,f16c")]] inline void fill_lanes(Vector<float, 64>& part, const float& value) {
+[[gnu::target("avx512f,avx512bw,avx512dq,f16c")]] inline void fill_lanes(Vector<float, 64>& part,
+                                                                         const float& value) {
   asm("vbroadcastss {%1, %0|%0, %1}" : "=v"(part) : "x"(value));
 }
 
@@ -140,6 +141,11 @@ struct ColumnBatch {
   }
 
   template <KernelFloat T>
+  [[gnu::always_inline]] void copy(T* to, const T* from) const {
+    (copy_part(to + index + part * Values::part_lanes, from + index + part * Values::part_lanes), ...);
+  }
+
+  template <KernelFloat T>
   [[gnu::always_inline]] void prefetch(const T* row) const {
     const auto ahead = reinterpret_cast<std::uintptr_t>(row + index) + prefetch_distance;
     for (std::size_t line = 0; line < Values::lanes * sizeof(T) / cache_line; ++line)
@@ -147,6 +153,14 @@ struct ColumnBatch {
   }
 
   std::int64_t index;
+
+ private:
+  template <KernelFloat T>
+  [[gnu::always_inline]] static void copy_part(T* to, const T* from) {
+    Like<std::conditional_t<sizeof(T) == 2, std::uint16_t, std::uint32_t>, typename Values::Part> bits;
+    std::memcpy(&bits, from, sizeof bits);
+    std::memcpy(static_cast<void*>(to), &bits, sizeof bits);
+  }
 };
 
 }  // namespace tutti::detail::cpu

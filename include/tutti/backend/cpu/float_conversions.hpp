@@ -80,6 +80,11 @@ inline void to_float16(Like<std::uint16_t, Part>& halves, const Part& part) {
   asm("vpmovzxwd {%1, %0|%0, %1}" : "=v"(to) : "x"(from));
 }
 
+[[gnu::target("avx512f,avx512bw,avx512dq,f16c")]] inline void convert_lanes(
+    Vector<std::uint16_t, 32>& to, const Vector<std::uint32_t, 64>& from) {
+  asm("vpmovdw {%1, %0|%0, %1}" : "=x"(to) : "v"(from));
+}
+
 [[gnu::target("avx512f,avx512bw,avx512dq,f16c")]] inline void from_float16(
     Vector<float, 64>& part, const Vector<std::uint16_t, 32>& halves) {
   asm("vcvtph2ps {%1, %0|%0, %1}" : "=v"(part) : "x"(halves));

@@ -4,6 +4,7 @@
 #include <span>
 
 #include <tutti/backend/cpu/algorithms.hpp>
+#include <tutti/backend/cpu/copy.hpp>
 #include <tutti/core/rounds.hpp>
 
 namespace tutti::detail::cpu {
@@ -14,6 +15,9 @@ class LentRounds final : public Rounds {
  public:
   LentRounds(Protocol& protocol, std::span<const std::byte*> scratch)
       : Rounds{protocol.max_bytes_per_peer(), scratch}, protocol_{protocol} {}
+  ~LentRounds() {
+    if (needs_fence_) store_fence();
+  }
 
   std::byte* send_buffer(int peer, std::size_t bytes) override { return protocol_.send_buffer(peer, bytes); }
   const std::byte* recv_buffer(int peer, std::size_t bytes) override {
@@ -26,8 +30,17 @@ class LentRounds final : public Rounds {
   void post() override { protocol_.post(); }
   void collect() override { protocol_.collect(); }
 
+  void write_output(void* to, const void* from, std::size_t bytes, std::size_t output_bytes) override {
+    const bool is_large = output_bytes >= min_non_temporal_bytes;
+    needs_fence_ = needs_fence_ || is_large;
+    const auto* const source = static_cast<const std::byte*>(from);
+    is_large ? copy_non_temporal(static_cast<std::byte*>(to), source, bytes)
+             : copy_bytes(static_cast<std::byte*>(to), source, bytes);
+  }
+
  private:
   Protocol& protocol_;
+  bool needs_fence_ = false;
 };
 
 }  // namespace tutti::detail::cpu

@@ -68,7 +68,8 @@ class FailureState {
 
   /// CUDA or NCCL refusing this rank is, to the others, a peer that cannot go on.
   [[nodiscard]] std::string for_peers() const {
-    const bool is_local = failure_.kind == ErrorKind::backend || (failure_.kind == ErrorKind::argument && !failure_.is_common);
+    const bool is_local =
+        failure_.kind == ErrorKind::backend || (failure_.kind == ErrorKind::argument && !failure_.is_common);
     const Failure sent = is_local ? failures::cannot_go_on(info_, failure_.message) : failure_;
     return text({bytes_of(sent.kind), bytes_of(failure_.is_inherited), sent.message});
   }
