@@ -31,10 +31,10 @@ for prompt in PROMPTS:
     print(f"after {len(ids)} tokens, {len(expected)} equal those of transformers on 1 to 5 ranks")
 
 runs: dict[tuple[int, int], list[tuple[float, str]]] = {(1, 1): [], (1, 2): [], (2, 1): [], (4, 1): []}
-for _ in range(5):
+for _ in range(9):
     for (ranks, threads), results in runs.items():
         *_tokens, speed = family.run(folder, encode(PROMPTS[1]).ids, 64, ranks, threads)
         results.append((float(re.findall(r"([\d.]+) tokens/s", speed)[0]), speed))
 for (_ranks, threads), results in runs.items():
     ratio = statistics.median(own[0] / alone[0] for own, alone in zip(results, runs[1, 1], strict=True))
-    print(f"{sorted(results)[2][1]}; {threads} BLAS threads each; {ratio:.2f} times the speed of one thread")
+    print(f"{sorted(results)[4][1]}; {threads} BLAS threads each; {ratio:.2f} times the speed of one thread")

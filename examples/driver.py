@@ -48,7 +48,9 @@ class Family:
         """Yields a line for each new token, and then one with the speed."""
         program = BUILD / "examples" / self.name / self.name
         command = [BUILD / "tools/tutti-run", "--no-label", "-n", ranks, program, folder, count, *tokens]
-        environment = {**os.environ, "OPENBLAS_NUM_THREADS": str(threads)}
+        # Decoding is bound by memory, and a shard under 2 MiB would otherwise get no huge pages.
+        huge_pages = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432"
+        environment = {"GLIBC_TUNABLES": huge_pages, **os.environ, "OPENBLAS_NUM_THREADS": str(threads)}
         with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, env=environment) as job:
             yield from map(str.strip, job.stdout or [])
         if job.returncode != 0:
@@ -96,10 +98,12 @@ FAMILIES = {family.name: family for family in (GPT2, LLAMA)}
 def folder_of(model: str, weights: bool = True) -> Path:
     if Path(model).is_dir():
         return Path(model)
-    from huggingface_hub import snapshot_download  # type: ignore[import-not-found]
+    import huggingface_hub as hub  # type: ignore[import-not-found]
 
-    others = ["generation_config.json", "tokenizer.json", "model*.safetensors*"] if weights else []
-    return Path(snapshot_download(model, allow_patterns=["config.json", *others]))
+    if not weights:
+        return Path(hub.hf_hub_download(model, "config.json")).parent
+    files = ["config.json", "generation_config.json", "tokenizer.json", "model*.safetensors*"]
+    return Path(hub.snapshot_download(model, allow_patterns=files))
 
 
 def tokenizer_in(folder: Path) -> Any:

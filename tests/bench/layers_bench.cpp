@@ -82,11 +82,11 @@ void race_norm(Benchmark& benchmark, const World& world, std::size_t wanted) {
       {x.data()},
       {static_cast<std::int64_t>(hidden), residual.data(), weight.data(), x.data(), 1e-5F}};
   const auto width = detail::cpu::widest_vectors();
-  race_against("all_reduce, same kernel", [&] {
+  race_against("all_reduce + its kernel", [&] {
     detail::cpu::RowKernelRunner<std::remove_const_t<decltype(kernel)>>::run(width, kernel);
   });
   if constexpr (std::same_as<T, float>) {
-    race_against("all_reduce, plain loops", [&] {
+    race_against("all_reduce + plain loops", [&] {
       for (std::size_t first = 0; first < x.size(); first += hidden)
         add_and_normalise(x.data() + first, residual.data() + first, weight.data(), hidden);
     });
@@ -120,7 +120,7 @@ void race_experts(Benchmark& benchmark, const World& world, std::size_t wanted, 
         [&] { return is_all(out, value); });
   };
   const auto race = [&](const std::string& name, const bench::Runner& ours, const bench::Runner& plain) {
-    benchmark.run({name + ", k = " + std::to_string(k), name_of(tutti::dtype_v<T>), bytes,
+    benchmark.run({name + " top-" + std::to_string(k), name_of(tutti::dtype_v<T>), bytes,
                    bench::bus_factor("all_to_all", world.size()), ours, "all_to_all_v", plain});
   };
   race("dispatch", runner(x, rows, [&] { tutti::dispatch(world, routing, x, rows); }),

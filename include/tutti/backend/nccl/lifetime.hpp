@@ -155,9 +155,10 @@ TUTTI_INLINE void Engine::leave() noexcept {
   }
   // No call is left to throw it. The communicator on which it began reports it, and no other.
   if (!user_knows && failure_state.has_failed() && !failure_state.failure().is_inherited) {
-    const auto& [kind, message, is_inherited] = failure_state.failure();
-    if (kind == ErrorKind::mismatch) std::fprintf(stderr, "tutti::MismatchError: %s\n", message.c_str());
-    if (kind == ErrorKind::argument) std::fprintf(stderr, "tutti::ArgumentError: %s\n", message.c_str());
+    const ErrorKind kind = failure_state.failure().kind;
+    const char* const message = failure_state.failure().message.c_str();
+    if (kind == ErrorKind::mismatch) std::fprintf(stderr, "tutti::MismatchError: %s\n", message);
+    if (kind == ErrorKind::argument) std::fprintf(stderr, "tutti::ArgumentError: %s\n", message);
   }
   comm_->leave();
   // After `exit` no destructor may follow, while stuck kernels hold up freeing and the network may hold data.
