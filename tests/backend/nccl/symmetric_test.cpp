@@ -68,7 +68,8 @@ TEST_CASE("registered buffers at different offsets, or on only some ranks, are r
 
 TEST_CASE("a rank that was stopped while its peer's call threw launches nothing on their symmetric array",
           "[faults]") {
-  SKIP_UNLESS(count_devices() > 1, "ranks that share a GPU use the network, so none writes to its peer's array");
+  SKIP_UNLESS(count_devices() > 1,
+              "ranks that share a GPU use the network, so none writes to its peer's array");
   const Gate ready;
   const Gate refused;
   const auto body = [&](Comm& world) {
