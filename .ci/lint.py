@@ -59,7 +59,7 @@ def unit_of(path):
         return "nccl"
     if "mpi" in re.split(r"[/_.]", str(path)):
         return "mpi"
-    return "nccl" if "nccl" in str(path) or re.search(r'#include "(.*/)?(control|scenarios?)\.hpp"', path.read_text()) else "host"
+    return "nccl" if "nccl" in str(path) or re.search(r'#include "(.*/)?(control|scenarios?|nccl/fixtures)\.hpp"', path.read_text()) else "host"
 
 
 def as_part(number, path):

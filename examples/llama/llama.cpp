@@ -104,7 +104,7 @@ class Llama {
     tutti::all_reduce_rms_norm(tp_, x, residual, final_norm_, x, norm_);
     seen_ += rows;
 
-    const Matrix head = matrix(head_.size() != 0 ? head_ : embedding_);
+    const Matrix head = matrix(head_.empty() ? embedding_ : head_);
     auto logits = pool().get<float>("logits", {1, head.rows});
     multiply(matrix(x).rows_at(rows - 1, 1), head, Use::transposed, matrix(logits));
     tutti::vocab_argmax(tp_, logits, words_, best);

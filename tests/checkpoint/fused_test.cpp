@@ -21,7 +21,8 @@ fs::path write_projections(const Folder& folder) {
 /// How many ranks hold a key/value head, if query heads are dealt one by one.
 float holders_of(std::int64_t head, int ranks) {
   std::vector<int> owners;
-  for (int rank = 0; rank < ranks; ++rank) owners.insert(owners.end(), 9U / ranks + (rank < 9 % ranks), rank);
+  for (int rank = 0; rank < ranks; ++rank)
+    owners.insert(owners.end(), static_cast<std::size_t>((9 - rank + ranks - 1) / ranks), rank);
   return static_cast<float>(owners[static_cast<std::size_t>(3 * head + 2)] -
                             owners[static_cast<std::size_t>(3 * head)] + 1);
 }

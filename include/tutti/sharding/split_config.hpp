@@ -165,8 +165,7 @@ struct Splitter {
   [[noreturn]] void the_chunks_would_be_cut_at_different_heads_so_use_shard_heads(std::int64_t many,
                                                                                   std::int64_t few) const {
     fail({"chunks of ", many / config.granule, " and ", few / config.granule,
-          " granules would be cut at different places, which parts query heads from their key/value heads; "
-          "use shard_heads"});
+          " granules would be cut at different heads; for grouped-query attention, use shard_heads"});
   }
   [[noreturn]] void the_chunks_do_not_add_up_to_the_shape(std::int64_t expected, std::int64_t extent) const {
     fail({"contiguous_chunks need an extent of ", expected, ", not ", extent});
