@@ -21,33 +21,28 @@ BUILD = Path(__file__).resolve().parents[1] / "build"
 class Family:
     """The models that one program runs."""
 
-    name: str  # config.json's model_type, and the command
+    name: str  # of the program, and of the command
     title: str
     default_model: str
-    # The only values of config.json that the program computes. With another it would run, and print the wrong text.
-    computes: dict[str, list[Any]]
     # Keys of config.json, each with its default.
     heads: tuple[str, int]
     positions: tuple[str, int]
     first_token: tuple[str, int]
 
-    def config_in(self, folder: Path) -> dict[str, Any]:
-        path = folder / "config.json"
-        config = json.loads(path.read_bytes())
-        found = config.get("model_type") if isinstance(config, dict) else None
-        if found != self.name:
-            sys.exit(f"{path} does not describe a {self.title}: its model_type is {json.dumps(found)}")
-        tables = {key: value for key, value in config.items() if isinstance(value, dict)}
-        nested = {f"{key}.{inner}": value for key, table in tables.items() for inner, value in table.items()}
-        for key, value in (nested | config).items():
-            if value not in (computed := self.computes.get(key, [value])):
-                sys.exit(f"{path} has {key} {json.dumps(value)}, but this example runs only {json.dumps(computed[0])}")
-        return dict(config)
+    @property
+    def program(self) -> Path:
+        return BUILD / "examples" / self.name / self.name
+
+    def config_in(self, folder: Path) -> Any:
+        """Exits unless the program computes this model."""
+        config = json.loads((folder / "config.json").read_bytes())
+        if subprocess.call([self.program, folder]) != 0:
+            sys.exit(1)
+        return config
 
     def run(self, folder: Path, tokens: list[int], count: int, ranks: int, threads: int = 1) -> Iterator[str]:
         """Yields a line for each new token, and then one with the speed."""
-        program = BUILD / "examples" / self.name / self.name
-        command = [BUILD / "tools/tutti-run", "--no-label", "-n", ranks, program, folder, count, *tokens]
+        command = [BUILD / "tools/tutti-run", "--no-label", "-n", ranks, self.program, folder, count, *tokens]
         # Decoding is bound by memory, and a shard under 2 MiB would otherwise get no huge pages.
         huge_pages = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432"
         environment = {"GLIBC_TUNABLES": huge_pages, **os.environ, "OPENBLAS_NUM_THREADS": str(threads)}
@@ -61,12 +56,6 @@ GPT2 = Family(
     name="gpt2",
     title="GPT-2",
     default_model="distilbert/distilgpt2",
-    computes={
-        "activation_function": ["gelu_new"],
-        "scale_attn_by_inverse_layer_idx": [False],
-        "scale_attn_weights": [True],
-        "tie_word_embeddings": [True],
-    },
     heads=("n_head", 12),
     positions=("n_positions", 1024),
     first_token=("bos_token_id", 50256),
@@ -75,19 +64,6 @@ LLAMA = Family(
     name="llama",
     title="Llama",
     default_model="HuggingFaceTB/SmolLM2-135M-Instruct",
-    computes={
-        "attention_bias": [False, None],
-        "hidden_act": ["silu", "swish"],
-        "mlp_bias": [False, None],
-        "partial_rotary_factor": [1, None],
-        "quantization_config": [None],
-        "rope_interleaved": [False, None],
-        "rope_parameters.partial_rotary_factor": [1, None],
-        "rope_parameters.rope_type": ["default"],
-        "rope_parameters.type": ["default"],
-        "rope_scaling": [None, {"rope_type": "default"}],
-        "sliding_window": [None],
-    },
     heads=("num_attention_heads", 32),
     positions=("max_position_embeddings", 2048),
     first_token=("bos_token_id", 1),
@@ -124,7 +100,7 @@ def stream(tokenizer: Any, prompt: list[int], lines: Iterator[str]) -> None:
         tokens.append(int(line))
         text = tokenizer.decode(tokens).rstrip("\ufffd")  # a token may end within a character
         print(text[shown:], end="", flush=True)
-        shown = len(text)
+        shown = max(shown, len(text))  # such a token can hide the characters before it too
 
 
 def main(family: Family, arguments: list[str]) -> None:

@@ -36,7 +36,7 @@ test(
 if json_dep.found()
   checkpoint = executable('checkpoint', 'checkpoint.cpp', dependencies: [tutti_dep, json_dep], override_options: 'optimization=0')
   test('example-checkpoint', tutti_run, args: ['-n', '5', checkpoint, meson.current_build_dir() / 'saved'], timeout: 120)
-  openblas_dep = dependency('openblas', required: false, include_type: 'system')
+  openblas_dep = dependency(get_option('tests') == 'all' ? 'openblas' : '', required: false, include_type: 'system')
   subdir('gpt2')
   subdir('llama')
 endif

@@ -44,6 +44,10 @@ struct Block {
 
 class Gpt2 {
  public:
+  static constexpr const char* computes = R"({
+    "model_type": ["gpt2"], "activation_function": ["gelu_new"], "tie_word_embeddings": [true],
+    "scale_attn_weights": [true], "scale_attn_by_inverse_layer_idx": [false]})";
+
   Gpt2(const Comm& tp, const driver::Job& job)
       : tp_{tp},
         checkpoint_{job.checkpoint},

@@ -40,6 +40,13 @@ tutti::Heads heads_in(const nlohmann::json& config) {
 
 class Llama {
  public:
+  static constexpr const char* computes = R"({
+    "model_type": ["llama"], "hidden_act": ["silu", "swish"], "attention_bias": [false], "mlp_bias": [false],
+    "quantization_config": [null], "sliding_window": [null], "rope_interleaved": [false],
+    "rope_scaling": [null, {"rope_type": "default"}], "partial_rotary_factor": [1],
+    "rope_parameters/rope_type": ["default"], "rope_parameters/type": ["default"],
+    "rope_parameters/partial_rotary_factor": [1]})";
+
   Llama(const tutti::Communicator<Backend>& tp, const driver::Job& job)
       : tp_{tp},
         heads_{tutti::shard_heads(heads_in(job.config), tp.rank(), tp.size())},

@@ -56,6 +56,16 @@ void check_round_trip(const tutti::ParallelContext<Backend>& ctx, const fs::path
   tutti::reduce_gradients(parameters);
   CHECK(download(tp, qkv_gradient) == sums);
 
+  const std::vector<float> keys = whole(1);
+  auto gathered = tutti::allocate<T>(tp, keys.size());
+  tutti::gather_parameter(parameters, names[1], gathered);
+  CHECK(download(tp, gathered) == std::vector<T>(keys.begin(), keys.end()));
+  tutti::copy(tp, std::vector<T>(keys.size()), gathered);
+  const auto own_keys =
+      qkv.subview(tutti::element_count(q.local_shape), tutti::element_count(kv.local_shape));
+  tutti::reshard(tp, kv, own_keys, tutti::shard_of({}, {6, hidden}, 0, 1), gathered);
+  CHECK(download(tp, gathered) == std::vector<T>(keys.begin(), keys.end()));
+
   tutti::save_checkpoint(parameters, folder / "saved");
   tutti::save_safetensors(parameters, folder / "saved.safetensors");
   for (const char* path : {"saved", "saved.safetensors"}) {

@@ -211,6 +211,19 @@ TEST_CASE("an overflow, and ranks that disagree about experts, are errors", "[la
       2, [](Comm& world) { static_cast<void>(tutti::route(world, upload(world, Ids{0}), 4 + world.rank())); },
       {"rank 0: 4 experts", "rank 1: 5 experts"});
 
+  check_all_throw<MismatchError>(2,
+                                 [](Comm& world) {
+                                   auto routing = tutti::allocate_routing(
+                                       world, {.tokens = 1, .experts = 2, .capacity = 1});
+                                   auto ids = upload(world, Ids{0});
+                                   auto x = blank<float>(world, {1, 3}), rows = blank<float>(world, {2, 3});
+                                   tutti::route(world, ids, routing);
+                                   world.rank() == 0 ? tutti::dispatch(world, routing, x, rows)
+                                                     : tutti::dispatch_backward(world, routing, rows, x);
+                                   world.synchronize();  // before the buffers go
+                                 },
+                                 {"disagree"});
+
   const auto dispatch = [](bool other_routing, int hidden_on_1) {
     return [=](Comm& world) {
       const auto first = tutti::route(world, upload(world, Ids{0, 1}), 2);

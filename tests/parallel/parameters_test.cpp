@@ -334,14 +334,12 @@ TEST_CASE("explicit pairs gather to a root of their own group, and bad input fai
     };
     place("reversed", 2 - 2 * tp, 4);
     place("gap", 3 * tp, 5);
-    place("overlapping", tp, 3);
     const auto refused = [&](const char* name, std::size_t count, int root, std::string_view reason) {
       Floats whole(count, -1);
       check_throws<ArgumentError>([&] { gather_parameter(set, name, whole, root); }, {name, reason});
       CHECK(whole == Floats(count, -1));
     };
     refused("gap", 5, 0, "cover 4 of the 5");
-    refused("overlapping", 3, 0, "overlap in part");
     refused("reversed", 4, 2, "root 2 is not among the 2");
     refused("reversed", 3, 1, "on rank 1 of its group, the whole tensor is [3], but must be [4]");
     check_throws<ArgumentError>([&] { scatter_parameter(set, "reversed", std::vector<int>(4), 0); },

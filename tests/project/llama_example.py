@@ -1,11 +1,15 @@
 #!/usr/bin/env python3
 """Checks the Llama example on a seeded model. usage: llama_example.py TUTTI_RUN LLAMA"""
 
+import contextlib
+import io
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 import tempfile
+import types
 import unittest
 from pathlib import Path
 
@@ -68,11 +72,20 @@ class Llama(unittest.TestCase):
             "rope_parameters": {"rope_type": "yarn"},
             "quantization_config": {"bits": 4},
         }.items():
-            write(self.folder, CONFIG | {key: value})
-            command = [sys.executable, DRIVER, "llama", "--model", self.folder, "prompt"]
-            result = subprocess.run(command, capture_output=True, text=True, check=False)
+            result = self.run_on(1, {key: value})
             self.assertEqual(result.returncode, 1)
-            self.assertIn(key, result.stderr)
+            self.assertIn(f"has {key}", result.stderr)
+
+    def test_text_is_streamed_once_when_tokens_end_within_characters(self) -> None:
+        def decode(tokens: list[int]) -> str:
+            """As tokenizers with byte fallback do, it replaces a whole run of bytes if its end is missing."""
+            text = bytes(tokens).decode(errors="replace")
+            return "\ufffd" * len(tokens) if "\ufffd" in text else text
+
+        with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.redirect_stderr(io.StringIO()):
+            stream = runpy.run_path(str(DRIVER))["stream"]
+            stream(types.SimpleNamespace(decode=decode), [], [*map(str, "東京都".encode()), "the speed"])
+        self.assertEqual(printed.getvalue(), "東京都\n")
 
 
 if __name__ == "__main__":

@@ -63,6 +63,8 @@ TEST_CASE("a SplitConfig that would part query heads from their key/value heads 
     CHECK(split(9, 3, 9, remainder) == 3);
   }
   CHECK(split(9, 1, 2, Remainder::uneven) == 7);
+  check_throws<tutti::ArgumentError>(
+      [] { tutti::shard_of({0, {576, 64, 64}, 64, false, Remainder::uneven}, {704}, 0, 2); }, {"9 and 1"});
   CHECK(split(3, 3, 2, Remainder::uneven) == 6);
 }
 

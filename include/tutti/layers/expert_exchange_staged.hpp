@@ -73,7 +73,9 @@ class StagedExchange {
   template <KernelFloat T>
   void exchange(std::span<T> in, const std::vector<std::int64_t>& in_rows, std::span<T> out,
                 const std::vector<std::int64_t>& out_rows, std::int64_t columns) const {
-    Op op = call_.template collective<T>(Kind::send, in, out, PackedShape::of_tag(routing_.tag));
+    Op op = call_.template collective<T>(Kind::send, in, out, PackedShape{0});
+    // With a capacity, the sends of different calls can be alike in all else.
+    op.shape = PackedShape::of_tag(routing_.tag ^ std::uint64_t{op.origin.id} << 32).word();
     exchange_uneven(call_.route(), op, in_rows, out_rows, static_cast<std::size_t>(columns) * sizeof(T));
   }
 

@@ -50,7 +50,7 @@ void reshard(To&& to, const Shape& unsharded_shape, const SplitConfig& from, In&
 }
 
 /// The same between explicit slice pairs, which the ranks first tell each other. The old shards must make up
-/// the tensor; ranks that name the same box hold copies of it.
+/// the tensor; ranks whose boxes overlap hold copies of the overlap.
 template <OrderedTarget To, ReadableOn<To> In, WritableOn<To> Out>
   requires SameElement<In, Out>
 void reshard(To&& to, const ShardedInfo& from, In&& in, const ShardedInfo& into, Out&& out,

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -15,7 +14,7 @@
 namespace tutti::detail {
 
 /// Moves a tensor from one set of shards to another; both lists have an entry for each rank. A piece is the
-/// overlap of a box of an old shard with a box of a new one. Each rank packs the pieces that others need,
+/// overlap of a cell of the old shards with a box of a new one. Each rank packs the pieces that others need,
 /// exchanges them in one all-to-all, and unpacks those that it gets. Its own pieces are copied directly.
 template <Backend B>
 class Resharding {
@@ -23,8 +22,16 @@ class Resharding {
   Resharding(const OnStream<B>& route, std::span<const ShardedInfo> from, std::span<const ShardedInfo> into,
              const Site& site)
       : route_{route}, from_{from}, into_{into}, own_{to_size(route.rank())}, site_{site} {
+    std::vector<Slices> boxes;
     for (std::size_t rank = 0; rank < from.size(); ++rank) {
-      for (const SlicesPair& pair : from[rank].slices_pairs) sources_[key_of(pair)].push_back({rank, &pair});
+      for (const SlicesPair& pair : from[rank].slices_pairs) {
+        holders_.push_back({rank, &pair});
+        boxes.push_back(with_explicit_stops(pair.global_slices, whole()));
+      }
+    }
+    cells_ = cells_of(boxes);
+    for (const Cell& cell : cells_) {
+      for (const std::size_t index : cell.inside) holders_[index].cells.push_back(&cell);
     }
   }
 
@@ -64,10 +71,11 @@ class Resharding {
   }
 
  private:
-  /// A rank that has a box of the whole. A box has several where heads are replicated.
+  /// A box of an old shard. Where heads are shared, a cell has several.
   struct Holder {
     std::size_t rank;
     const SlicesPair* pair;
+    std::vector<const Cell*> cells{};
   };
 
   /// Local slices in the receiver's new shard, and global ones in the sender's old shard.
@@ -78,26 +86,26 @@ class Resharding {
 
   [[nodiscard]] const Shape& whole() const { return from_[own_].unsharded_shape; }
 
-  [[nodiscard]] std::string key_of(const SlicesPair& pair) const {
-    return to_string(with_explicit_stops(pair.global_slices, whole()));
-  }
-
-  /// Where `receiver` gets a box from: itself if it is a holder; the others are spread over the holders.
-  [[nodiscard]] const Holder& source_for(std::size_t receiver, const SlicesPair& pair) const {
-    const std::vector<Holder>& holders = sources_.at(key_of(pair));
-    const auto own = std::partition_point(holders.begin(), holders.end(),
-                                          [&](const Holder& holder) { return holder.rank < receiver; });
-    return own != holders.end() && own->rank == receiver ? *own : holders[receiver % holders.size()];
+  /// Where `receiver` gets a cell from: itself if it is a holder; the others are spread over the holders.
+  [[nodiscard]] const Holder& source_for(std::size_t receiver, const Cell& cell) const {
+    const auto rank_of = [&](std::size_t index) { return holders_[index].rank; };
+    const auto own = std::ranges::lower_bound(cell.inside, receiver, {}, rank_of);
+    const bool holds = own != cell.inside.end() && rank_of(*own) == receiver;
+    return holders_[holds ? *own : cell.inside[receiver % cell.inside.size()]];
   }
 
   /// Returns the bytes that it has added.
   std::size_t add_pieces(std::size_t sender, std::size_t receiver, std::vector<Piece>& pieces) const {
     const std::size_t before = pieces.size();
-    for (const SlicesPair& held : from_[sender].slices_pairs) {
-      if (source_for(receiver, held).pair != &held) continue;
-      for (const SlicesPair& wanted : into_[receiver].slices_pairs) {
-        if (const auto common = overlap_of(wanted, held, whole()))
-          pieces.push_back({*common, extents_of(common->local_slices, whole())});
+    auto holder = std::ranges::lower_bound(holders_, sender, {}, &Holder::rank);
+    for (; holder != holders_.end() && holder->rank == sender; ++holder) {
+      for (const Cell* cell : holder->cells) {
+        if (&source_for(receiver, *cell) != &*holder) continue;
+        const SlicesPair held = *overlap_of(*holder->pair, {cell->box, cell->box}, whole());
+        for (const SlicesPair& wanted : into_[receiver].slices_pairs) {
+          if (const auto common = overlap_of(wanted, held, whole()))
+            pieces.push_back({*common, extents_of(common->local_slices, whole())});
+        }
       }
     }
     return bytes_in(std::span{pieces}.subspan(before));
@@ -124,7 +132,8 @@ class Resharding {
   std::size_t own_;
   Site site_;
   std::size_t element_bytes_ = 1;
-  std::map<std::string, std::vector<Holder>> sources_;  // by box, in rank order
+  std::vector<Holder> holders_;  // in rank order
+  std::vector<Cell> cells_;
 };
 
 template <Backend B>

@@ -49,7 +49,7 @@ TUTTI_INLINE std::string gap_error(std::span<const Cell> cells, const Shape& who
 /// open stops, so that two ways to write one shard compare equal.
 TUTTI_INLINE std::vector<SlicesPair> canonical_pairs(const ShardedInfo& info);
 
-/// Why these shards do not make up their whole tensor; empty if they do.
+/// Why these shards do not cover their whole tensor; empty if they do.
 TUTTI_INLINE std::string coverage_error(std::span<const ShardedInfo> shards);
 
 }  // namespace tutti::detail

@@ -98,15 +98,7 @@ TUTTI_INLINE std::string coverage_error(std::span<const ShardedInfo> shards) {
     for (const SlicesPair& pair : shard.slices_pairs)
       boxes.push_back(with_explicit_stops(pair.global_slices, whole));
   }
-  const std::vector<Cell> cells = cells_of(boxes);
-  for (const Cell& cell : cells) {
-    const Slices& first = boxes[cell.inside[0]];
-    for (const std::size_t index : cell.inside) {
-      if (boxes[index] != first)
-        return text({"the slices ", to_string(first), " and ", to_string(boxes[index]), " overlap in part"});
-    }
-  }
-  return gap_error(cells, whole);
+  return gap_error(cells_of(boxes), whole);
 }
 
 }  // namespace tutti::detail

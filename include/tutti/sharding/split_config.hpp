@@ -106,8 +106,9 @@ struct Splitter {
     };
     for (const std::int64_t few : config.contiguous_chunks) {
       for (const std::int64_t many : config.contiguous_chunks) {
-        const bool is_grouped = 1 < config.granule && config.granule < few && few < many && many % few == 0;
-        if (is_grouped && (has_remainder(few) || has_remainder(many)))
+        const bool is_grouped = 1 < config.granule && 0 < few && few < many && many % few == 0;
+        const bool all_have_few = few == config.granule && replicates(1);
+        if (is_grouped && !all_have_few && (has_remainder(few) || has_remainder(many)))
           the_chunks_would_be_cut_at_different_heads_so_use_shard_heads(many, few);
       }
     }
