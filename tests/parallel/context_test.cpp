@@ -50,7 +50,7 @@ TEST_CASE("a context's groups equal the reference mesh", "[parallel]") {
   for (std::size_t first = 0; first < rows.size();) {
     const tutti::Mesh mesh = mesh_of(rows[first]);
     const int ranks = mesh.ep * mesh.pp * mesh.dp * mesh.cp * mesh.tp;
-    on_world(ranks, [&](Comm& world) {
+    const auto body = [&](Comm& world) {
       const Row& row = rows[first + rank_of(world)];
       REQUIRE(std::stoi(row.at("rank")) == world.rank());
       const tutti::ParallelContext ctx{world, mesh};
@@ -63,7 +63,9 @@ TEST_CASE("a context's groups equal the reference mesh", "[parallel]") {
       CHECK(ctx.coordinates() == tutti::Coordinates{ctx.ep().rank(), ctx.pp().rank(), ctx.dp().rank(),
                                                     ctx.cp().rank(), ctx.tp().rank()});
       CHECK(rank_at(ctx.mesh(), ctx.coordinates()) == world.rank());
-    });
+    };
+    // On one simulated GPU, 24 ranks connect all their groups over loopback, beside other tests.
+    on_world(ranks, body, {}, {.deadline = std::chrono::minutes{7}});
     first += static_cast<std::size_t>(ranks);
   }
 }

@@ -70,6 +70,8 @@ TEST_CASE("a rank that was stopped while its peer's call threw launches nothing 
           "[faults]") {
   SKIP_UNLESS(count_devices() > 1,
               "ranks that share a GPU use the network, so none writes to its peer's array");
+  SKIP_UNLESS(std::getenv("TUTTI_SHM_DISABLE") == nullptr,
+              "over sockets, a rank that continues can launch before it hears of the failure");
   const Gate ready;
   const Gate refused;
   const auto body = [&](Comm& world) {

@@ -5,7 +5,7 @@ out=$1
 rm -rf "$out"
 
 for limit in 20 540 540 540; do
-  ./run gpu --simulate --out "$out" --limit $limit --jobs 2 --case-limit 300 # a case can have 24 ranks, all on this CPU
+  ./run gpu --simulate --out "$out" --limit $limit --jobs 2 --case-limit 430 # a case can have 24 ranks, all on this CPU
   status=$?
   ((status == 3)) || break
 done
