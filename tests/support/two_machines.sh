@@ -39,6 +39,7 @@ mkdir -p $home/{bin,alpha/shm,beta/shm}
 ln -s "$(realpath "$0")" $home/bin/on
 PATH=$home/bin:$PATH
 export TUTTI_DOUBLE_NETWORK=$home
+export OMPI_MCA_orte_tmpdir_base=$home # /tmp is shared with the machines of other tests
 ip link set lo up
 ip netns add alpha
 ip netns add beta

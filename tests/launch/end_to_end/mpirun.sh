@@ -14,7 +14,9 @@ else
 fi
 
 begin_case "two jobs side by side, with no address"
-expect_status 0 "${mpirun[@]}" -np 2 "$rank" host nccl &
+# Two of Open MPI's mpiruns race to create their session folder, unless each has its own.
+mkdir /run/other-job
+OMPI_MCA_orte_tmpdir_base=/run/other-job expect_status 0 "${mpirun[@]}" -np 2 "$rank" host nccl &
 expect_status 0 "${mpirun[@]}" -np 3 "$rank" host nccl
 wait $!
 expect_sums host 0 0
