@@ -74,7 +74,7 @@ void check_top_k(const Comm& world, const Vocabulary& vocabulary) {
   for (std::int64_t token = 0; token < tokens; ++token) {
     const auto logit = [&](std::int64_t word) { return at(whole, token * all + word); };
     Ids order = counting<std::int64_t>(static_cast<std::size_t>(all), 0);
-    std::ranges::stable_sort(order, std::greater{}, logit);
+    std::ranges::sort(order, {}, [&](std::int64_t id) { return std::pair{-logit(id), id}; });
     first.push_back(order[0]);
     for (std::int64_t place = 0; place < k; ++place)
       best_logits.push_back(logit(best.emplace_back(at(order, place))));
