@@ -72,7 +72,8 @@ TUTTI_HOST_DEVICE std::int32_t order_of(const G& group, const typename G::Float&
 
 template <ThreadGroup G>
 TUTTI_HOST_DEVICE typename G::Float value_of(const G& group, std::int32_t order) {
-  return group.from_bits(order < 0 ? -order | INT32_MIN : order);
+  const std::uint32_t negated = 0U - static_cast<std::uint32_t>(order);  // INT32_MIN is an order too
+  return group.from_bits(order < 0 ? static_cast<std::int32_t>(negated) | INT32_MIN : order);
 }
 
 /// Divides the indices below `count` among the threads.
