@@ -136,16 +136,18 @@ endif
 
 # Each of the three again for separate compilation. Its implementation file is built only if a target links it.
 json_dep = dependency('nlohmann_json', required: false, allow_fallback: true, include_type: 'system')
+separate = {}  # without the back end's own libraries, for which tests substitute others
 foreach name, parts : implementations
-  separate = declare_dependency(compile_args: '-DTUTTI_SEPARATE_COMPILATION', dependencies: parts[1])
+  flags = declare_dependency(compile_args: '-DTUTTI_SEPARATE_COMPILATION', dependencies: tutti_dep)
   implementation = static_library(
     name + '-separate',
     parts[0],
-    dependencies: [separate, json_dep],
+    dependencies: [flags, parts[1], json_dep],
     override_options: 'cpp_std=c++20',  # whatever a parent project's is
     build_by_default: false,
   )
-  meson.override_dependency(name + '-separate', declare_dependency(link_with: implementation, dependencies: separate))
+  separate += {name: declare_dependency(link_with: implementation, dependencies: flags)}
+  meson.override_dependency(name + '-separate', declare_dependency(dependencies: [separate[name], parts[1]]))
 endforeach
 
 install_subdir('include/tutti', install_dir: get_option('includedir'))

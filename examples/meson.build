@@ -1,10 +1,9 @@
 mlp = executable('mlp', 'mlp.cpp', dependencies: tutti_dep)
 test('example-mlp', tutti_run, args: ['-n', '3', mlp], timeout: 120)
-train = executable('train', 'train.cpp', dependencies: tutti_dep, override_options: 'optimization=0')
-test('example-train', train, timeout: 120)
 
 if has_cuda and get_option('tests') == 'all'
-  executable('average_with_tutti', 'average_with_tutti.cpp', dependencies: tutti_nccl_dep, override_options: 'optimization=0')
+  separate_nccl_dep = [separate['tutti-nccl'], tutti_nccl_dep]
+  executable('average_with_tutti', 'average_with_tutti.cpp', dependencies: separate_nccl_dep, override_options: 'optimization=0')
   if openmpi_dep.found()
     executable('average_with_nccl', 'average_with_nccl.cpp', cpp_args: '-DOMPI_SKIP_MPICXX', dependencies: [tutti_nccl_dep, openmpi_dep])
   endif
@@ -17,6 +16,7 @@ if has_cuda and get_option('tests') == 'all'
       nvcc_flags += ['-arch=sm_70', '-Wno-deprecated-gpu-targets']
     endif
     nvcc_compile = [nvcc, nvcc_flags, '-Xcompiler=-fPIC', '-x', 'cu', '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@']
+    nvcc_compile_separately = nvcc_compile + '-DTUTTI_SEPARATE_COMPILATION'
     mlp_object = custom_target(input: 'mlp.cpp', output: 'mlp_gpu.o', depfile: 'mlp_gpu.d', command: [nvcc_compile, '-O2'])
     mlp_gpu = executable('mlp_gpu', mlp_object, dependencies: tutti_nccl_dep, link_language: 'cpp', build_by_default: false)
   endif
@@ -37,6 +37,9 @@ if json_dep.found()
   checkpoint = executable('checkpoint', 'checkpoint.cpp', dependencies: [tutti_dep, json_dep], override_options: 'optimization=0')
   test('example-checkpoint', tutti_run, args: ['-n', '5', checkpoint, meson.current_build_dir() / 'saved'], timeout: 120)
   openblas_dep = dependency(get_option('tests') == 'all' ? 'openblas' : '', required: false, include_type: 'system')
+  if get_option('tests') == 'all'
+    subdir('training')
+  endif
   subdir('gpt2')
   subdir('llama')
 endif

@@ -52,6 +52,8 @@ unit_sources = []  # need no back end, or only Host
 optimised_sources = files('support/harness_test.cpp')  # compiled with Host's implementation, which is optimised
 double_sources = []  # look into the double of CUDA and NCCL
 gpu_sources = []  # particular to Nccl, and run on the double and on real GPUs alike
+kernel_sources = []  # launch row kernels, which on Nccl run on host threads, and in the GPU kit on a GPU
+gpu_kernel_sources = []  # the same, particular to Nccl
 
 # The suite's translation units. Each further one parses the headers and instantiates the templates again.
 suite_units = {}
@@ -59,7 +61,7 @@ whole_suite = []
 foreach unit, folders : {
   'comm': ['core', 'sharding', 'launch', 'comm', 'memory', 'backend', 'faults'],
   'collectives': ['collectives', 'tensors'],
-  'parallel': ['parallel', 'checkpoint'],
+  'parallel': ['parallel', 'layers', 'training', 'checkpoint'],
 }
   suite_sources = []
   foreach folder : folders
@@ -68,7 +70,7 @@ foreach unit, folders : {
   suite_units += {unit: suite_sources}
   whole_suite += suite_sources
 endforeach
-subdir('layers')
+cpu_units = suite_units + {'kernels': kernel_sources}
 
 test_options = {'workdir': top, 'timeout': 600, 'priority': 1}  # the long ones start first
 
@@ -148,7 +150,7 @@ if has_cuda
       input: kernel_unit,
       output: 'nccl_kernels.o',
       depfile: 'nccl_kernels.d',
-      command: [nvcc_compile, '-DSUITE_ON_NCCL', '-DTUTTI_SEPARATE_COMPILATION', '-I' + top / 'tests', '-I' + top / 'tools'],
+      command: [nvcc_compile_separately, '-DSUITE_ON_NCCL', '-I' + top / 'tests', '-I' + top / 'tools'],
       build_by_default: false,
     )
   endif

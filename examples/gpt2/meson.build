@@ -4,7 +4,7 @@ if openblas_dep.found()
     find_program('sh'),
     args: [
       '-c', '"$0" "$1" 2>&1 | grep "has scale_attn_by_inverse_layer_idx true"',
-      executable('gpt2', 'gpt2.cpp', dependencies: [tutti_dep, json_dep, openblas_dep], build_by_default: false),
+      executable('gpt2', 'gpt2.cpp', dependencies: [separate['tutti'], json_dep, openblas_dep], build_by_default: false),
       meson.project_source_root() / 'tests/data/gpt2-variant',
     ],
     suite: 'world',

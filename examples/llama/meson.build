@@ -1,5 +1,5 @@
 if openblas_dep.found()
-  llama = executable('llama', 'llama.cpp', dependencies: [tutti_dep, json_dep, openblas_dep], build_by_default: false)
+  llama = executable('llama', 'llama.cpp', dependencies: [separate['tutti'], json_dep, openblas_dep], build_by_default: false)
   test(
     'example-llama',
     find_program('python3'),
@@ -16,11 +16,11 @@ if openblas_dep.found() and is_variable('nvcc_compile') and cpp.has_header('cubl
       input: 'llama.cpp',
       output: 'llama_gpu.o',
       depfile: 'llama_gpu.d',
-      command: [nvcc_compile, '--extended-lambda'],
+      command: [nvcc_compile_separately, '--extended-lambda'],
       build_by_default: false,
     ),
     link_args: '-lcublas',
-    dependencies: tutti_nccl_dep,
+    dependencies: separate_nccl_dep,
     link_language: 'cpp',
     build_by_default: false,
   )

@@ -10,6 +10,7 @@
 #include <tutti/collectives/broadcast.hpp>
 #include <tutti/collectives/coalesced.hpp>
 #include <tutti/collectives/gather.hpp>
+#include <tutti/collectives/probe.hpp>
 #include <tutti/collectives/reduce.hpp>
 #include <tutti/collectives/reduce_scatter.hpp>
 #include <tutti/collectives/refusals.hpp>

@@ -1,4 +1,11 @@
-unit_sources += files('host/containers_test.cpp', 'host/host_test.cpp', 'fast_path/kernel_test.cpp')
+unit_sources += files(
+  'host/containers_test.cpp',
+  'host/host_test.cpp',
+  'host/polling_test.cpp',
+  'host/rounds_test.cpp',
+  'host/zero_copy_test.cpp',
+  'fast_path/kernel_test.cpp',
+)
 optimised_sources += files('cpu/kernels_test.cpp', 'cpu/row_kernels_test.cpp')
 gpu_sources += files(
   'nccl/captures_test.cpp',
@@ -32,12 +39,12 @@ if has_cuda and nvcc.found() and get_option('tests') == 'all'
     input: 'fast_path/gpu_test.cu',
     output: 'fast_path_test.o',
     depfile: 'fast_path_test.d',
-    command: [nvcc_compile, '-I' + top / 'tests'],
+    command: [nvcc_compile_separately, '-I' + top / 'tests'],
   )
   fast_path_test = executable(
     'fast_path_test',
     fast_path_object,
-    dependencies: tutti_nccl_dep,
+    dependencies: separate_nccl_dep,
     link_language: 'cpp',
     build_by_default: false,
   )

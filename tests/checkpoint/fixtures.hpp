@@ -121,6 +121,17 @@ std::vector<T> whole_of(const tutti::Checkpoint& checkpoint, const std::string& 
   return values;
 }
 
+inline std::size_t status_bytes(const std::string& field) {
+  std::ifstream status{"/proc/self/status"};
+  std::size_t kibibytes = 0;
+  for (std::string word; status >> word && word != field;) continue;
+  status >> kibibytes;
+  return kibibytes << 10;
+}
+
+/// A sanitizer reserves terabytes, pads allocations, and ends the process when one fails.
+inline bool has_plain_allocator() { return status_bytes("VmSize:") < std::size_t{1} << 40; }
+
 inline constexpr const char* nanotron_reference = "tests/data/nanotron-tp2";
 
 struct TwoF4 {

@@ -45,17 +45,6 @@ nlohmann::json header_of(const std::string& content) {
 }
 
 /// A field of /proc/self/status, in bytes.
-std::size_t status_bytes(const std::string& field) {
-  std::ifstream status{"/proc/self/status"};
-  std::size_t kibibytes = 0;
-  for (std::string word; status >> word && word != field;) continue;
-  status >> kibibytes;
-  return kibibytes << 10;
-}
-
-/// A sanitizer reserves terabytes, pads allocations, and ends the process when one fails.
-bool has_plain_allocator() { return status_bytes("VmSize:") < std::size_t{1} << 40; }
-
 }  // namespace
 
 TEST_CASE("what one mesh saves, any other loads", "[checkpoint]") {

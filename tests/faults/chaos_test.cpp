@@ -9,6 +9,10 @@
 #include "chaos_program.hpp"
 #include "faults.hpp"
 
+#ifdef SUITE_ON_NCCL
+#include <tutti/backend/nccl/deferred_destroy.hpp>
+#endif
+
 using namespace chaos;
 using namespace faults;
 using namespace support;
@@ -200,6 +204,14 @@ bool sees_root_cause(Runner& runner, Fault::Type type) {
   return false;
 }
 
+/// A communicator over a network outlasts destructors that its ranks did not run at the same time, as on a
+/// loaded machine. This is what their next `init`, `split` or destructor does to free it.
+void vote_on_destroys() {
+#ifdef SUITE_ON_NCCL
+  tutti::detail::nccl::DeferredDestroys::instance().vote();
+#endif
+}
+
 void run(const Program& program, const Fault& fault, bool check) {
   std::vector<int> survivors;
   std::vector<int> casualties;
@@ -229,7 +241,10 @@ void run(const Program& program, const Fault& fault, bool check) {
         REQUIRE(saw_root_cause->load() > 0);
       }
     }
-    REQUIRE(eventually([&] { return ResourceCounts{} == before; }));
+    REQUIRE(eventually([&] {
+      vote_on_destroys();
+      return ResourceCounts{} == before;
+    }));
   };
   tutti::on_ranks(program.ranks, body, {.casualties = casualties});
 }

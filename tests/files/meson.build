@@ -10,7 +10,7 @@ foreach back_end, parts : back_ends
       program = executable(
         name.underscorify() + '.' + leg,
         link_whole: object,
-        link_with: [parts['implementation'], folder in ['checkpoint', 'nccl'] ? checkpoint_lib : []],
+        link_with: [parts['implementation'], folder in ['checkpoint', 'nccl', 'training'] ? checkpoint_lib : []],
         dependencies: [parts['dependency'], setup['link']],
         build_by_default: false,
       )

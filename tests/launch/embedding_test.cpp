@@ -86,18 +86,20 @@ TEST_CASE("threads that are ranks get their own pooled memory, and sets of them 
   // Both processes ask for both ranks, under the same launcher and at the same time.
   tutti::on_ranks(2, [] {
     const int process = std::atoi(std::getenv("RANK"));
-    const auto sum_on = [process](const char* name, int rank, int value) {
+    using Sum = std::shared_future<int>;
+    const auto sum_on = [process](const char* name, int rank, int value, const Sum& earlier) {
       const Comm comm = tutti::init<Backend>(
           {.timeout = 60s, .name = name, .rank = rank, .size = 2, .device = on_host ? 0 : rank});
       const auto logits = tutti::MemoryBuffer<Backend>::instance().get<int>(comm, "logits", 4);
       tutti::copy(comm, std::vector(4, 100 * process + value), logits);
+      if (earlier.valid()) earlier.wait();  // both GPUs' streams need the two communicators in one order
       tutti::all_reduce(comm, logits);
       return download(comm, logits)[3];
     };
-    std::future<int> sums[] = {std::async(std::launch::async, sum_on, "a", 0, 1),
-                               std::async(std::launch::async, sum_on, "b", 1, 20),
-                               std::async(std::launch::async, sum_on, "a", 1, 2),
-                               std::async(std::launch::async, sum_on, "b", 0, 10)};
+    const Sum first = std::async(std::launch::async, sum_on, "a", 0, 1, Sum{});
+    const Sum second = std::async(std::launch::async, sum_on, "a", 1, 2, Sum{});
+    const Sum sums[] = {first, std::async(std::launch::async, sum_on, "b", 1, 20, second), second,
+                        std::async(std::launch::async, sum_on, "b", 0, 10, first)};
     for (std::size_t index = 0; index < 4; ++index)
       CHECK(sums[index].get() == 200 * process + (index % 2 == 0 ? 3 : 30));
   });

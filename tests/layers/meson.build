@@ -1,10 +1,8 @@
-# The tests that launch row kernels. On Nccl these run on host threads, and in the GPU kit on a GPU.
-kernel_sources = files(
+kernel_sources += files(
   'elementwise_test.cpp',
   'experts_test.cpp',
   'manual_test.cpp',
   'rms_norm_test.cpp',
   'vocabulary_test.cpp',
 )
-gpu_kernel_sources = files('streams_test.cpp')
-cpu_units = suite_units + {'layers': kernel_sources}
+gpu_kernel_sources += files('streams_test.cpp')

@@ -38,17 +38,7 @@ bool check_against_one_rank(Model& model, const RandomLayout& layout) {
   const Comm tie = world.split(marks.tie_color);
   model.clear();
   model.add("w", layout.shard(rank).local_shape);
-  int refusals = 0;
-  try {
-    if (marks.is_sharded) model.parameters.mark_sharded("w", shards, layout.shard(rank));
-    if (marks.is_tied) model.parameters.mark_tied("w", tie, {.gradient = layout.tie_gradient()});
-    if (marks.is_sequence_parallel) model.parameters.mark_sequence_parallel("w");
-    if (marks.distinct_axis < RandomLayout::no_axis)
-      model.parameters.mark_distinct("w", static_cast<Axis>(marks.distinct_axis));
-  } catch (const tutti::ArgumentError&) {
-    refusals = 1;
-  }
-  if (all_reduce_value(world, refusals) != 0) return false;
+  if (all_reduce_value(world, layout.mark(model.parameters, "w", shards, tie) ? 0 : 1) != 0) return false;
 
   Floats equal, own, gradient;
   for (const int element : elements) {
@@ -169,9 +159,10 @@ TEST_CASE("gradients are those of the mean loss, however ties and experts lie", 
     auto counts = upload(world, std::vector{1, 1});
     moe.parameters.add("counts", counts.subview(0, 1), counts.subview(1, 1));
     moe.parameters.mark_distinct("counts", Axis::ep);
+    initial_sync(moe.parameters);
     check_throws<MismatchError>(
         [&] {
-          initial_sync(moe.parameters);  // a slow rank gets the error of another in here
+          tutti::barrier(world);  // a slow rank may get the error of another in here
           reduce_gradients(moe.parameters);
         },
         {"\"counts\"", "int32", "scaled"});

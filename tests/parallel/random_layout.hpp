@@ -32,7 +32,10 @@ class RandomLayout {
   };
 
   RandomLayout(const tutti::Mesh& mesh, unsigned seed, bool is_ordinary)
-      : random_{seed}, extents_{mesh.ep, mesh.pp, mesh.dp, mesh.cp, mesh.tp}, marks_(size()) {
+      : random_{seed},
+        extents_{mesh.ep, mesh.pp, mesh.dp, mesh.cp, mesh.tp},
+        is_ordinary_{is_ordinary},
+        marks_(size()) {
     // Along an axis of 4, shards may be cut among pairs, and tied across the pairs.
     Spans shards{}, ties{};
     Marks common{
@@ -63,8 +66,26 @@ class RandomLayout {
     connect();
   }
 
+  [[nodiscard]] bool is_ordinary() const { return is_ordinary_; }
   [[nodiscard]] const Marks& marks(std::size_t rank) const { return marks_[rank]; }
   [[nodiscard]] tutti::Reduction tie_gradient() const { return averaged_copies_ ? tutti::avg : tutti::sum; }
+
+  [[nodiscard]] std::size_t tensor_of(std::size_t rank) const { return tensor_[rank]; }
+
+  /// Gives a parameter the marks of this rank, whose groups are `shards` and `tie`. False if one is refused.
+  bool mark(tutti::Parameters<Backend>& parameters, std::string_view name, const Comm& shards,
+            const Comm& tie) const try {
+    const auto rank = static_cast<std::size_t>(shards.global_rank(shards.rank()));
+    const Marks& own = marks_[rank];
+    if (own.is_sharded) parameters.mark_sharded(name, shards, shard(rank));
+    if (own.is_tied) parameters.mark_tied(name, tie, {.gradient = tie_gradient()});
+    if (own.is_sequence_parallel) parameters.mark_sequence_parallel(name);
+    if (own.distinct_axis < no_axis)
+      parameters.mark_distinct(name, static_cast<tutti::Axis>(own.distinct_axis));
+    return true;
+  } catch (const tutti::ArgumentError&) {
+    return false;
+  }
 
   [[nodiscard]] tutti::ShardedInfo shard(std::size_t rank) const {
     using tutti::Remainder, tutti::Slice;
@@ -222,6 +243,7 @@ class RandomLayout {
 
   std::mt19937 random_;
   std::array<int, no_axis> extents_;
+  bool is_ordinary_;
   std::vector<Marks> marks_;
   std::optional<int> averaged_copies_;  // of a tie that averages, among those that see the same data
   std::vector<std::size_t> tensor_;     // equal on the ranks that hold shards or copies of one tensor

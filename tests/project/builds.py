@@ -113,7 +113,7 @@ def as_subproject():
         f"[wrap-git]\nurl = {repository().as_uri()}\nrevision = main\n\n"
         "[provide]\ndependency_names = tutti, tutti-nccl, tutti-mpi, tutti-separate, tutti-nccl-separate, tutti-mpi-separate\n"
         "program_names = tutti-run\n")
-    setup = ["meson", "setup", "--force-fallback-for=tutti", f"--prefix={top}/prefix"]
+    setup = ["meson", "setup", "--force-fallback-for=tutti", "-Ddebug=false", f"--prefix={top}/prefix"]
 
     output = run(*setup, "build", project, f"-Dtutti:nccl_path={wheel}", CONDA_PREFIX=conda)
     assert "catch2" not in output.lower(), output

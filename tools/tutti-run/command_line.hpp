@@ -21,6 +21,8 @@ Runs PROGRAM as the ranks of one job, and returns the status of the rank that fa
 
   -n, --nproc-per-node N  the number of ranks on this machine; gpu or cpu for one on each; auto for
                           one on each GPU, or on each CPU if there is none
+  --bind-to core|none     core: give each rank its own share of the cores that tutti-run may use,
+                          with neighbouring ranks on one NUMA node (default none)
   --check                 say whether a job would run on this machine, and what to change if not
   --keep-going            let the other ranks run on when one fails
   --no-label              do not put "[rank] " before each line of output
@@ -73,6 +75,7 @@ class CommandLine {
   Per per = Per::nothing;
   std::vector<std::string> program;
   std::chrono::seconds grace{5};
+  bool binds = false;
   bool keep_going = false;
   bool labels = true;
   bool check = false;
@@ -118,6 +121,8 @@ class CommandLine {
       config.port = parse_int_setting(name, value(), 1, 65'535);
     } else if (name == "--grace") {
       grace = std::chrono::seconds{parse_int_setting(name, value(), 0)};
+    } else if (name == "--bind-to") {
+      read_binding(value());
     } else if (name == "--keep-going") {
       keep_going = flag();
     } else if (name == "--no-label") {
@@ -142,6 +147,12 @@ class CommandLine {
                                   max_local_ranks, ", or gpu, cpu or auto"});
     }
     config.local_size = ranks;
+  }
+
+  void read_binding(std::string_view value) {
+    binds = value == "core";
+    if (!binds && value != "none")
+      raise(ErrorKind::argument, {"--bind-to is ", in_quotes(value), ", but must be core or none"});
   }
 
   /// torchrun also takes the least and the most, as in 2:4.

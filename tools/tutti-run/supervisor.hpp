@@ -8,6 +8,8 @@
 #include <sys/resource.h>
 
 #include <tutti/bootstrap/rank_processes.hpp>
+#include <tutti/core/ranks.hpp>
+#include "binding.hpp"
 #include "command_line.hpp"
 #include "descendants.hpp"
 #include "output_relay.hpp"
@@ -66,6 +68,10 @@ class Supervisor {
     const rlimit raised{inherited.rlim_max, inherited.rlim_max};
     ::setrlimit(RLIMIT_NOFILE, &raised);
     const Descriptor null_input{::open("/dev/null", O_RDONLY | O_CLOEXEC)};
+    const CpuIds allowed = command_.binds ? get_affinity() : CpuIds{};
+    const std::vector<CpuIds> shares =
+        command_.binds ? share_cpus(locate_cpus(allowed), to_size(command_.config.local_size))
+                       : std::vector<CpuIds>{};
 
     int error = 0;
     for (int local_rank = 0; local_rank < command_.config.local_size && error == 0; ++local_rank) {
@@ -73,6 +79,8 @@ class Supervisor {
       const Descriptor output = relay_.connect(rank, STDOUT_FILENO);
       const Descriptor errors = relay_.connect(rank, STDERR_FILENO);
       Pipe exec_error = Pipe::open();
+      // Before the fork, so that a failure is this process's to report.
+      if (command_.binds) set_affinity(shares[to_size(local_rank)]);
       processes_.start(command_.config, [&] {
         if (rank != 0) ::dup2(null_input.get(), STDIN_FILENO);
         ::dup2(output.get(), STDOUT_FILENO);
@@ -86,6 +94,7 @@ class Supervisor {
       exec_error.writer = {};
       if (::read(exec_error.reader.get(), &error, sizeof error) != sizeof error) error = 0;
     }
+    if (command_.binds) set_affinity(allowed);
     return error;
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -99,23 +100,49 @@ inline Catalog read_sharded(const nanotron::ModelFolder& sharded, const hugging_
       {"it has no .safetensors file, no index of such files and no model folder of nanotron's", hint});
 }
 
+/// Its metadata is that of its files, where the first to have a key counts.
+inline CheckpointContents contents_of_files(Catalog catalog) {
+  CheckpointContents contents{std::move(catalog)};
+  std::set<const FileVersion*> seen;
+  for (const auto& [name, tensor] : contents.catalog) {
+    const FileVersion* file = tensor.shards[0].file.get();
+    if (seen.insert(file).second) contents.metadata.insert(file->metadata.begin(), file->metadata.end());
+  }
+  return contents;
+}
+
+/// The training files are looked at after the weights'. If a save has come in between, those have changed,
+/// and no longer load.
+inline CheckpointContents contents_of_folder(const nanotron::ModelFolder& model,
+                                             const hugging_face::Models& beside) {
+  CheckpointContents contents{.obstacle_to_resume = nanotron::expect_complete(model)};
+  contents.catalog = read_sharded(model, beside);
+  for (const fs::path& path : training::files_in(model.path)) {
+    const File file{path};
+    if (path.filename() == training::metadata_file) contents.metadata = ParsedFile{file}.header.metadata;
+    contents.training_files.push_back({path, file.stamp()});
+  }
+  return contents;
+}
+
 /// nullopt if the folder holds no checkpoint.
-inline std::optional<Catalog> read_folder(const fs::path& folder) {
+inline std::optional<CheckpointContents> read_folder(const fs::path& folder) {
   hugging_face::Models models = hugging_face::models_in(folder);
-  if (const auto sharded = nanotron::find_model_folder(folder, models)) return read_sharded(*sharded, models);
+  if (const auto sharded = nanotron::find_model_folder(folder, models))
+    return contents_of_folder(*sharded, models);
   if (models.empty()) return std::nullopt;
   const std::vector<hugging_face::Form> forms = hugging_face::main_model(folder, std::move(models));
   ModelVersion chosen = read_version(forms[0]);
   for (std::size_t next = 1; next < forms.size(); ++next) chosen.reconcile(read_version(forms[next]));
-  return std::move(chosen.catalog);
+  return contents_of_files(std::move(chosen.catalog));
 }
 
-inline Catalog read_catalog(const fs::path& path) {
-  if (!fs::is_directory(path)) return hugging_face::read_file(path);
-  if (std::optional<Catalog> catalog = read_folder(path)) return *std::move(catalog);
+inline CheckpointContents read_contents(const fs::path& path) {
+  if (!fs::is_directory(path)) return contents_of_files(hugging_face::read_file(path));
+  if (auto contents = read_folder(path)) return *std::move(contents);
   const fs::path snapshot = hugging_face::snapshot_in(path);
   if (snapshot.empty()) reject_folder(path);
-  if (std::optional<Catalog> catalog = read_folder(snapshot)) return *std::move(catalog);
+  if (auto contents = read_folder(snapshot)) return *std::move(contents);
   reject_folder(snapshot);
 }
 

@@ -8,10 +8,11 @@
 #include <vector>
 
 #include <tutti/checkpoint/load_request.hpp>
-#include <tutti/checkpoint/staging.hpp>
+#include <tutti/checkpoint/set_access.hpp>
 #include <tutti/checkpoint/stored_tensor.hpp>
 #include <tutti/core/config.hpp>
 #include <tutti/memory/copy.hpp>
+#include <tutti/parallel/rng.hpp>
 #include <tutti/parameters/parameters.hpp>
 #include <tutti/sharding/fused.hpp>
 
@@ -24,7 +25,7 @@ struct CheckpointOptions {
 };
 
 /// A .safetensors file, a Hugging Face folder or a nanotron folder, as whole tensors by name.
-/// Nothing here communicates, so ranks load what they like, in any order, from any number of threads.
+/// Only `resume` communicates, so ranks load what they like, in any order, from any number of threads.
 class Checkpoint {
  public:
   /// Reads and checks the headers. A missing or malformed file is an ArgumentError that names it.
@@ -35,7 +36,11 @@ class Checkpoint {
   [[nodiscard]] TUTTI_INLINE std::vector<std::string> names(Site site = Site::current()) const;
 
   /// Whether it has a tensor of this name, or the metadata gives one this second name.
-  [[nodiscard]] bool contains(std::string_view name) const { return catalog_.contains(name); }
+  [[nodiscard]] bool contains(std::string_view name) const { return contents_.catalog.contains(name); }
+
+  /// What `save_checkpoint` was given. For safetensors files, their `__metadata__`.
+  [[nodiscard]] const Metadata& metadata() const& { return contents_.metadata; }
+  [[nodiscard]] Metadata metadata() && { return contents_.metadata; }
 
   /// The shape of the whole tensor, however it was sharded.
   [[nodiscard]] TUTTI_INLINE Shape shape(std::string_view name, Site site = Site::current()) const;
@@ -115,7 +120,28 @@ class Checkpoint {
     load_all(all, detail::backend_copy_on(set.world->on(set.stream), B::memory, call, site), site);
   }
 
+  /// Collective over the parameters' world, on any mesh. Loads them, and their OptimizerState if they have
+  /// one. If the checkpoint lacks any of that, or holds state that would be lost, all ranks get an
+  /// ArgumentError and nothing changes.
+  template <Backend B>
+  void resume(Parameters<B>& parameters, Site site = Site::current()) const {
+    resume_all(parameters, nullptr, site);
+  }
+
+  /// The same with this rank's random states.
+  template <Backend B>
+  void resume(Parameters<B>& parameters, RngTracker& rng, Site site = Site::current()) const {
+    resume_all(parameters, &rng, site);
+  }
+
  private:
+  template <Backend B>
+  void resume_all(Parameters<B>& parameters, RngTracker* rng, const Site& site) const {
+    using namespace detail;
+    with_access_to(parameters, {origin_named<"Checkpoint::resume">(), site},
+                   [&](const SetAccess& set) { resume_set(set, rng); });
+  }
+
   static constexpr const char* call = "Checkpoint::load";
 
   TUTTI_INLINE const detail::StoredTensor& find(std::string_view name, const char* caller,
@@ -129,6 +155,9 @@ class Checkpoint {
       const std::vector<FusedPart>& parts, const detail::LoadBuffer& fused, const Site& site) const;
   [[nodiscard]] TUTTI_INLINE std::string_view stored_name_of(const Parameter& parameter,
                                                              const Site& site) const;
+  [[nodiscard]] TUTTI_INLINE std::vector<detail::LoadRequest> requests_for(
+      std::span<const detail::ParameterInfo* const> parameters, const char* caller, const Site& site) const;
+  TUTTI_INLINE void resume_set(const detail::SetAccess& set, RngTracker* rng) const;
   TUTTI_INLINE void load_all(std::span<const detail::ParameterInfo* const> parameters,
                              detail::BackendCopy backend_copy, const Site& site) const;
   TUTTI_INLINE void run(std::span<const detail::LoadRequest> requests, detail::BackendCopy backend_copy,
@@ -136,11 +165,12 @@ class Checkpoint {
 
   std::filesystem::path path_;
   CheckpointOptions options_;
-  detail::Catalog catalog_;
+  detail::CheckpointContents contents_;
 };
 
 }  // namespace tutti
 
 #if TUTTI_DEFINITIONS
 #include <tutti/checkpoint/checkpoint_impl.hpp>
+#include <tutti/checkpoint/resume_impl.hpp>
 #endif

@@ -21,14 +21,14 @@ TUTTI_INLINE Checkpoint::Checkpoint(std::filesystem::path path, CheckpointOption
     : path_{std::move(path)}, options_{std::move(options)} {
   detail::run_as("Checkpoint", site, [&] {
     if (path_.empty()) detail::reject_file(path_, {"the path is empty"});
-    catalog_ = detail::read_catalog(std::filesystem::absolute(path_));
+    contents_ = detail::read_contents(std::filesystem::absolute(path_));
   });
 }
 
 TUTTI_INLINE std::vector<std::string> Checkpoint::names(Site site) const {
   std::vector<std::string> all;
   detail::run_as("Checkpoint::names", site, [&] {
-    for (const auto& [name, tensor] : catalog_) {
+    for (const auto& [name, tensor] : contents_.catalog) {
       if (!tensor.is_twin()) all.push_back(name);
     }
   });
@@ -49,16 +49,16 @@ TUTTI_INLINE std::string_view Checkpoint::stored_dtype(std::string_view name, Si
 
 TUTTI_INLINE const detail::StoredTensor& Checkpoint::find(std::string_view name, const char* caller,
                                                           const Site& site) const {
-  const auto found = catalog_.find(name);
-  if (found != catalog_.end()) return found->second;
+  const auto found = contents_.catalog.find(name);
+  if (found != contents_.catalog.end()) return found->second;
   detail::refuse(caller, site,
                  {detail::in_quotes(path_.native()), ": it has no tensor ", detail::excerpt(name),
-                  detail::hint_for_missing(catalog_, name)});
+                  detail::hint_for_missing(contents_.catalog, name)});
 }
 
 TUTTI_INLINE ShardedInfo Checkpoint::shard_for(std::string_view name, const SplitConfig& config, int rank,
                                                int size, const Site& site) const {
-  const detail::LoadValidation validation{catalog_, name, find(name, call, site), call, site};
+  const detail::LoadValidation validation{contents_.catalog, name, find(name, call, site), call, site};
   try {
     return shard_of(config, validation.tensor.shape, rank, size, site);
   } catch (const ArgumentError& error) {
@@ -72,8 +72,8 @@ TUTTI_INLINE detail::LoadRequest Checkpoint::request_for(std::string_view name, 
                                                          const Site& site) const {
   detail::LoadRequest request{};
   detail::run_as(call, site, [&] {
-    request =
-        detail::LoadValidation{catalog_, name, find(name, call, site), call, site}.request(info, buffer);
+    request = detail::LoadValidation{contents_.catalog, name, find(name, call, site), call, site}.request(
+        info, buffer);
   });
   return request;
 }
@@ -92,7 +92,8 @@ TUTTI_INLINE std::vector<detail::LoadRequest> Checkpoint::requests_for(const std
       buffer.region = {fused.region.data + offsets[index] * each,
                        (offsets[index + 1] - offsets[index]) * each};
       requests.push_back(
-          detail::LoadValidation{catalog_, name, find(name, what, site), what, site}.request(&info, buffer));
+          detail::LoadValidation{contents_.catalog, name, find(name, what, site), what, site}.request(
+              &info, buffer));
       ++index;
     }
   });
@@ -109,16 +110,23 @@ TUTTI_INLINE std::string_view Checkpoint::stored_name_of(const Parameter& parame
                               " differ, but the parameter is tied as both; the model may not be a tied one"});
 }
 
-TUTTI_INLINE void Checkpoint::load_all(std::span<const detail::ParameterInfo* const> parameters,
-                                       detail::BackendCopy backend_copy, const Site& site) const {
+TUTTI_INLINE std::vector<detail::LoadRequest> Checkpoint::requests_for(
+    std::span<const detail::ParameterInfo* const> parameters, const char* caller, const Site& site) const {
   std::vector<detail::LoadRequest> requests;
-  detail::run_as(call, site, [&] {
+  detail::run_as(caller, site, [&] {
     for (const detail::ParameterInfo* parameter : parameters) {
       const std::string_view name = stored_name_of(*parameter, site);
       requests.push_back(
-          detail::LoadValidation{catalog_, name, find(name, call, site), call, site}.request(*parameter));
+          detail::LoadValidation{contents_.catalog, name, find(name, caller, site), caller, site}.request(
+              *parameter));
     }
   });
+  return requests;
+}
+
+TUTTI_INLINE void Checkpoint::load_all(std::span<const detail::ParameterInfo* const> parameters,
+                                       detail::BackendCopy backend_copy, const Site& site) const {
+  const std::vector<detail::LoadRequest> requests = requests_for(parameters, call, site);
   run(requests, std::move(backend_copy), site);
   for (std::size_t index = 0; index < requests.size(); ++index)
     parameters[index]->values.stored.loaded = requests[index].type->name;

@@ -82,6 +82,10 @@ inline bool is_whole_bytes(const StoredTensor& tensor, const ShardedInfo& wanted
   return is_whole;
 }
 
+[[noreturn]] inline void reject_changed(const FileVersion& version) {
+  reject_file(version.path, {"it has changed since the checkpoint was opened; open that again"});
+}
+
 /// Runs the requests of one call of `Checkpoint::load`.
 class Loader {
  public:
@@ -239,8 +243,7 @@ class Loader {
 
   const File& open(const FileVersion& version) {
     if (open_ == &version) return *file_;
-    if (file_.emplace(version.path).stamp() != version.stamp)
-      reject_file(version.path, {"it has changed since the checkpoint was opened; open that again"});
+    if (file_.emplace(version.path).stamp() != version.stamp) reject_changed(version);
     open_ = &version;
     return *file_;
   }

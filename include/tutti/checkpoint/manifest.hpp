@@ -37,12 +37,18 @@ class Manifest {
 
   [[nodiscard]] bool lists(const fs::path& path) const { return lines_.contains(quoted(path)); }
 
-  void expect_all_among(const std::set<fs::path>& files) && {
-    const std::size_t listed = lines_.size();
-    for (const fs::path& path : files) lines_.erase(quoted(path));
-    if (lines_.empty()) return;
-    reject_file(model_, {"it is incomplete: it lacks ", lines_.size(), " of the ", listed, " files that its ",
-                         file_name, " lists, such as ", lines_.begin()->substr(0, 300)});
+  /// Leaves out the files whose paths start so.
+  void forget(std::string_view start) {
+    std::erase_if(lines_, [&](const std::string& line) { return line.substr(1).starts_with(start); });
+  }
+
+  /// Why the folder is incomplete with these files; empty if it is whole.
+  [[nodiscard]] std::string find_missing(const std::set<fs::path>& files) const {
+    std::set<std::string> missing = lines_;
+    for (const fs::path& path : files) missing.erase(quoted(path));
+    if (missing.empty()) return {};
+    return text({"it is incomplete: it lacks ", missing.size(), " of the ", lines_.size(), " files that its ",
+                 file_name, " lists, such as ", missing.begin()->substr(0, 300)});
   }
 
  private:

@@ -30,14 +30,17 @@ class MetadataParser {
     all_ = rest_ = found->second;
   }
 
+  MetadataParser(const fs::path& path, const char* subject, std::string_view value)
+      : path_{path}, key_{subject}, all_{value}, rest_{value} {}
+
   /// Reads like "(np.int64(48), 24)" or "(48,)".
-  Shape shape() {
+  Shape shape(std::string_view open = "(", std::string_view close = ")") {
     Shape shape;
-    expect("(");
-    while (!take(")")) {
+    expect(open);
+    while (!take(close)) {
       if (shape.size() == max_dimensions) fail({"at most ", max_dimensions, " dimensions"});
       shape.push_back(number());
-      if (!rest_.starts_with(')')) expect(",");
+      if (!rest_.starts_with(close)) expect(",");
     }
     if (!rest_.empty()) fail({"its end"});
     if (!has_countable_bits(shape)) fail({"a smaller shape"});

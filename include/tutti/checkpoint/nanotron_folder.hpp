@@ -15,6 +15,7 @@
 #include <tutti/checkpoint/hugging_face.hpp>
 #include <tutti/checkpoint/manifest.hpp>
 #include <tutti/checkpoint/nanotron.hpp>
+#include <tutti/checkpoint/training_files.hpp>
 
 // Finding and reading a folder in nanotron's layout.
 namespace tutti::detail::nanotron {
@@ -149,8 +150,23 @@ inline void add_shard(const ModelFolder& model, const ParsedFile& file, bool is_
   tensor.shards.push_back(file.shard(data->second, info.slices_pairs));
 }
 
+/// Only a resume needs the optimizer's and the random states, so people delete them, or their whole folder.
+/// Returns why it could not resume; empty if no file is missing.
+inline std::string expect_complete(const ModelFolder& model) {
+  std::set<fs::path> files = model.files;
+  for (const fs::path& path : training::files_in(model.path)) files.insert(path);
+  Manifest manifest{model.path};
+  std::string obstacle = manifest.find_missing(files);
+  if (obstacle.empty()) return obstacle;
+  manifest.forget(training::path_of(training::optimizer_prefix));
+  manifest.forget(
+      training::path_of(fs::exists(model.path / training::folder_name) ? training::random_file : ""));
+  if (const std::string reason = manifest.find_missing(files); !reason.empty())
+    reject_file(model.path, {reason});
+  return obstacle;
+}
+
 inline Catalog read(const ModelFolder& model) {
-  Manifest{model.path}.expect_all_among(model.files);
   Catalog catalog;
   std::map<std::string, std::string, std::less<>> sizes;
   for (const fs::path& path : model.files) {

@@ -12,6 +12,7 @@
 #include <tutti/checkpoint/manifest.hpp>
 #include <tutti/checkpoint/nanotron.hpp>
 #include <tutti/checkpoint/save_plan.hpp>
+#include <tutti/checkpoint/training_files.hpp>
 
 // What a save in nanotron's layout writes, and what it may replace. nanotron's loader takes a file that has
 // the name it would itself have written as its shard, and never looks at the slice pairs. Otherwise it merges
@@ -55,7 +56,7 @@ inline std::optional<std::string> rank_suffix(const SaveCandidate& own, const St
   std::string ranks = place("pp", Axis::pp) + place("tp", Axis::tp);
   if (is_cut_along(tensor, own.along(Axis::tp), 1)) return ranks;
   const CommInfo& ep = own.along(Axis::ep);
-  if (ep.size > 1 && is_cut_along(tensor, ep, to_size(own.input->world.size / ep.size)))
+  if (ep.size > 1 && is_cut_along(tensor, ep, to_size(own.set->world.size / ep.size)))
     return ranks + place("exp", Axis::ep);
 
   // Any other cut gets a name that nanotron never writes.
@@ -115,7 +116,9 @@ inline void expect_only_parameters(const fs::path& model) {
   if (!fs::is_directory(model)) reject_file(model, {"it is not a folder, and saving would delete it"});
   const Manifest manifest{model};
   for_each_under(model, [&](const fs::path& entry) {
-    if (fs::is_directory(entry) || entry == model / Manifest::file_name) return;
+    if (fs::is_directory(entry) || entry == model / Manifest::file_name ||
+        training::is_own_file(model, entry))
+      return;
     if (const std::string reason = reason_to_keep(entry, manifest); !reason.empty())
       reject_file(entry, {reason, ", and saving would delete it; move it away"});
   });

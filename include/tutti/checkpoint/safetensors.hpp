@@ -22,8 +22,6 @@
 // A safetensors file is the length of a header in 8 bytes, that header in JSON, and the tensors' bytes.
 namespace tutti::detail {
 
-using Metadata = std::map<std::string, std::string, std::less<>>;
-
 /// The limit of the format's own reader.
 inline constexpr std::uint64_t max_header_bytes = 100'000'000;
 inline constexpr std::size_t length_field_bytes = sizeof(std::uint64_t);
@@ -263,6 +261,7 @@ struct ParsedFile {
 
   /// Its tensors, and their twins: the metadata maps the name of each to that of the tensor that was kept.
   [[nodiscard]] Catalog catalog() const {
+    version->metadata = header.metadata;
     Catalog all;
     for (const auto& [name, tensor] : header.tensors) all.emplace(name, whole(tensor));
     for (const auto& [name, kept_name] : header.metadata) {
@@ -274,7 +273,7 @@ struct ParsedFile {
     return all;
   }
 
-  std::shared_ptr<const FileVersion> version;
+  std::shared_ptr<FileVersion> version;
   SafetensorsHeader header;
 };
 

@@ -14,7 +14,7 @@
 
 #include <tutti/checkpoint/deduplicate.hpp>
 #include <tutti/checkpoint/packing.hpp>
-#include <tutti/checkpoint/save_input.hpp>
+#include <tutti/checkpoint/set_access.hpp>
 #include <tutti/core/serialization.hpp>
 
 // Which rank saves what. Each rank lists a write item for every parameter of which it holds the first copy.
@@ -78,7 +78,7 @@ inline void expect_same_type_and_shape(const std::string& name, const StoredTens
 
 /// One parameter of this rank, which it may have to write.
 struct SaveCandidate {
-  const SaveInput* input;
+  const SetAccess* set;
   const ParameterInfo* parameter;
 
   [[nodiscard]] const std::string& name() const {
@@ -109,7 +109,7 @@ struct SaveCandidate {
         return false;
     }
     return !parameter->tie ||
-           std::ranges::min(parameter->tie->global_ranks) == input->world.world_ranks[rank()];
+           std::ranges::min(parameter->tie->global_ranks) == set->world.world_ranks[rank()];
   }
 
   [[nodiscard]] WriteItem write_item() const {
@@ -145,8 +145,8 @@ struct SaveCandidate {
                   text({"parameter ", excerpt(parameter->name), " cannot be saved: its ", text(reason)})};
   }
 
-  [[nodiscard]] std::size_t rank() const { return input->rank(); }
-  [[nodiscard]] const CommInfo& along(Axis axis) const { return input->along(axis); }
+  [[nodiscard]] std::size_t rank() const { return set->rank(); }
+  [[nodiscard]] const CommInfo& along(Axis axis) const { return set->along(axis); }
   /// Whether this name means another tensor on the other ranks along `axis`, unless it is sharded there.
   [[nodiscard]] bool is_unrelated_along(Axis axis) const {
     return axis == Axis::pp || parameter->is_distinct_along(axis);

@@ -12,7 +12,12 @@
 
 #include <tutti/sharding/slice.hpp>
 
-namespace tutti::detail {
+namespace tutti {
+
+/// Text by key, as the header of a safetensors file holds it.
+using Metadata = std::map<std::string, std::string>;
+
+namespace detail {
 
 struct StoredType;
 
@@ -20,6 +25,7 @@ struct StoredType;
 struct FileVersion {
   std::string path;
   std::uint64_t stamp = 0;  ///< from `File::stamp`
+  Metadata metadata{};      ///< if it holds whole tensors
 };
 
 /// A shard's slice pairs. A pair is large, and most shards are whole tensors, so those share theirs.
@@ -75,4 +81,13 @@ struct StoredTensor {
 /// A checkpoint's tensors by name.
 using Catalog = std::map<std::string, StoredTensor, std::less<>>;
 
-}  // namespace tutti::detail
+/// All that opening a checkpoint finds.
+struct CheckpointContents {
+  Catalog catalog{};
+  Metadata metadata{};
+  std::vector<FileVersion> training_files{};  ///< whose headers only a resume reads
+  std::string obstacle_to_resume{};
+};
+
+}  // namespace detail
+}  // namespace tutti

@@ -14,6 +14,7 @@
 #include <tutti/core/copy.hpp>
 #include <tutti/core/kernel_assertion.hpp>
 #include <tutti/core/op.hpp>
+#include <tutti/core/peer_status.hpp>
 #include <tutti/core/rounds.hpp>
 #include <tutti/core/stream_id.hpp>
 
@@ -127,6 +128,12 @@ template <class E>
 concept ShrinkingEngine = requires(E& engine, const Site& site) {
   { engine.shrink(site) } -> std::same_as<std::unique_ptr<E>>;  // collective among the survivors
   engine.decline_shrink();                                      // the survivors need not wait for this rank
+};
+
+/// It can tell whether a send or a receive would wait. Without this, `probe` does not compile.
+template <class E>
+concept ProbingEngine = requires(E& engine, int peer) {
+  { engine.probe(peer) } -> std::same_as<PeerStatus>;
 };
 
 /// It has memory that peers reach directly. Without this, `allocate_symmetric` gives ordinary memory.

@@ -165,11 +165,12 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   /// Runs `op` in the order of `stream`, under a CallGuard or the engine's own lock.
   [[gnu::always_inline]] void run(const Op& op, Stream stream, std::string_view what) {
     if constexpr (LockingEngine<Engine, Stream>) {
-      if (engine_->try_run(op, stream, busy_)) [[likely]]
-        return;
+      if (!engine_->try_run(op, stream, busy_)) [[unlikely]]
+        run_guarded(op, stream, what);
+    } else {
+      const CallGuard guard{*this, what, op.site};
+      engine_->run(op, stream);
     }
-    const CallGuard guard{*this, what, op.site};
-    engine_->run(op, stream);
   }
 
   /// Differs for each communicator or other shared object that is made from this one, and is the same on all
@@ -239,6 +240,11 @@ class CommState : public std::enable_shared_from_this<CommState<B>> {
   }
 
  private:
+  [[gnu::noinline]] void run_guarded(Op op, Stream stream, std::string_view what) {
+    const CallGuard guard{*this, what, op.site};
+    engine_->run(op, stream);
+  }
+
   [[gnu::cold, gnu::noinline]] void wait_for_conflicts(const Footprint& call, const Stream* stream,
                                                        std::string_view what, const Site& site,
                                                        bool is_async) const {

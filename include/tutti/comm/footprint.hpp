@@ -17,7 +17,7 @@ struct Footprint {
 };
 
 /// Of a validated Op. A call that only moves data does not write the part that is already in place.
-inline Footprint footprint_of(const Op& op) {
+TUTTI_FORCE_INLINE inline Footprint footprint_of(const Op& op) {
   if (reduces(op.kind) || op.kind == Kind::all_to_all || !op.in.overlaps(op.out)) return {op.in, op.out};
   if (op.out.bytes <= op.in.bytes) return {op.in};
   return {op.in,

@@ -38,7 +38,7 @@ class AddressBounds {
     if (region.last() > highest_) highest_ = region.last();
   }
 
-  [[nodiscard]] bool may_contain(const Region& region) const {
+  [[nodiscard]] TUTTI_FORCE_INLINE bool may_contain(const Region& region) const {
     return region.first() < highest_.load(std::memory_order_relaxed) &&
            region.first() >= lowest_.load(std::memory_order_relaxed);
   }
@@ -78,8 +78,10 @@ class [[gnu::visibility("default")]] Block : public std::enable_shared_from_this
   [[nodiscard]] StreamHistory* history() const { return history_.get(); }
 
   /// False if `region` is surely in no block, or in none with a history. They take no lock.
-  static bool may_contain(const Region& region) { return bounds.may_contain(region); }
-  static bool may_have_history(const Region& region) { return bounds_with_history.may_contain(region); }
+  TUTTI_FORCE_INLINE static bool may_contain(const Region& region) { return bounds.may_contain(region); }
+  TUTTI_FORCE_INLINE static bool may_have_history(const Region& region) {
+    return bounds_with_history.may_contain(region);
+  }
 
   struct Release {
     std::shared_ptr<Block> owner;

@@ -20,15 +20,15 @@ CommState<BackendOf<To>>& state_at(const To& to, const Site& site) {
 
 /// The region of a buffer that `op` is about to use.
 template <Buffer T>
-Region checked_region(const CommInfo& info, const Op& op, T& buffer) {
-  if (!is_contiguous(buffer)) info.refuse(name_of(op), op.site, {strided_buffer});
+TUTTI_FORCE_INLINE inline Region checked_region(const CommInfo& info, const Op& op, T& buffer) {
+  if (!is_contiguous(buffer)) info.refuse(name_of(op), Site{op.site}, {strided_buffer});
   return region_of(buffer);
 }
 
 /// Completes `op` with what the buffers' types say.
 template <Target To, Buffer In, Buffer Out>
 [[gnu::always_inline]] inline Op with_buffers(const To& to, Op op, In& in, Out& out) {
-  const CommInfo& info = state_at(to, op.site).info();
+  const CommInfo& info = state_at(to, Site{op.site}).info();
   op.dtype = dtype_v<ElementOf<In>>;
   op.element_bytes = sizeof(ElementOf<In>);
   op.in = checked_region(info, op, in);
@@ -53,20 +53,21 @@ constexpr Kernel kernel_for() {
 template <Target To>
 [[gnu::always_inline]] inline auto submit(const To& to, Op op) {
   using B = BackendOf<To>;
-  const auto route = Access::route(to, op.site);
+  const Site site = op.site;  // a reference to a member would keep all of `op` in memory
+  const auto route = Access::route(to, site);
   CommState<B>& comm = state_of(route);
   // The name and the validation come before any atomic, while the compiler still knows the kind.
   const std::string_view what = name_of(op);
   Validation{op, comm.info()}.run();
-  comm.expect_own_process(what, op.site);
+  comm.expect_own_process(what, site);
   try {  // as `collective_step`, whose lambda might not be inlined
-    comm.engine().check(what, op.site);
+    comm.engine().check(what, site);
     comm.inspect(op);
     if constexpr (mode_of<To> == Mode::ordered) {
       if (is_transfer(op.kind) && op.root == comm.info().rank)
-        comm.info().refuse(what, op.site, {unpaired_own_transfer});
+        comm.info().refuse(what, site, {unpaired_own_transfer});
       if (UnwaitedLaunch::any()) [[unlikely]]
-        comm.order_after_unwaited(footprint_of(op), route.stream(), what, op.site);
+        comm.order_after_unwaited(footprint_of(op), route.stream(), what, site);
       if constexpr (HasOwnAlgorithm<To>) {
         if (Access::try_run(route, op)) return;
       }
@@ -79,7 +80,7 @@ template <Target To>
       batch_of(route).record(comm, route.stream(), op);
     }
   } catch (const std::exception&) {
-    comm.rethrow(what, op.site);
+    comm.rethrow(what, site);
   }
 }
 

@@ -29,6 +29,14 @@ class Trace {
 
   TUTTI_INLINE void flush();
 
+  /// The wall clock in nanoseconds, which is what machines have in common.
+  static std::int64_t now() {
+    return std::chrono::nanoseconds{std::chrono::system_clock::now().time_since_epoch()}.count();
+  }
+
+  /// Adds a slice that ends now. `name` needs no escaping, and `arguments` are the members of a JSON object.
+  TUTTI_INLINE void add_slice(const char* name, std::int64_t start, TextParts arguments);
+
   /// Times the calls of one launch, from its construction to its destruction.
   class Span {
    public:
@@ -51,11 +59,6 @@ class Trace {
   };
 
  private:
-  /// The wall clock in nanoseconds, which is what machines have in common.
-  static std::int64_t now() {
-    return std::chrono::nanoseconds{std::chrono::system_clock::now().time_since_epoch()}.count();
-  }
-
   TUTTI_INLINE void add(const Span& span);
   /// Appends the buffered events to the file. They may stay buffered if this is not the `last` time.
   TUTTI_INLINE void write(bool last);

@@ -72,14 +72,17 @@ TUTTI_INLINE Trace::~Trace() { flush(); }
 }
 
 [[gnu::cold]] TUTTI_INLINE void Trace::add(const Span& span) {
-  const std::int64_t end = now();
   const Op& op = span.first_;
+  add_slice(span.calls_ == 1 ? name_of(op.kind) : "group", span.start_,
+            {R"("call":")", describe(Signature{op, span.ranks_}), R"(","calls":)", span.calls_,
+             ",\"site\":", utf8_json_string(text({file_of(op.site), ":", op.site.line()}))});
+}
+
+[[gnu::cold]] TUTTI_INLINE void Trace::add_slice(const char* name, std::int64_t start, TextParts arguments) {
+  const std::int64_t duration = std::max<std::int64_t>(now() - start, 0);
   const std::lock_guard lock{mutex_};
-  append(events_, {",\n", R"({"ph":"X","name":")", span.calls_ == 1 ? name_of(op.kind) : "group", "\",",
-                   track_, ",\"ts\":", as_microseconds(span.start_),
-                   ",\"dur\":", as_microseconds(std::max<std::int64_t>(end - span.start_, 0)),
-                   R"(,"args":{"call":")", describe(Signature{op, span.ranks_}), R"(","calls":)", span.calls_,
-                   ",\"site\":", utf8_json_string(text({file_of(op.site), ":", op.site.line()})), "}}"});
+  append(events_, {",\n", R"({"ph":"X","name":")", name, "\",", track_, ",\"ts\":", as_microseconds(start),
+                   ",\"dur\":", as_microseconds(duration), R"(,"args":{)", text(arguments), "}}"});
   if (events_.size() > write_at_bytes_ || Clock::now() >= next_write_ || std::uncaught_exceptions() != 0)
     write(false);
 }

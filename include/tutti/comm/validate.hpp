@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 #include <tutti/core/comm_info.hpp>
 #include <tutti/core/config.hpp>
@@ -20,57 +21,46 @@ class Validation {
   /// Throws ArgumentError, or empties the regions that this rank does not use.
   /// It is inlined where the kind is a constant, so a call pays only for its own checks.
   [[gnu::always_inline]] void run() {
+    if (const Fault fault = find_fault(); fault != Fault::none) [[unlikely]]
+      refuse(op_, info_, fault);
+  }
+
+ private:
+  enum class Fault : std::uint8_t { none, rank, reduction, null, indivisible, unequal, part_size, overlap };
+
+  [[gnu::always_inline]] Fault find_fault() {
     const KindTraits& kind = traits_of(op_.kind);
-    if (kind.rank != RankArgument::none && !info_.has(op_.root)) refuse_rank();
-    if (op_.reduction > Reduction::avg) refuse_reduction();
+    if (kind.rank != RankArgument::none && !info_.has(op_.root)) return Fault::rank;
+    if (op_.reduction > Reduction::avg) return Fault::reduction;
     const bool is_root = op_.root == info_.rank;
     if (!is_root && kind.out == UsedBy::root) op_.out = {.rows = op_.out.rows};
     if (!is_root && kind.in == UsedBy::root) op_.in = {};
     if ((op_.in.data == nullptr && op_.in.bytes != 0) || (op_.out.data == nullptr && op_.out.bytes != 0))
-      refuse_null();
+      return Fault::null;
     const bool uses_both =
         kind.in != UsedBy::none && kind.out != UsedBy::none && (is_root || !has_root(op_.kind));
-    if (!uses_both) return;
+    if (!uses_both) return Fault::none;
 
-    if (kind.splits_in == kind.joins_out) {
-      if (kind.splits_in && count(op_.in) % to_size(info_.size) != 0) refuse_indivisible();
-      expect_equal();
-    } else if (kind.joins_out) {
-      expect_part_of(op_.in, op_.out, "input", "output");
-    } else {
-      expect_part_of(op_.out, op_.in, "output", "input");
-    }
+    if (kind.splits_in != kind.joins_out)
+      return kind.joins_out ? check_part_of(op_.in, op_.out) : check_part_of(op_.out, op_.in);
+    if (kind.splits_in && op_.in.bytes / op_.element_bytes % to_size(info_.size) != 0)
+      return Fault::indivisible;
+    if (op_.in.bytes != op_.out.bytes) return Fault::unequal;
+    const bool is_in_place = op_.in.data == op_.out.data && !is_strided(op_);
+    return !is_in_place && op_.in.overlaps(op_.out) ? Fault::overlap : Fault::none;
   }
 
- private:
-  [[nodiscard]] std::size_t count(const Region& region) const { return region.bytes / op_.element_bytes; }
-  [[nodiscard]] bool is_strided() const { return op_.in.rows != 1 || op_.out.rows != 1; }
-
-  [[gnu::always_inline]] void expect_equal() const {
-    if (op_.in.bytes != op_.out.bytes) refuse_unequal();
-    if ((op_.in.data != op_.out.data || is_strided()) && op_.in.overlaps(op_.out))
-      refuse_overlap(op_.in, op_.out, "input", 0);
-  }
-
-  [[gnu::always_inline]] void expect_part_of(const Region& part, const Region& whole, const char* part_name,
-                                             const char* whole_name) const {
-    if (whole.bytes != part.bytes * to_size(info_.size)) refuse_part_size(part, whole, part_name, whole_name);
+  [[nodiscard]] TUTTI_FORCE_INLINE Fault check_part_of(const Region& part, const Region& whole) const {
+    if (whole.bytes != part.bytes * to_size(info_.size)) return Fault::part_size;
     const std::size_t own_offset = part.bytes * to_size(info_.rank);
-    if (part.overlaps(whole) && (part.data != whole.data + own_offset || is_strided()))
-      refuse_overlap(part, whole, part_name, own_offset);
+    return part.overlaps(whole) && (part.data != whole.data + own_offset || is_strided(op_)) ? Fault::overlap
+                                                                                             : Fault::none;
   }
 
-  [[noreturn, gnu::cold]] TUTTI_INLINE void refuse_overlap(const Region& part, const Region& whole,
-                                                           const char* part_name, std::size_t in_place) const;
-  [[noreturn, gnu::cold]] TUTTI_INLINE void refuse_unequal() const;
-  [[noreturn, gnu::cold]] TUTTI_INLINE void refuse_part_size(const Region& part, const Region& whole,
-                                                             const char* part_name,
-                                                             const char* whole_name) const;
-  [[noreturn, gnu::cold]] TUTTI_INLINE void refuse_null() const;
-  [[noreturn, gnu::cold]] TUTTI_INLINE void refuse_reduction() const;
-  [[noreturn, gnu::cold]] TUTTI_INLINE void refuse_rank() const;
-  [[noreturn, gnu::cold]] TUTTI_INLINE void refuse_indivisible() const;
-  [[noreturn, gnu::cold]] TUTTI_INLINE void refuse(TextParts reason) const;
+  TUTTI_FORCE_INLINE static bool is_strided(const Op& op) { return op.in.rows != 1 || op.out.rows != 1; }
+
+  [[noreturn, gnu::cold]] TUTTI_INLINE static void refuse(Op op, const CommInfo& info, Fault fault);
+  [[gnu::cold]] TUTTI_INLINE static std::string describe(const Op& op, const CommInfo& info, Fault fault);
 
   Op& op_;
   const CommInfo& info_;

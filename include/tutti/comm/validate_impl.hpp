@@ -1,49 +1,47 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 
 #include <tutti/comm/validate.hpp>
 
 namespace tutti::detail {
 
-TUTTI_INLINE void Validation::refuse_overlap(const Region& part, const Region& whole, const char* part_name,
-                                             std::size_t in_place) const {
-  if (is_strided()) refuse({"the input and the output overlap, which only a call along dimension 0 allows"});
+TUTTI_INLINE void Validation::refuse(Op op, const CommInfo& info, Fault fault) {
+  info.refuse(name_of(op), op.site, {describe(op, info, fault)});
+}
+
+TUTTI_INLINE std::string Validation::describe(const Op& op, const CommInfo& info, Fault fault) {
+  const auto count = [&](const Region& region) { return region.bytes / op.element_bytes; };
+  const KindTraits& kind = traits_of(op.kind);
+  const bool is_output_part = kind.splits_in && !kind.joins_out;
+  const Region& part = is_output_part ? op.out : op.in;
+  const Region& whole = is_output_part ? op.in : op.out;
+  const char* const part_name = is_output_part ? "output" : "input";
+  const char* const whole_name = is_output_part ? "input" : "output";
+  switch (fault) {
+    case Fault::rank:
+      return text({is_transfer(op.kind) ? "peer " : "root ", op.root,
+                   " is not a rank of this communicator, whose ranks are 0 to ", info.size - 1});
+    case Fault::reduction: return text({"there is no reduction number ", static_cast<int>(op.reduction)});
+    case Fault::null: return "a buffer has elements, but its pointer is null";
+    case Fault::indivisible:
+      return text({"the input's ", count(op.in), " elements do not divide among ", info.size, " ranks"});
+    case Fault::unequal:
+      return text({"the input has ", count(op.in), " elements and the output ", count(op.out),
+                   ", but they must be equal"});
+    case Fault::part_size:
+      return text({"the ", whole_name, " has ", count(whole), " elements, but must have ",
+                   count(part) * to_size(info.size), ": the ", part_name, "'s ", count(part), " for each of ",
+                   info.size, " ranks"});
+    default: break;
+  }
+  if (is_strided(op)) return "the input and the output overlap, which only a call along dimension 0 allows";
   const auto offset = static_cast<std::ptrdiff_t>(part.first() - whole.first()) /
-                      static_cast<std::ptrdiff_t>(op_.element_bytes);
-  refuse({"the input and the output overlap: the ", part_name, " starts at element ", offset,
-          " of the other, but in place it must start at element ", in_place / op_.element_bytes});
+                      static_cast<std::ptrdiff_t>(op.element_bytes);
+  const std::size_t in_place = kind.splits_in == kind.joins_out ? 0 : count(part) * to_size(info.rank);
+  return text({"the input and the output overlap: the ", part_name, " starts at element ", offset,
+               " of the other, but in place it must start at element ", in_place});
 }
-
-TUTTI_INLINE void Validation::refuse_unequal() const {
-  refuse({"the input has ", count(op_.in), " elements and the output ", count(op_.out),
-          ", but they must be equal"});
-}
-
-TUTTI_INLINE void Validation::refuse_part_size(const Region& part, const Region& whole, const char* part_name,
-                                               const char* whole_name) const {
-  refuse({"the ", whole_name, " has ", count(whole), " elements, but must have ",
-          count(part) * to_size(info_.size), ": the ", part_name, "'s ", count(part), " for each of ",
-          info_.size, " ranks"});
-}
-
-TUTTI_INLINE void Validation::refuse_null() const {
-  refuse({"a buffer has elements, but its pointer is null"});
-}
-
-TUTTI_INLINE void Validation::refuse_reduction() const {
-  refuse({"there is no reduction number ", static_cast<int>(op_.reduction)});
-}
-
-TUTTI_INLINE void Validation::refuse_rank() const {
-  refuse({is_transfer(op_.kind) ? "peer " : "root ", op_.root,
-          " is not a rank of this communicator, whose ranks are 0 to ", info_.size - 1});
-}
-
-TUTTI_INLINE void Validation::refuse_indivisible() const {
-  refuse({"the input's ", count(op_.in), " elements do not divide among ", info_.size, " ranks"});
-}
-
-TUTTI_INLINE void Validation::refuse(TextParts reason) const { info_.refuse(name_of(op_), op_.site, reason); }
 
 }  // namespace tutti::detail

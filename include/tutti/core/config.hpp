@@ -22,6 +22,15 @@
 #define TUTTI_INLINE
 #endif
 
+// For the functions on a call's way to its engine. While all of them are inlined, and those that are not take
+// a copy of the Op, the compiler keeps it in registers and drops the tests that its kind and dtype decide.
+// Without optimisation it would drop none, and only compile longer.
+#ifdef __OPTIMIZE__
+#define TUTTI_FORCE_INLINE __attribute__((always_inline))
+#else
+#define TUTTI_FORCE_INLINE
+#endif
+
 namespace tutti::detail {
 
 // Files that mix the two ways fail to link, since linkers refuse a symbol that is thread-local in only some.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include <tutti/core/config.hpp>
 #include <tutti/core/dtype.hpp>
 #include <tutti/core/error.hpp>
 #include <tutti/core/kind.hpp>
@@ -59,12 +60,12 @@ struct Op {
 };
 
 /// The function that the user called.
-constexpr const char* name_of(const Op& op) {
+TUTTI_FORCE_INLINE constexpr const char* name_of(const Op& op) {
   return op.origin.name == nullptr ? name_of(op.kind) : op.origin.name;
 }
 
 /// The size that all ranks must agree on: of one rank's part if the call has parts, else of the buffer.
-constexpr std::size_t part_bytes(const Op& op, int ranks) {
+TUTTI_FORCE_INLINE constexpr std::size_t part_bytes(const Op& op, int ranks) {
   constexpr KindSet sized_by_output{[](const KindTraits& row) {
     return row.splits_in || (row.in != UsedBy::all && row.out == UsedBy::all);
   }};

@@ -14,9 +14,11 @@ namespace tutti::detail {
 /// The flight recorder: one rank's last calls on one communicator. The rank writes and anyone reads,
 /// from another process too, so it holds text in place of pointers and every word is atomic.
 /// Zeroed memory is an empty recorder.
-class Recorder {
+template <std::uint64_t Capacity>
+  requires(Capacity > 0)
+class BasicRecorder {
  public:
-  static constexpr std::uint64_t capacity = 16;
+  static constexpr std::uint64_t capacity = Capacity;
 
   [[gnu::always_inline]] void record(const Signature& signature, const Site& site) {
     const std::uint64_t index = calls_.load(relaxed);
@@ -27,7 +29,8 @@ class Recorder {
     entry.bytes.store(signature.bytes, relaxed);
     entry.shape.store(signature.shape, relaxed);
     entry.line.store(site.line(), relaxed);
-    if (entry.copied_from != site.file_name()) copy_file_name(entry, site);
+    if (entry.copied_from != site.file_name()) [[unlikely]]
+      copy_file_name(entry, site);
     collectives_.store(number, std::memory_order_release);
     calls_.store(index + 1, std::memory_order_release);
   }
@@ -41,14 +44,15 @@ class Recorder {
     return calls == 0 ? "none" : describe_entry(entries_[(calls - 1) % capacity]);
   }
 
-  /// Collective `number` and its site.
-  [[nodiscard, gnu::cold]] std::string collective(std::uint64_t number) const {
+  /// Collective `number` and its site, or `unrecorded` if later calls have taken its place.
+  [[nodiscard, gnu::cold]] std::string collective(std::uint64_t number,
+                                                  std::string unrecorded = "has gone on") const {
     if (collectives() < number) return failures::call_not_made;
     for (const Entry& entry : entries_) {
       if (entry.number.load(relaxed) == number && !is_transfer(entry.signature().kind()))
         return describe_entry(entry);
     }
-    return "has gone on";
+    return unrecorded;
   }
 
   /// The call with this signature, and the site of the latest such call if it is still on record.
@@ -87,7 +91,7 @@ class Recorder {
     }
   };
 
-  [[gnu::noinline]] static void copy_file_name(Entry& entry, const Site& site) {
+  [[gnu::noinline]] static void copy_file_name(Entry& entry, Site site) {
     std::uint64_t words[name_words]{};
     const char* name = file_of(site);
     std::memcpy(words, name, strnlen(name, sizeof words));
@@ -106,5 +110,7 @@ class Recorder {
   Word collectives_{};
   Entry entries_[capacity]{};
 };
+
+using Recorder = BasicRecorder<16>;
 
 }  // namespace tutti::detail

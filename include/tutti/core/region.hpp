@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include <tutti/core/buffer.hpp>
+#include <tutti/core/config.hpp>
 
 namespace tutti::detail {
 
@@ -14,7 +15,7 @@ struct Region {
   std::size_t bytes = 0;
   std::size_t rows = 1;
 
-  [[nodiscard]] bool overlaps(const Region& other) const {
+  [[nodiscard]] TUTTI_FORCE_INLINE bool overlaps(const Region& other) const {
     return bytes != 0 && other.bytes != 0 && first() < other.last() && other.first() < last();
   }
   [[nodiscard]] bool contains(const Region& other) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -19,6 +20,9 @@ namespace tutti::detail {
 /// The elements that row kernels compute with.
 template <class T>
 concept KernelFloat = OneOf<std::remove_const_t<T>, float, bfloat16, float16>;
+
+/// The most columns that a thread has in hand.
+inline constexpr std::size_t max_columns = 32;
 
 /// The columns that a thread has in hand, from `index` on. `store` returns what a later load would.
 template <class At>
@@ -52,6 +56,14 @@ concept ThreadGroup = requires(const G& group, typename G::Float value, std::uin
 
 template <class K>
 concept RowKernel = std::is_trivially_copyable_v<K> && std::same_as<decltype(K::rows), std::int64_t>;
+
+/// `std::bit_cast`, which a GPU lacks.
+template <Object To, Object From>
+TUTTI_HOST_DEVICE To with_bits_of(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
 
 /// Turns the bits of floats into integers that compare as the floats do. Both zeros are equal, and a NaN is
 /// the greatest. `Words` is `std::int32_t`, or a vector of them.

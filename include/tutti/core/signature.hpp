@@ -56,7 +56,7 @@ struct Signature {
   static constexpr std::uint64_t below_root = (std::uint64_t{1} << root_shift) - 1;
 
   /// Only what has a dtype is reduced, so the reduction and the size of anything else share a byte.
-  static std::uint64_t reduction_or_size(const Op& op) {
+  TUTTI_FORCE_INLINE static std::uint64_t reduction_or_size(const Op& op) {
     return op.dtype == DType::opaque ? std::min<std::uint64_t>(op.element_bytes, 255)
                                      : static_cast<std::uint64_t>(op.reduction);
   }

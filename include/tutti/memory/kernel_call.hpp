@@ -1,9 +1,12 @@
 #pragma once
 
+#include <array>
 #include <bit>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <type_traits>
@@ -37,6 +40,11 @@ template <Buffer T>
 using FloatOf =
     std::conditional_t<dtype_v<ElementOf<T>> == DType::float32, float,
                        std::conditional_t<dtype_v<ElementOf<T>> == DType::bfloat16, bfloat16, float16>>;
+
+/// One of tutti's own buffers, whose shape needs neither a copy nor a check.
+template <class T>
+concept OwnBuffer = std::derived_from<TraitsOf<T>, OwnBufferTraits<memory_of<T>(), true>> ||
+                    std::derived_from<TraitsOf<T>, OwnBufferTraits<memory_of<T>(), false>>;
 
 /// A tensor as a matrix: its last dimension is the columns. A flat buffer is one row.
 struct MatrixShape {
@@ -98,12 +106,17 @@ class KernelCall {
   template <Buffer T>
   [[nodiscard]] MatrixShape matrix_of(const char* role, T& buffer) const {
     MatrixShape matrix{.columns = static_cast<std::int64_t>(count_of(buffer))};
-    if constexpr (Shaped<T>) {
+    const auto take = [&](const Shape& shape) {
+      for (std::size_t axis = 1; axis < shape.size(); ++axis)
+        matrix = {matrix.rows * shape[axis - 1], shape[axis]};
+    };
+    if constexpr (OwnBuffer<T>) {
+      take(buffer.shape());
+    } else if constexpr (Shaped<T>) {
       const Shape shape = shape_of(buffer);
       if (element_count(shape, site_) != count_of(buffer))
         refuse({role, " has the shape ", to_string(shape), ", but ", count_of(buffer), " elements"});
-      for (std::size_t axis = 1; axis < shape.size(); ++axis)
-        matrix = {matrix.rows * shape[axis - 1], shape[axis]};
+      take(shape);
     }
     return matrix;
   }
@@ -123,7 +136,7 @@ class KernelCall {
   [[nodiscard]] std::int64_t rows_of(const char* role, T& buffer, std::int64_t columns) const {
     const MatrixShape given = matrix_of(role, buffer);
     if (given.columns == columns) return given.rows;
-    if (shape_of(buffer).size() > 1 || columns == 0 || given.columns % columns != 0)
+    if (columns == 0 || given.columns % columns != 0 || shape_of(buffer).size() > 1)
       refuse({role, " is ", to_string(shape_of(buffer)), ", but must have rows of ", columns});
     return given.columns / columns;
   }
@@ -149,8 +162,9 @@ class KernelCall {
       return MemoryBuffer<B>::instance().template get<std::byte>(route_, pool_name,
                                                                  (bytes + step - 1) / step * step, site_);
     });
-    blocks_[scratch_count_++] = block_of(memory);
-    regions_[count_++] = {memory.data(), bytes};
+    if (!blocks_) blocks_.emplace();
+    (*blocks_)[scratch_count_++] = block_of(memory);
+    std::construct_at(&regions_[count_++], Region{memory.data(), bytes});
     return reinterpret_cast<T*>(memory.data());
   }
 
@@ -209,7 +223,8 @@ class KernelCall {
   static constexpr std::size_t max_buffers = 16;  // scratch included
   static constexpr std::size_t max_scratch = 8;
 
-  void add(const char* role, std::byte* data, std::size_t bytes, bool is_written, const void* in_place_of) {
+  [[gnu::always_inline]] void add(const char* role, std::byte* data, std::size_t bytes, bool is_written,
+                                  const void* in_place_of) {
     const Region region{data, bytes};
     if (region.bytes != 0 && region.data == nullptr) refuse({role, " has elements, but its pointer is null"});
     for (std::size_t index = 0; index < count_; ++index) {
@@ -220,15 +235,16 @@ class KernelCall {
         refuse({role, " overlaps ", roles_[index]});
     }
     comm().inspect({.kind = Kind::send, .origin = origin_, .in = region, .site = site_});
-    if (UnwaitedLaunch::any()) [[unlikely]] {
-      comm().collective_step(name(), site_, [&] {
-        comm().order_after_unwaited(is_written ? Footprint{.written = region} : Footprint{.read = region},
-                                    route_.stream(), name(), site_);
-      });
-    }
+    if (UnwaitedLaunch::any()) [[unlikely]]
+      order_after_unwaited(is_written ? Footprint{.written = region} : Footprint{.read = region});
     roles_[count_] = role;
     is_written_[count_] = is_written;
-    regions_[count_++] = {data, bytes};
+    std::construct_at(&regions_[count_++], region);
+  }
+
+  [[gnu::noinline]] void order_after_unwaited(const Footprint& footprint) const {
+    comm().collective_step(name(), site_,
+                           [&] { comm().order_after_unwaited(footprint, route_.stream(), name(), site_); });
   }
 
   OnStream<B> route_;
@@ -237,10 +253,13 @@ class KernelCall {
   AssertionRecord record_;
   bool is_in_place_ = false;
   std::size_t count_ = 0, scratch_count_ = 0;
-  Region regions_[max_buffers];
+  // Initialising these would take as long as a small call's checks.
+  union {
+    Region regions_[max_buffers];
+  };
   const char* roles_[max_buffers];
   bool is_written_[max_buffers];
-  std::shared_ptr<void> blocks_[max_scratch];
+  std::optional<std::array<std::shared_ptr<void>, max_scratch>> blocks_;
 };
 
 template <OrderedTarget To>

@@ -172,6 +172,16 @@ class RngTracker {
  private:
   friend class RngScope;
 
+  /// `states`, with the seeds that a tracker at this place would give its own three for `seed`.
+  friend std::vector<NamedRngState> reseeded(const RngTracker& tracker, std::vector<NamedRngState> states,
+                                             std::uint64_t seed) {
+    const RngTracker fresh{seed, tracker.place_.value_or(Coordinates{})};
+    for (auto& [name, state] : states) {
+      if (name == replicated || name == sharded || name == global) state.seed = fresh.seed_of(name, seed);
+    }
+    return states;
+  }
+
   /// The seed of one of the three states at this place, where `global` has `seed`.
   [[nodiscard]] std::uint64_t seed_of(std::string_view name, std::uint64_t seed) const {
     using detail::mix, detail::to_size;

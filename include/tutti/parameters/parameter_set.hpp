@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <set>
@@ -11,6 +12,7 @@
 #include <tutti/comm/communicator.hpp>
 #include <tutti/parameters/mesh_members.hpp>
 #include <tutti/parameters/parameter.hpp>
+#include <tutti/parameters/shares.hpp>
 
 namespace tutti::detail {
 
@@ -73,8 +75,13 @@ struct ParameterSet {
   std::map<std::uint64_t, MeshMembers> members{};       ///< of each group that a mark has named, by its id
   std::uint64_t revision = 0;                           ///< counts the changes to `parameters`
   std::string last_changed{};
+  std::weak_ptr<Shares> shares{};  ///< if the optimizer's state is sharded
+  /// Blocks until a save that goes on in the background has ended on this rank. Returns a failure of it
+  /// that nothing has reported.
+  mutable std::function<Failure()> finish_save{};
 
   void note_change(std::string_view name) {
+    if (const std::shared_ptr<Shares> existing = shares.lock()) existing->is_outdated = true;
     ++revision;
     last_changed = name;
   }

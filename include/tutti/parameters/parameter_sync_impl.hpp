@@ -99,6 +99,13 @@ void reduce_gradients(Parameters<B>& parameters, GradientOptions options, Site s
   using namespace detail;
   const UserCall call{origin_named<"reduce_gradients">(), site};
   const ParameterSet<B>& set = set_of(parameters);
+  if (!set.shares.expired()) {
+    state_at(*set.world, site)
+        .info()
+        .refuse(
+            call.name(), site,
+            {"the gradients of these parameters are sharded; call reduce_gradients on their OptimizerState"});
+  }
   step_on(set, call, [&] {
     Layout<B>& layout = Layout<B>::of(set);
     layout.expect_proved(set, call);

@@ -54,6 +54,8 @@ class Placement {
     const std::vector<int> shards = replica_sets_of(marks_.shard_ranks);
     const std::vector<int> tied = replica_sets_of(marks_.tie_ranks);
     error_ = find_error(shards, tied);
+    all_copies_ = static_cast<int>(tied.size());
+    for (const int count : copies_) all_copies_ *= count;
 
     // Where shards overlap and are tied, sums over the one and then the other reach every copy only if all
     // shard groups are one group shifted, and all ties too.
@@ -75,6 +77,18 @@ class Placement {
   [[nodiscard]] const std::string& for_replicas() const { return for_replicas_; }
   [[nodiscard]] const std::string& for_shards() const { return for_shards_; }
   [[nodiscard]] const std::string& for_tie() const { return for_tie_; }
+
+  /// How many ranks hold this rank's shard, along the axes and through its tie.
+  [[nodiscard]] int copies() const { return all_copies_; }
+
+  /// True on exactly one copy of an element, and on the copies that differ from that one only along dp.
+  /// `holders` are the ranks of the shard group that have the element.
+  [[nodiscard]] bool is_first_apart_from_dp(std::vector<int> holders) const {
+    holders.insert(holders.end(), marks_.tie_ranks.begin(), marks_.tie_ranks.end());
+    const std::vector<int> sets = replica_sets_of(holders);
+    return first_copy(marks_.rank, {Axis::ep, Axis::cp, Axis::tp}) == marks_.rank &&
+           *std::min_element(sets.begin(), sets.end()) == replica_set_of(marks_.rank);
+  }
 
   /// The factor of a gradient before it is combined, if the loss is averaged over dp and cp, and over ep.
   [[nodiscard]] double gradient_scale(bool over_dp_and_cp, bool over_ep) const {
@@ -205,6 +219,7 @@ class Placement {
 
   PlacementMarks marks_;
   int copies_[axis_count]{};
+  int all_copies_ = 1;
   TieCounts tie_;
   std::string error_;
   std::string for_replicas_;

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include <tutti/parameters/placement.hpp>
+#include <tutti/parameters/segments.hpp>
 #include <tutti/parameters/shard_exchange.hpp>
 
 namespace tutti::detail {
@@ -47,6 +47,15 @@ class ReplicaPlan {
   [[nodiscard]] std::vector<ScaledGradient>& scaled_gradients() { return scaled_; }
   /// About the first parameter whose placement does not add up; empty if all do.
   [[nodiscard]] const std::string& error() const { return error_; }
+
+  /// The segments of all parameters, in name order. `set` is the one that it was made from.
+  const std::vector<Segment<B>>& segments(const ParameterSet<B>& set) {
+    if (segments_) return *segments_;
+    std::vector<Segment<B>> all;
+    for (const ParameterState<B>& parameter : set.parameters)
+      add_segments(all, parameter, placement_of(set, parameter));
+    return segments_.emplace(std::move(all));
+  }
 
   /// All that the ranks of a group must agree on about a replica.
   [[nodiscard]] std::string line_of(const Replica<B>& replica, ReplicaKind kind) {
@@ -158,6 +167,7 @@ class ReplicaPlan {
   ReplicaGroups<B> groups_;
   ReplicaGroups<B> shard_groups_;
   std::vector<ScaledGradient> scaled_;
+  std::optional<std::vector<Segment<B>>> segments_;
   std::string error_;
   std::map<std::string, Placement> placements_;
   std::map<const Sharding*, std::string> slices_;

@@ -113,8 +113,7 @@ inline std::string parameter_error(const Parameter& parameter, TextParts reason)
 /// Runs the body of a collective call on a set. A rank that cannot go on fails the world and all its groups,
 /// since its peers may wait in any of them. A step throws a Failure for an error that all ranks have.
 template <Backend B, std::invocable Step>
-auto step_on(const ParameterSet<B>& set, const UserCall& call, Step step) {
-  CommState<B>& world = state_at(*set.world, call.site);
+auto step_on(CommState<B>& world, const UserCall& call, Step step) {
   try {
     return world.collective_step(call.name(), call.site, step);
   } catch (const BackendError& error) {
@@ -123,6 +122,11 @@ auto step_on(const ParameterSet<B>& set, const UserCall& call, Step step) {
   } catch (const Failure& failure) {
     world.info().raise(failure.kind, call.name(), call.site, {failure.message});
   }
+}
+
+template <Backend B, std::invocable Step>
+auto step_on(const ParameterSet<B>& set, const UserCall& call, Step step) {
+  return step_on(state_at(*set.world, call.site), call, std::move(step));
 }
 
 }  // namespace tutti::detail

@@ -5,8 +5,10 @@
 #include <cstdio>
 
 #include "kernel_checks.hpp"
+#include "row_kernel_checks.hpp"
 
-kernel_checks::FloatKernels fast_math_kernels();
+kernel_checks::Kernels fast_math_kernels();
+kernel_checks::RowKernels fast_math_row_kernels();
 std::size_t fast_math_convert(const char* from_type, const void* from, const char* to_type, void* to,
                               std::size_t count);
 
@@ -33,7 +35,8 @@ int main() {
   std::printf("loads: %s\n", status == 0 ? "right" : "wrong");
   for (const VectorWidth width : {VectorWidth::portable, VectorWidth::avx2, VectorWidth::avx512}) {
     if (width > tutti::detail::cpu::widest_vectors()) continue;
-    const std::string wrong = kernel_checks::check_floats(fast_math_kernels(), width);
+    const std::string wrong = kernel_checks::check_kernels(fast_math_kernels(), width) +
+                              kernel_checks::check_row_kernels(fast_math_row_kernels(), width);
     std::printf("vectors of %d bytes: %s\n%s", static_cast<int>(width), wrong.empty() ? "right" : "wrong",
                 wrong.c_str());
     if (!wrong.empty()) status = 1;

@@ -19,8 +19,8 @@ struct Call {
 
 using Kernel = void (*)(const Call&);
 
-struct FloatKernels {
-  Kernel float32, float64, bfloat16, float16, float8_e4m3, float8_e5m2;
+struct Kernels {
+  Kernel float32, float64, bfloat16, float16, float8_e4m3, float8_e5m2, int8, uint32, int64;
 };
 
 }  // namespace kernel_checks

@@ -20,7 +20,8 @@ inline void enter_hostile_mode() {
 #if defined(__x86_64__)
   __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
 #elif defined(__aarch64__)
-  asm volatile("mrs x0, fpcr; orr x0, x0, #0x1000000; msr fpcr, x0" : : : "x0", "memory");
+  // The other two bits choose one default NaN, and a float16 without infinities.
+  asm volatile("mrs x0, fpcr; orr x0, x0, #0x7000000; msr fpcr, x0" : : : "x0", "memory");
 #endif
 }
 
@@ -68,6 +69,18 @@ class Checker {
     Inputs inputs;
     for (const T value : values) inputs.emplace_back(count, value);
     check(op, scale, inputs, std::vector<T>(count, expected));
+  }
+
+  /// A loop over vectors must find a NaN in any one of its lanes.
+  void check_lone_nans() const {
+    constexpr std::size_t count = 64;
+    for (std::size_t index = 0; index < count; ++index) {
+      Inputs inputs(2, std::vector<T>(count, 1.0F));
+      std::vector<T> expected(count, 2.0F);
+      inputs[0][index] = with_bits<T>(UINT64_MAX);
+      expected[index] = canonical_nan<T>();
+      check(tutti::sum, nullptr, inputs, expected);
+    }
   }
 
  private:
@@ -159,6 +172,7 @@ template <tutti::Reducible T>
 Checker<T> check_floats(Kernel kernel, cpu::VectorWidth width, std::string& wrong, std::uint64_t largest) {
   const Checker<T> checker{kernel, width, wrong};
   checker.check_random_bits();
+  checker.check_lone_nans();
   const T nan = with_bits<T>(UINT64_MAX);
   const T one = 1.0F;
   const T three = 3.0F;
@@ -169,6 +183,8 @@ Checker<T> check_floats(Kernel kernel, cpu::VectorWidth width, std::string& wron
   }
   checker.check_known(tutti::min, {nan, nan}, canonical_nan<T>());
   checker.check_known(tutti::max, {static_cast<T>(-0.0F), T{}}, static_cast<T>(-0.0F));
+  checker.check_known(tutti::min, {T{}, static_cast<T>(-0.0F)}, T{});
+  checker.check_known(tutti::sum, {static_cast<T>(-0.0F), static_cast<T>(-0.0F)}, static_cast<T>(-0.0F));
   checker.check_known(tutti::sum, {with_bits<T>(1), with_bits<T>(1)}, with_bits<T>(2));
   checker.check_known(tutti::avg, std::vector(3, with_bits<T>(1)), with_bits<T>(1));
   checker.check_known(tutti::avg, std::vector(4, with_bits<T>(largest)), with_bits<T>(largest));
@@ -185,7 +201,7 @@ Checker<T> check_floats(Kernel kernel, cpu::VectorWidth width, std::string& wron
 }
 
 /// A line for each wrong result.
-inline std::string check_floats(const FloatKernels& kernels, cpu::VectorWidth width) {
+inline std::string check_kernels(const Kernels& kernels, cpu::VectorWidth width) {
   std::fesetenv(FE_DFL_ENV);
   std::string wrong;
   check_floats<float>(kernels.float32, width, wrong, 0x7F7F'FFFF);
@@ -197,6 +213,9 @@ inline std::string check_floats(const FloatKernels& kernels, cpu::VectorWidth wi
       .check_known(tutti::sum, {subnormal, subnormal}, with_bits<tutti::float16>(0x0400));
   check_floats<tutti::float8_e4m3>(kernels.float8_e4m3, width, wrong, 0x7E);
   check_floats<tutti::float8_e5m2>(kernels.float8_e5m2, width, wrong, 0x7B);
+  Checker<std::int8_t>{kernels.int8, width, wrong}.check_random_bits();
+  Checker<std::uint32_t>{kernels.uint32, width, wrong}.check_random_bits();
+  Checker<std::int64_t>{kernels.int64, width, wrong}.check_random_bits();
   return wrong;
 }
 

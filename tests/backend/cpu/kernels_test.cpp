@@ -8,10 +8,7 @@ TEST_CASE("every vector width equals a plain loop, in any FPU mode") {
   const auto width = GENERATE(cpu::VectorWidth::portable, cpu::VectorWidth::avx2, cpu::VectorWidth::avx512);
   CAPTURE(width);
   SKIP_UNLESS(width <= cpu::widest_vectors(), "this processor lacks vectors of that width");
-  std::string wrong = check_floats(float_kernels(), width);
-  Checker<std::int8_t>{run_kernel<std::int8_t>, width, wrong}.check_random_bits();
-  Checker<std::uint32_t>{run_kernel<std::uint32_t>, width, wrong}.check_random_bits();
-  Checker<std::int64_t>{run_kernel<std::int64_t>, width, wrong}.check_random_bits();
+  const std::string wrong = check_kernels(kernels(), width);
   INFO(wrong);
   CHECK(wrong.empty());
 }

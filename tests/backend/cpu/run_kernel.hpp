@@ -17,13 +17,16 @@ void run_kernel(const Call& call) {
   cpu::ReduceKernel<dtype>::run(call.width, call.op, call.sources, call.out, call.copy, call.bytes);
 }
 
-inline FloatKernels float_kernels() {
+inline Kernels kernels() {
   return {run_kernel<float>,
           run_kernel<double>,
           run_kernel<tutti::bfloat16>,
           run_kernel<tutti::float16>,
           run_kernel<tutti::float8_e4m3>,
-          run_kernel<tutti::float8_e5m2>};
+          run_kernel<tutti::float8_e5m2>,
+          run_kernel<std::int8_t>,
+          run_kernel<std::uint32_t>,
+          run_kernel<std::int64_t>};
 }
 
 }  // namespace kernel_checks

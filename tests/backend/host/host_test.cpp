@@ -71,13 +71,13 @@ TEST_CASE(
   on_world(3, body, {.check = false});
 }
 
-TEST_CASE("broadcasts of changing roots and sizes go through the broadcast ring between other calls") {
-  constexpr std::size_t ring = shm::ShmLayout::min_ring_bytes / sizeof(int);
+TEST_CASE("broadcasts of changing roots and sizes go through the broadcast rings between other calls") {
+  constexpr std::size_t ring = shm::ShmLayout::small_slot_bytes / sizeof(int);
   for (const int ranks : {2, 3}) {
     on_world(ranks, [](Comm& world) {
       int step = 0;
       for (const std::size_t count :
-           {ring - 1, ring, 300 * ring + 1, ring + 3, std::size_t{2}, 70 * ring - 1}) {
+           {ring, ring + 1, 1200 * ring + 1, 16 * ring + 3, std::size_t{2}, 120 * ring - 1}) {
         for (const int root : {0, 0, world.size() - 1}) {
           const std::vector<int> expected = counting(count, ++step);
           std::vector<int> values = world.rank() == root ? expected : std::vector(count, -1);

@@ -10,7 +10,7 @@ quick_start = {
 }
 as_root = {'OMPI_ALLOW_RUN_AS_ROOT': '1', 'OMPI_ALLOW_RUN_AS_ROOT_CONFIRM': '1'}
 rank_proxy = executable('rank_proxy', '../../support/rank_proxy.cpp', override_options: quickly)
-own_sources = files('mpi_test.cpp')
+own_sources = files('mpi_test.cpp', 'shared_memory_test.cpp', 'tree_test.cpp')
 
 mpis = {
   'openmpi': {
@@ -18,6 +18,7 @@ mpis = {
     'flags': '--oversubscribe --bind-to none --mca orte_allowed_exit_without_sync 1',
     'units': cpu_units,
     'suite': [],
+    'on_messages': '-faults',
   },
   'mpich': {
     'dependency': dependency('mpich', required: false, include_type: 'system'),
@@ -33,6 +34,7 @@ mpis = {
       ),
     },
     'suite': 'world',
+    'on_messages': '',
   },
 }
 foreach name, mpi : mpis
@@ -68,8 +70,11 @@ foreach name, mpi : mpis
       'TUTTI_TEST_RANK_PROXY': rank_proxy.full_path(),
     },
   }
+  # One part of each MPI's suite sends messages, as on several machines, and the other shares memory.
+  on_messages = launch + {'env': launch['env'] + {'TUTTI_SHM_DISABLE': '1'}}
   foreach part, options : suite_parts
-    test(name + part, program, suite: mpi['suite'], kwargs: test_options + options + launch)
+    setup = part == mpi['on_messages'] ? on_messages : launch
+    test(name + part, program, suite: mpi['suite'], kwargs: test_options + options + setup)
   endforeach
 
   plain = {'dependencies': [tutti_dep, mpi['dependency']], 'build_by_default': false}
@@ -83,6 +88,9 @@ foreach name, mpi : mpis
         'legs': {name: {'link': [], 'run': launch}},
       },
     }
+    # The algorithms on messages that neither of those parts reaches.
+    files_as_tags = '[#reductions_test]~[.],[#along_test]~[.],[#rms_norm_test]~[.],[#experts_test]~[.]'
+    test(name + '-messages', program, args: ['--filenames-as-tags', files_as_tags], kwargs: test_options + on_messages)
     # It takes over 10 GB, so it runs alone, and first, when no other test must be waited for.
     test('mpi-huge', program, args: '[huge]', suite: 'world', kwargs: test_options + launch + {'is_parallel': false, 'priority': 3})
     example = executable('with_mpi', top / 'examples/with_mpi.cpp', override_options: quickly, kwargs: plain)

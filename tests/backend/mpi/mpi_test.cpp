@@ -3,13 +3,11 @@
 #include <cstdint>
 #include <cstdlib>
 #include <optional>
-#include <random>
 #include <thread>
 
 #include <tutti/backend/mpi/algorithms.hpp>
 
-#include "faults/faults.hpp"
-#include "support/mpirun.hpp"
+#include "fixtures.hpp"
 
 using namespace faults;
 using namespace support;
@@ -58,48 +56,6 @@ void count_finalisation(std::atomic<int>& count) {
   int key = 0;
   MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_delete, &key, nullptr);
   MPI_Comm_set_attr(MPI_COMM_SELF, key, &count);
-}
-
-/// Its period is no power of two, so a chunk in the wrong place shows.
-std::uint8_t pattern(int rank, std::size_t index) {
-  return static_cast<std::uint8_t>(index % 251 + 3 * static_cast<std::size_t>(rank));
-}
-
-/// Reduces, broadcasts and sends `count` bytes in one buffer.
-void check_calls_of(Comm& world, std::size_t count) {
-  constexpr std::size_t period = 251 * 256;
-  auto buffer = tutti::allocate<std::uint8_t>(world, count);
-  const auto period_of = [](int first_rank, int last_rank) {
-    std::vector<std::uint8_t> sums(period);
-    for (std::size_t i = 0; i < period; ++i) {
-      for (int rank = first_rank; rank <= last_rank; ++rank) sums[i] += pattern(rank, i);
-    }
-    return sums;
-  };
-  const auto fill = [&, own = period_of(world.rank(), world.rank())] {
-    for (std::size_t at = 0; at < count; at += period)
-      std::memcpy(buffer.data() + at, own.data(), std::min(period, count - at));
-  };
-  const auto holds = [&](const std::vector<std::uint8_t>& want) {
-    for (std::size_t at = 0; at < count; at += period) {
-      if (std::memcmp(buffer.data() + at, want.data(), std::min(period, count - at)) != 0) return false;
-    }
-    return true;
-  };
-  CAPTURE(count);
-  fill();
-  tutti::all_reduce(world, buffer);
-  CHECK(holds(period_of(0, world.size() - 1)));
-  fill();
-  tutti::reduce(world, buffer, 1);
-  CHECK(holds(world.rank() == 1 ? period_of(0, world.size() - 1) : period_of(world.rank(), world.rank())));
-  fill();
-  tutti::broadcast(world, buffer, 1);
-  CHECK(holds(period_of(1, 1)));
-  fill();
-  if (world.rank() == 0) tutti::send(world, buffer, 1);
-  if (world.rank() == 1) tutti::recv(world, buffer, 0);
-  if (world.rank() <= 1) CHECK(holds(period_of(0, 0)));
 }
 
 }  // namespace
@@ -156,7 +112,7 @@ TEST_CASE("what a late rank sends does not reach the buffers of a call that has 
     check_throws<tutti::TimeoutError>([&] { comm.synchronize(); });  // which receives all that has come
     CHECK((values == std::vector(100'000, 7)));
   };
-  on_world(2, body, with_long_timeout());
+  on_messages(2, body, with_long_timeout());
 }
 
 TEST_CASE("a borrowed MPI_Comm keeps its messages and its error handler", "[mpi]") {
@@ -377,11 +333,11 @@ TEST_CASE("an error of MPI's is a BackendError, and reaches the peers", "[mpi]")
     next_send_fails = true;
     check_throws<BackendError>([&] { tutti::barrier(world); }, {"MPI_Isend failed: ", "count", "in barrier"});
   };
-  on_world(2, body, with_long_timeout());
+  on_messages(2, body, with_long_timeout());
 }
 
 TEST_CASE("calls of any size reach MPI in chunks", "[mpi]") {
-  on_world(GENERATE(2, 3), [](Comm& world) {
+  on_messages(GENERATE(2, 3), [](Comm& world) {
     const std::size_t one_shot = tutti::detail::mpi::Algorithms::max_one_shot_bytes(world.size());
     for (const std::size_t edge :
          {one_shot, max_chunk_bytes, max_chunk_bytes * ranks_of(world), 9 * max_chunk_bytes}) {
@@ -406,26 +362,9 @@ TEST_CASE("calls of any size reach MPI in chunks", "[mpi]") {
   });
 }
 
-TEST_CASE("Mpi sums in rank order, and rounds narrow floats once", "[mpi]") {
-  on_world(4, [](Comm& world) {
-    for (const std::size_t count : {100U, 50'000U}) {
-      std::vector<tutti::bfloat16> own;
-      std::vector<float> sums(count);
-      for (int rank = 0; rank < world.size(); ++rank) {
-        std::mt19937 random{static_cast<unsigned>(rank)};
-        for (float& sum : sums) {
-          const tutti::bfloat16 value{std::lognormal_distribution<float>{0, 5}(random)};
-          sum += value;
-          if (rank == world.rank()) own.push_back(value);
-        }
-      }
-      tutti::all_reduce(world, own);
-      CHECK(std::ranges::equal(own, sums, [](float got, float sum) { return got == tutti::bfloat16{sum}; }));
-    }
-  });
-}
+TEST_CASE("Mpi sums in rank order, and rounds narrow floats once", "[mpi]") { on_world(4, check_rank_order); }
 
 // It takes 4 GiB, so it runs only when named.
 TEST_CASE("counts past 2^31", "[.][huge]") {
-  on_world(2, [](Comm& world) { check_calls_of(world, (std::size_t{1} << 31) + 12'345); });
+  on_messages(2, [](Comm& world) { check_calls_of(world, (std::size_t{1} << 31) + 12'345); });
 }

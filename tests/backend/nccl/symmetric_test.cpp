@@ -70,11 +70,13 @@ TEST_CASE("a rank that was stopped while its peer's call threw launches nothing 
           "[faults]") {
   SKIP_UNLESS(count_devices() > 1,
               "ranks that share a GPU use the network, so none writes to its peer's array");
-  SKIP_UNLESS(std::getenv("TUTTI_SHM_DISABLE") == nullptr,
-              "over sockets, a rank that continues can launch before it hears of the failure");
+  const Network network = GENERATE(Network::shared_memory, Network::sockets);
+  CAPTURE(network);
   const Gate ready;
   const Gate refused;
-  const auto body = [&](Comm& world) {
+  tutti::on_ranks(2, [&] {
+    use(network);
+    Comm world = start_with_long_init(with_short_timeout());
     auto array = symmetric_ones(world, 8);
     connect(world);
     const auto stopped = static_cast<pid_t>(tutti::all_reduce_value(world, world.rank() * ::getpid()));
@@ -90,8 +92,35 @@ TEST_CASE("a rank that was stopped while its peer's call threw launches nothing 
       ::kill(stopped, SIGCONT);
     }
     refused.meet(2);
-  };
-  on_world(2, body, with_short_timeout());
+  });
+}
+
+TEST_CASE("a call on a symmetric array throws only once a late peer's kernel has left its stream",
+          "[faults]") {
+  SKIP_UNLESS(tutti::detail::nccl::has_revoke, "this NCCL cannot tell when its kernels have stopped");
+  const Gate enqueued;
+  const Gate released;
+  const Gate thrown;
+  const Shared<std::atomic<bool>> is_released;
+  on_network(GENERATE(Network::shared_memory, Network::sockets), 2, [&](Comm& world) {
+    auto array = symmetric_ones(world, 8);
+    connect(world);
+    tutti::all_reduce(world, array);
+    world.synchronize();
+    if (world.rank() == 1) hold_until(released, cudaStreamLegacy);
+    tutti::all_reduce(world, array);
+    enqueued.meet(2);
+    if (world.rank() == 1) {
+      std::this_thread::sleep_for(2s);  // past the wait for rank 0's own kernels
+      *is_released = true;
+      released.arrive();
+    } else {
+      world.abort("enough");
+      check_throws<tutti::Error>([&] { world.synchronize(); }, {"enough"});
+      CHECK(is_released->load());
+    }
+    thrown.meet(2);
+  });
 }
 
 TEST_CASE("in-place and rooted calls on a symmetric array use each rank's own part") {

@@ -11,7 +11,7 @@ faulty_machine = shared_module(
 test('check', find_program('check.sh'), args: [tutti_run, faulty_machine], timeout: 300)
 
 for_world = {'override_options': quickly, 'build_by_default': false}
-rank = executable('rank', 'rank.cpp', dependencies: [tutti_dep, double_dep], kwargs: for_world)
+rank = executable('rank', 'rank.cpp', dependencies: [separate['tutti-nccl'], separate['tutti'], double_dep], kwargs: for_world)
 # Optimised, as each of 1,000 ranks decrypts the table of all.
 rendezvous_only = executable('rendezvous_only', 'rendezvous_only.cpp', dependencies: tutti_dep, build_by_default: false)
 foreach name, arguments : {

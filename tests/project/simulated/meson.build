@@ -13,7 +13,7 @@ endforeach
 simulated_kit = [
   tutti_run,
   nccl_simulated_tests,
-  executable('nccl_bench', link_whole: gpu_bench, dependencies: simulator_dep, kwargs: on_request),
+  executable('nccl_bench', link_whole: gpu_bench, dependencies: [separate['tutti-nccl'], simulator_dep], kwargs: on_request),
   executable('mlp_gpu', top / 'examples/mlp.cpp', cpp_args: '-DTUTTI_SIMULATE', dependencies: [tutti_dep, simulator_dep], kwargs: on_request),
 ]
 test('simulate', python, args: files('simulate.py'), depends: simulated_kit, kwargs: on_host_code)

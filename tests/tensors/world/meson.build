@@ -7,13 +7,13 @@ test(
 )
 
 if has_cuda and nvcc.found()
-  thrust_object = custom_target(input: 'thrust.cu', output: 'thrust.o', depfile: 'thrust.d', command: nvcc_compile)
+  thrust_object = custom_target(input: 'thrust.cu', output: 'thrust.o', depfile: 'thrust.d', command: nvcc_compile_separately)
   # The real runtime supplies only what nvcc calls to register kernels, none of which is launched.
   thrust_tests = executable(
     'thrust_tests',
     thrust_object,
     link_whole: double_lib,
-    dependencies: [double_needs, cudart],
+    dependencies: [separate['tutti-nccl'], double_needs, cudart],
     link_language: 'cpp',
     build_by_default: false,
   )

@@ -28,6 +28,7 @@ inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) 
     done = -reinterpret_cast<std::uintptr_t>(to) % cache_line;
     copy_bytes(to, from, done);
     for (; done + cache_line <= bytes; done += cache_line) {
+      if (done + prefetch_distance < bytes) __builtin_prefetch(from + done + prefetch_distance);
       const auto* source = reinterpret_cast<const __m128i*>(from + done);
       auto* destination = reinterpret_cast<__m128i*>(to + done);
       _mm_stream_si128(destination, _mm_loadu_si128(source));

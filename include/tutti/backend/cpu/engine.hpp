@@ -30,6 +30,7 @@ template <class Traits>
 concept TransportTraits = requires {
   typename Traits::TransportType;
   typename Traits::NativeHandle;
+  { Traits::can_probe } -> std::convertible_to<bool>;
   { Traits::can_shrink } -> std::convertible_to<bool>;
   { Traits::has_rendezvous } -> std::convertible_to<bool>;
   { Traits::has_symmetric_memory } -> std::convertible_to<bool>;
@@ -93,6 +94,8 @@ class Engine : public HostDevice, public Traits {
   std::string find_mismatch() noexcept;
   void leave();
 
+  PeerStatus probe(int peer)
+    requires Traits::can_probe;
   std::unique_ptr<Engine> shrink(const Site& site)
     requires Traits::can_shrink;
   void decline_shrink() const

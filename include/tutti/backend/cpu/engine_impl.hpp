@@ -122,6 +122,14 @@ template <TransportTraits Traits>
 }
 
 template <TransportTraits Traits>
+PeerStatus Engine<Traits>::probe(int peer)
+  requires Traits::can_probe
+{
+  scheduler_->queue().drain();
+  return transport_->probe(peer);
+}
+
+template <TransportTraits Traits>
 auto Engine<Traits>::shrink(const Site& site) -> std::unique_ptr<Engine>
   requires Traits::can_shrink
 {

@@ -125,6 +125,7 @@ struct FloatBatch {
 template <std::size_t width, std::size_t... part>
 struct ColumnBatch {
   using Values = FloatBatch<width, part...>;
+  static_assert(std::size_t{Values::lanes} <= max_columns);
 
   template <KernelFloat T>
   [[gnu::always_inline]] Values load(const T* row) const {

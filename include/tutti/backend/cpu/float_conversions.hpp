@@ -94,6 +94,23 @@ inline void to_float16(Like<std::uint16_t, Part>& halves, const Part& part) {
                                                                          const Vector<float, 64>& part) {
   asm("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=x"(halves) : "v"(part));
 }
+#elif defined(__aarch64__)
+// g++ 12 would convert an element at a time.
+inline void convert_lanes(Vector<std::uint32_t, 16>& to, const Vector<std::uint16_t, 8>& from) {
+  asm("uxtl %0.4s, %1.4h" : "=w"(to) : "w"(from));
+}
+
+inline void convert_lanes(Vector<std::uint16_t, 8>& to, const Vector<std::uint32_t, 16>& from) {
+  asm("xtn %0.4h, %1.4s" : "=w"(to) : "w"(from));
+}
+
+inline void from_float16(Vector<float, 16>& part, const Vector<std::uint16_t, 8>& halves) {
+  asm("fcvtl %0.4s, %1.4h" : "=w"(part) : "w"(halves));
+}
+
+inline void to_float16(Vector<std::uint16_t, 8>& halves, const Vector<float, 16>& part) {
+  asm("fcvtn %0.4h, %1.4s" : "=w"(halves) : "w"(part));
+}
 #endif
 
 template <Object Part>
@@ -131,6 +148,25 @@ template <Object Part>
   words <<= 16;
   std::memcpy(&part, &words, sizeof part);
 }
+
+#if defined(__x86_64__)
+/// The same bits in half the instructions, with masks.
+[[gnu::target("avx512f,avx512bw,avx512dq,f16c")]] inline void store_part(bfloat16* to,
+                                                                         Vector<float, 64>& part) {
+  using Words = Vector<std::uint32_t, 64>;
+  constexpr Vector<std::uint16_t, 64> odd{1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+  Words words;
+  read_bits(words, part);
+  Words rounded = words + 0x7FFFU;
+  rounded = (words & 0x1'0000U) != 0 ? words + 0x8000U : rounded;
+  rounded = (words & 0x7FFF'FFFFU) > 0x7F80'0000U ? ~Words{} : rounded;
+  Vector<std::uint16_t, 64> halves;
+  asm("vpermw {%1, %2, %0|%0, %2, %1}" : "=v"(halves) : "v"(rounded), "v"(odd));
+  std::memcpy(static_cast<void*>(to), &halves, sizeof halves / 2);
+  rounded &= 0xFFFF'0000U;
+  std::memcpy(&part, &rounded, sizeof part);
+}
+#endif
 
 template <Object Part>
 [[gnu::always_inline]] inline void load_part(Part& part, const float16* from) {

@@ -1,18 +1,15 @@
 #pragma once
 
-#include <cerrno>
 #include <cstddef>
-#include <cstdlib>
 #include <string_view>
 #include <thread>
-
-#include <sys/mman.h>
 
 #include <tutti/backend/cpu/cache.hpp>
 #include <tutti/backend/cpu/kernels.hpp>
 #include <tutti/backend/cpu/row_kernels.hpp>
 #include <tutti/comm/backend.hpp>
 #include <tutti/core/stream_id.hpp>
+#include <tutti/os/host_memory.hpp>
 
 namespace tutti::detail::cpu {
 
@@ -48,16 +45,7 @@ struct HostDevice {
   /// The calling thread's copies and kernels have finished when they return.
   static void finish(Stream /*stream*/, std::string_view /*what*/, const Site& /*site*/) {}
 
-  /// Starts on a cache line, or on a huge page if it fills one.
-  static Allocation allocate(std::size_t bytes, int /*device*/) {
-    if (bytes == 0) return nullptr;
-    constexpr std::size_t huge_page = std::size_t{2} << 20;
-    void* data = nullptr;
-    errno = ::posix_memalign(&data, bytes < huge_page ? cache_line : huge_page, bytes);
-    if (data == nullptr) raise_errno({"allocate ", bytes, " bytes"});
-    if (bytes >= huge_page) ::madvise(data, bytes, MADV_HUGEPAGE);
-    return {static_cast<std::byte*>(data), [](std::byte* owned) { std::free(owned); }};
-  }
+  static Allocation allocate(std::size_t bytes, int /*device*/) { return allocate_on_host(bytes); }
 };
 
 }  // namespace tutti::detail::cpu

@@ -128,6 +128,17 @@ template <Object Words>
   asm("vpsubusw {%1, %0, %0|%0, %0, %1}" : "+x"(dropped) : "x"(is_even));
   pairs = reinterpret_cast<Vector<std::uint32_t, 32>>(kept + (dropped >> 15));
 }
+#elif defined(__aarch64__)
+/// The same steps as with AVX2.
+[[gnu::always_inline]] inline void round_to_pairs(Vector<std::uint32_t, 16>& pairs,
+                                                  const Vector<std::uint32_t, 16>& even,
+                                                  const Vector<std::uint32_t, 16>& odd) {
+  Vector<std::uint16_t, 16> kept, dropped;
+  asm("trn2 %0.8h, %1.8h, %2.8h" : "=w"(kept) : "w"(even), "w"(odd));
+  asm("trn1 %0.8h, %1.8h, %2.8h" : "=w"(dropped) : "w"(even), "w"(odd));
+  asm("uqsub %0.8h, %0.8h, %1.8h" : "+w"(dropped) : "w"(~kept & 1));
+  pairs = reinterpret_cast<Vector<std::uint32_t, 16>>(kept + (dropped >> 15));
+}
 #endif
 
 /// The even and the odd elements are widened apart, which takes no shuffle.
@@ -176,7 +187,31 @@ struct Lanes<DType::float16, width> {
     const Halves first = __builtin_ia32_vcvtps2ph256(values[0], to_nearest_even);
     const Halves second = __builtin_ia32_vcvtps2ph256(values[1], to_nearest_even);
     std::memcpy(to, &first, 16);
+    asm("" : "+r"(to));  // or g++ spends an instruction to join the two stores
     std::memcpy(to + 16, &second, 16);
+  }
+};
+#elif defined(__aarch64__)
+/// The conversions follow the FPU's mode, so they need a DefaultFloatMode.
+template <>
+struct Lanes<DType::float16, 16> {
+  using Scalar = float;
+  using Value = Vector<float, 16>;
+  using Halves = Vector<std::uint16_t, 16>;
+  static constexpr std::size_t count = 2;
+  static constexpr std::size_t step = 16;
+
+  static void load(Value* values, const std::byte* from) {
+    Halves halves;
+    std::memcpy(&halves, from, step);
+    asm("fcvtl %0.4s, %1.4h" : "=w"(values[0]) : "w"(halves));
+    asm("fcvtl2 %0.4s, %1.8h" : "=w"(values[1]) : "w"(halves));
+  }
+  static void store(std::byte* to, const Value* values) {
+    Halves halves;
+    asm("fcvtn %0.4h, %1.4s" : "=w"(halves) : "w"(values[0]));
+    asm("fcvtn2 %0.8h, %1.4s" : "+w"(halves) : "w"(values[1]));
+    std::memcpy(to, &halves, step);
   }
 };
 #endif

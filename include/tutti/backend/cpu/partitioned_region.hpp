@@ -47,7 +47,16 @@ class PartitionedRegion {
   }
 
   void write(int part, std::size_t offset, std::size_t bytes, const std::byte* from) const {
+    if (pitch_ == 0 && region_.bytes < min_non_temporal_bytes) [[likely]]
+      return copy_bytes(region_.data + to_size(part) * run_ + offset, from, bytes);
     write_parts(offset, bytes, {&from, 1}, part);
+  }
+
+  /// Writes a whole part, of `bytes` bytes, from a part of `source`.
+  void copy_part(int part, const PartitionedRegion& source, int source_part, std::size_t bytes) const {
+    source.for_each_run(
+        source_part, 0, bytes,
+        [&](const std::byte* run, std::size_t done, std::size_t length) { write(part, done, length, run); });
   }
 
   /// Writes neighbouring parts from one source each. It goes row by row, so that the stores move forwards.

@@ -9,6 +9,7 @@
 #include <tutti/backend/cpu/cache.hpp>
 #include <tutti/backend/cpu/lanes.hpp>
 #include <tutti/backend/cpu/nan_watch.hpp>
+#include <tutti/backend/cpu/narrow_sum.hpp>
 #include <tutti/backend/cpu/vector_width.hpp>
 #include <tutti/core/float_mode.hpp>
 #include <tutti/core/op.hpp>
@@ -193,6 +194,15 @@ template <DType dtype, std::size_t width>
   return offset;
 }
 
+#if defined(__x86_64__)
+template <DType dtype, std::size_t width>
+  requires(sizeof(Stored<dtype>) == 2 && sizeof(typename Lanes<dtype, width>::Value) == 32)
+[[gnu::always_inline]] inline std::size_t sum_two(const std::byte* first, const std::byte* second,
+                                                  std::byte* out, std::byte* copy, std::size_t bytes) {
+  return NarrowSum<dtype>::run(first, second, out, copy, bytes);
+}
+#endif
+
 template <DType dtype, std::size_t width>
 [[gnu::always_inline]] inline std::size_t reduce_vectors(Reduction reduction,
                                                          std::span<const std::byte* const> sources,
@@ -214,7 +224,11 @@ struct ReduceKernel {
 
   [[gnu::flatten]] static std::size_t portable(Reduction reduction, Sources sources, std::byte* out,
                                                std::byte* copy, std::size_t bytes) {
+#if defined(__aarch64__)
+    return reduce_vectors<dtype, 16>(reduction, sources, out, copy, bytes);
+#else
     return reduce_steps<dtype, 16>(reduction, sources, out, copy, 0, bytes);
+#endif
   }
 #if defined(__x86_64__)
   [[gnu::flatten, gnu::target("avx2,f16c")]] static std::size_t avx2(Reduction reduction, Sources sources,

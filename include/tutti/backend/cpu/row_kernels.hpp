@@ -73,8 +73,16 @@ class SimdGroup {
     return value;
   }
 
-  // In double precision, for which compilers substitute no estimate.
-  static Float sqrt(const Float& value) { return narrow(std::sqrt(widen(value))); }
+  // In double precision, for which compilers substitute no estimate, apart from g++ for a root on AArch64.
+  static Float sqrt(const Float& value) {
+#if defined(__aarch64__)
+    double root = 0;
+    asm("fsqrt %d0, %d1" : "=w"(root) : "w"(widen(value)));
+    return narrow(root);
+#else
+    return narrow(std::sqrt(widen(value)));
+#endif
+  }
   static Float log(const Float& value) { return narrow(std::log(widen(value))); }
 
   template <Object Any>

@@ -210,6 +210,52 @@ template <std::floating_point Scalar, Object Words>
   std::memcpy(&floats, &bits, sizeof floats);
   return (__builtin_ia32_movmskps256(floats) & signs) != 0;
 }
+#elif defined(__aarch64__)
+// The same in the instructions of NEON. Here g++ can estimate any quotient, also of doubles.
+template <std::floating_point Scalar, Object Value>
+  requires(sizeof(Value) <= 16)
+[[gnu::always_inline]] inline void divide(Value& total, const Value& divisor) {
+  if constexpr (std::same_as<Value, float>) {
+    asm("fdiv %s0, %s1, %s2" : "=w"(total) : "w"(total), "w"(divisor));
+  } else if constexpr (std::same_as<Value, double>) {
+    asm("fdiv %d0, %d1, %d2" : "=w"(total) : "w"(total), "w"(divisor));
+  } else if constexpr (sizeof(Scalar) == 4) {
+    asm("fdiv %0.4s, %1.4s, %2.4s" : "=w"(total) : "w"(total), "w"(divisor));
+  } else {
+    asm("fdiv %0.2d, %1.2d, %2.2d" : "=w"(total) : "w"(total), "w"(divisor));
+  }
+}
+
+/// Not `fminnm` or `fmaxnm`, which order the two zeros, and let a signalling NaN win.
+template <std::floating_point Scalar, bool lesser, Object Value>
+  requires(sizeof(Value) == 16)
+[[gnu::always_inline]] inline void keep_extreme(Value& total, const Value& next) {
+  typename BitsOf<Scalar, Value>::Words wins, is_number;
+  const Value& high = lesser ? total : next;
+  const Value& low = lesser ? next : total;
+  if constexpr (sizeof(Scalar) == 4) {
+    asm("fcmgt %0.4s, %1.4s, %2.4s" : "=w"(wins) : "w"(high), "w"(low));
+    asm("fcmeq %0.4s, %1.4s, %1.4s" : "=w"(is_number) : "w"(total));
+  } else {
+    asm("fcmgt %0.2d, %1.2d, %2.2d" : "=w"(wins) : "w"(high), "w"(low));
+    asm("fcmeq %0.2d, %1.2d, %1.2d" : "=w"(is_number) : "w"(total));
+  }
+  asm("bit %0.16b, %1.16b, %2.16b" : "+w"(total) : "w"(next), "w"(wins | ~is_number));
+}
+
+/// `fmax` gives a NaN if an operand is one, and only then.
+template <std::floating_point Scalar, Object Value>
+  requires(sizeof(Value) == 16)
+[[gnu::always_inline]] inline void mark_nans(Value& marks, const Value& first, const Value& second) {
+  Value both;
+  if constexpr (sizeof(Scalar) == 4) {
+    asm("fmax %0.4s, %1.4s, %2.4s" : "=w"(both) : "w"(first), "w"(second));
+    asm("fmax %0.4s, %0.4s, %1.4s" : "+w"(marks) : "w"(both));
+  } else {
+    asm("fmax %0.2d, %1.2d, %2.2d" : "=w"(both) : "w"(first), "w"(second));
+    asm("fmax %0.2d, %0.2d, %1.2d" : "+w"(marks) : "w"(both));
+  }
+}
 #endif
 
 /// Whether any lane's magnitude has greater bits than `limit`.

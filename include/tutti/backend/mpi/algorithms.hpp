@@ -7,16 +7,19 @@
 
 #include <tutti/backend/cpu/algorithms.hpp>
 #include <tutti/backend/mpi/rounds.hpp>
+#include <tutti/backend/mpi/tree_algorithms.hpp>
 
 namespace tutti::detail::mpi {
 
 /// The collectives over MPI; cpu/algorithms.hpp defines the terms. A large broadcast is two-shot too: a
-/// scatter of its segments, then an all-gather.
+/// scatter of its segments, then an all-gather. Where the Tree is used, each call starts with a TreeRound,
+/// which is all of a small one.
 class Algorithms {
  public:
   explicit Algorithms(MpiContext& context)
       : rounds{context},
         context_{context},
+        tree_{context},
         rank_{context.info.rank},
         size_{context.info.size},
         sources_(to_size(size_)) {}
@@ -29,8 +32,13 @@ class Algorithms {
 
   /// The ranks must also agree whether `op` is `followed` in its launch.
   void run(const Op& op, bool followed = false) {
-    const std::size_t part = begin(op, followed).bytes;
-    const bool one_shot = size_ == 1 || part <= max_one_shot_bytes(size_);
+    const MpiContext::Collective call = begin(op, followed);
+    const std::size_t part = call.header.signature.bytes;
+    if (uses_tree()) {
+      if (tree_.takes(op, part)) return tree_.run(op, call);
+      tree_.barrier(op, call);
+    }
+    const bool one_shot = size_ == 1 || (!uses_tree() && part <= max_one_shot_bytes(size_));
     switch (op.kind) {
       case Kind::all_reduce:
       case Kind::reduce: return one_shot ? reduce_one_shot(op) : two_shot(op, part);
@@ -43,26 +51,52 @@ class Algorithms {
   }
 
   RoundProtocol& begin_rounds(const Op& op) {
-    begin(op, false);
+    const MpiContext::Collective call = begin(op, false);
+    if (uses_tree()) tree_.barrier(op, call);
     return rounds;
   }
 
+  void advance_while_waiting(TransferSet* transfers) {
+    rounds.advance_while_waiting(transfers);
+    tree_.round.advance_while_waiting(transfers);
+  }
+
   /// A barrier that all ranks pass or none, before a call of MPI's that cannot be cancelled.
-  /// Each rank's `payload` is then in the others' receive buffers.
-  void commit_barrier(const Op& op, std::span<const std::byte> payload) {
-    begin(op, false);
-    cpu::copy_bytes(rounds.shared_send_buffer(payload.size()), payload.data(), payload.size());
-    rounds.post();
-    rounds.collect(RoundProtocol::OnFailure::throw_if_incomplete);
+  void commit_barrier(const Op& op) { commit(op, begin(op, false), {}, {}); }
+
+  /// Every rank's `own`, for a new communicator. It counts as no call, and all ranks throw or none does.
+  template <ByteCopyable T>
+  std::vector<T> exchange(const Op& op, const T& own) {
+    std::vector<T> all(to_size(size_));
+    rounds.begin(op, {}, 0);
+    commit(op, {}, std::as_bytes(std::span{&own, 1}), std::as_writable_bytes(std::span{all}));
+    return all;
   }
 
  private:
-  Signature begin(const Op& op, bool followed) {
+  /// A two-shot call has fewer segments than ranks, where they would be smaller than this.
+  static constexpr std::size_t min_segment_bytes = 32 << 10;
+
+  [[nodiscard]] bool uses_tree() const { return Tree::is_used_by(size_); }
+
+  MpiContext::Collective begin(const Op& op, bool followed) {
     MessageHeader header{op, size_};
     header.signature = header.signature.followed(followed);
     context_.recorder.record(header.signature, op.site);
     rounds.begin(op, header, context_.recorder.collectives());
-    return header.signature;
+    return {context_.recorder.collectives(), header};
+  }
+
+  void commit(const Op& op, const MpiContext::Collective& call, std::span<const std::byte> own,
+              std::span<std::byte> all) {
+    if (uses_tree()) return tree_.commit(op, call, own, all);
+    cpu::copy_bytes(rounds.shared_send_buffer(own.size()), own.data(), own.size());
+    rounds.post();
+    rounds.collect(OnFailure::throw_if_incomplete);
+    for (int rank = 0; rank < size_; ++rank) {
+      cpu::copy_bytes(all.data() + to_size(rank) * own.size(),
+                      rank == rank_ ? own.data() : rounds.recv_buffer(rank), own.size());
+    }
   }
 
   /// The send buffer for the ranks that have an output: the root, or all. Null if no peer has one.
@@ -88,46 +122,59 @@ class Algorithms {
     reduce_received(op, op.in.data, op.in.bytes, op.out.data);
   }
 
+  /// The ranks that own a segment are the multiples of this, so they are spread over the machines.
+  [[nodiscard]] int owner_stride(std::size_t bytes) const {
+    if (!uses_tree()) return 1;
+    const std::size_t least = std::min(min_segment_bytes, rounds.max_bytes_per_peer() / 2);
+    return size_ / static_cast<int>(std::clamp<std::size_t>(bytes / least, 1, to_size(size_)));
+  }
+
   /// A reduction or a broadcast of `total` bytes.
   void two_shot(const Op& op, std::size_t total) {
     const bool is_broadcast = op.kind == Kind::broadcast;
     const bool has_input = op.in.bytes != 0;
-    const bool has_output = op.out.bytes != 0;
     for (const cpu::Chunk chunk : cpu::Chunks{total, rounds.max_bytes_per_peer() * to_size(size_)}) {
-      const cpu::Segments segments{chunk, size_};
-      if (has_input) {
-        for (const int peer : rounds.peers()) {
-          cpu::copy_bytes(rounds.send_buffer(peer, segments.bytes(peer)), op.in.data + segments.offset(peer),
-                          segments.bytes(peer));
-        }
+      const int stride = owner_stride(chunk.bytes);
+      const int owners = (size_ + stride - 1) / stride;
+      const cpu::Segments segments{chunk, owners};
+      for (int index = 0; has_input && index < owners; ++index) {
+        if (index * stride == rank_) continue;
+        cpu::copy_bytes(rounds.send_buffer(index * stride, segments.bytes(index)),
+                        op.in.data + segments.offset(index), segments.bytes(index));
       }
-      rounds.post();
+      rounds.post({.senders = 1, .receivers = stride});
       rounds.collect();
 
-      const std::size_t bytes = segments.bytes(rank_);
-      const std::byte* in = has_input ? op.in.data + segments.offset(rank_) : rounds.recv_buffer(op.root);
-      std::byte* out = has_output ? op.out.data + segments.offset(rank_) : nullptr;
-      std::byte* result = result_buffer(op, bytes);
-      if (is_broadcast) {
-        cpu::copy_bytes(result, in, bytes);
-        if (!has_input) {
-          cpu::copy_bytes(out, result, bytes);
-          rounds.send_buffer(op.root, 0);  // the root has all segments
-        }
-      } else {
-        reduce_received(op, in, bytes, has_output ? out : result, has_output ? result : nullptr);
-      }
-      rounds.post();
+      if (rank_ % stride == 0)
+        finish_segment(op, {segments.offset(rank_ / stride), segments.bytes(rank_ / stride)});
+      rounds.post({.senders = stride, .receivers = 1});
       rounds.collect();
 
       if (is_broadcast && has_input) {
         cpu::copy_bytes(op.out.data + chunk.offset, op.in.data + chunk.offset, chunk.bytes);
-      } else if (has_output) {
-        for (const int peer : rounds.peers())
-          cpu::copy_bytes(op.out.data + segments.offset(peer), rounds.recv_buffer(peer),
-                          segments.bytes(peer));
+        continue;
+      }
+      for (int index = 0; op.out.bytes != 0 && index < owners; ++index) {
+        if (index * stride == rank_) continue;
+        cpu::copy_bytes(op.out.data + segments.offset(index), rounds.recv_buffer(index * stride),
+                        segments.bytes(index));
       }
     }
+  }
+
+  /// Puts the result for this rank's segment into its output and the send buffers.
+  void finish_segment(const Op& op, cpu::Chunk segment) {
+    const bool has_input = op.in.bytes != 0;
+    const bool has_output = op.out.bytes != 0;
+    const std::byte* in = has_input ? op.in.data + segment.offset : rounds.recv_buffer(op.root);
+    std::byte* out = has_output ? op.out.data + segment.offset : nullptr;
+    std::byte* result = result_buffer(op, segment.bytes);
+    if (op.kind != Kind::broadcast)
+      return reduce_received(op, in, segment.bytes, has_output ? out : result, has_output ? result : nullptr);
+    cpu::copy_bytes(result, in, segment.bytes);
+    if (has_input) return;
+    cpu::copy_bytes(out, result, segment.bytes);
+    rounds.send_buffer(op.root, 0);  // the root has all segments
   }
 
   void exchange_parts(const Op& op, std::size_t part) {
@@ -161,6 +208,7 @@ class Algorithms {
   }
 
   MpiContext& context_;
+  TreeAlgorithms tree_;
   int rank_;
   int size_;
   std::vector<const std::byte*> sources_;

@@ -1,15 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <fstream>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include <sys/stat.h>
-
-#include <tutti/backend/mpi/transport.hpp>
+#include <tutti/backend/mpi/message_transport.hpp>
+#include <tutti/backend/mpi/network_id.hpp>
 #include <tutti/bootstrap/peer_address.hpp>
 #include <tutti/bootstrap/store_client.hpp>
 #include <tutti/bootstrap/store_server.hpp>
@@ -23,7 +21,7 @@ namespace tutti::detail::mpi {
 /// that all ranks can reach is chosen.
 class MpiBootstrap {
  public:
-  MpiBootstrap(MpiTransport& transport, const Site& site) : transport_{transport}, site_{site} {}
+  MpiBootstrap(MessageTransport& transport, const Site& site) : transport_{transport}, site_{site} {}
 
   /// Collective. The configuration of a job of these ranks.
   JobConfig job_config(Options options) {
@@ -60,15 +58,6 @@ class MpiBootstrap {
     int count = 0;
     char addresses[max_addresses][INET6_ADDRSTRLEN]{};
   };
-
-  /// Equal in processes that share a loopback interface.
-  static std::uint64_t network_id() {
-    std::string boot;
-    std::getline(std::ifstream{"/proc/sys/kernel/random/boot_id"}, boot);
-    struct stat space{};
-    if (boot.empty() || ::stat("/proc/self/ns/net", &space) != 0) return random_u64();
-    return mix(std::hash<std::string>{}(boot), space.st_ino);
-  }
 
   static void list_addresses(RootAddresses& root) {
     for (const std::string& host : local_addresses("^=lo")) {
@@ -134,7 +123,7 @@ class MpiBootstrap {
          "; open a port and give it as Options::port, or give Options::address too"});
   }
 
-  MpiTransport& transport_;
+  MessageTransport& transport_;
   Site site_;
 };
 

@@ -14,9 +14,10 @@ class MpiTransport;
 struct MpiTraits {
   using TransportType = MpiTransport;
   using NativeHandle = MPI_Comm;
+  static constexpr bool can_probe = false;
   static constexpr bool can_shrink = false;
   static constexpr bool has_rendezvous = false;
-  static constexpr bool has_symmetric_memory = false;
+  static constexpr bool has_symmetric_memory = true;
   static constexpr const char* cannot_shrink =
       "tutti::Mpi cannot go on without a rank, as MPI ends the job when one dies; start the job again from a "
       "checkpoint, or use tutti::Host or tutti::Nccl";

@@ -15,12 +15,11 @@ namespace tutti::detail::mpi {
 
 TUTTI_INLINE std::unique_ptr<cpu::Engine<MpiTraits>> borrow_engine(MPI_Comm comm, const Options& options,
                                                                    const Site& site) {
-  return std::make_unique<cpu::Engine<MpiTraits>>(
-      MpiTransport::over(comm, options, "borrowed", "borrow", site));
+  return std::make_unique<cpu::Engine<MpiTraits>>(MpiTransport::borrow(comm, options, site));
 }
 
 TUTTI_INLINE JobConfig job_config_over(MPI_Comm comm, const Options& options, const Site& site) {
-  return MpiBootstrap{*MpiTransport::over(comm, options, "MPI", "init", site), site}.job_config(options);
+  return MpiBootstrap{*MessageTransport::over(comm, options, "MPI", "init", site), site}.job_config(options);
 }
 
 }  // namespace tutti::detail::mpi

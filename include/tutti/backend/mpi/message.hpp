@@ -16,7 +16,8 @@
 
 namespace tutti::detail::mpi {
 
-/// The most data in one message. It stays in the cache between its copies, and MPI's `int` counts it.
+/// The most data in one message of a large call. It stays in the cache between its copies, and MPI's `int`
+/// counts it.
 inline constexpr std::size_t max_chunk_bytes = std::size_t{256} << 10;
 
 /// What precedes the data of a call, so that ranks that disagree find out before they use a byte.
@@ -54,6 +55,7 @@ struct Message {
   }
   void set_header(const MessageHeader& header) const { std::memcpy(memory.get(), &header, sizeof header); }
   [[nodiscard]] std::byte* data() const { return memory.get() + sizeof(MessageHeader); }
+  [[nodiscard]] std::size_t data_bytes() const { return bytes - sizeof(MessageHeader); }
 
   /// Any other message has no header.
   [[nodiscard]] std::string_view contents() const {

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <tutti/backend/mpi/api.hpp>
@@ -32,6 +33,7 @@ class MessageQueue {
     std::uint64_t sent = 0;
     std::uint64_t received = 0;
     int pending_sends = 0;
+    bool is_contact = false;  ///< whether any message has gone either way, if only a probe
   };
 
   MessageQueue(MPI_Comm comm, int ranks) : comm_{comm}, peers_(to_size(ranks)) {}
@@ -45,6 +47,20 @@ class MessageQueue {
   [[nodiscard]] MPI_Comm comm() const { return comm_; }
   [[nodiscard]] const PeerTraffic& traffic(int peer) const { return peers_[to_size(peer)]; }
   RecvQueue& from(int peer, Tag tag) { return peers_[to_size(peer)].queues[static_cast<int>(tag)]; }
+
+  /// The ranks that are contacts, in the order in which they became so.
+  [[nodiscard]] const std::vector<int>& contacts() const { return contacts_; }
+
+  void add_contact(int peer) {
+    if (!std::exchange(peers_[to_size(peer)].is_contact, true)) contacts_.push_back(peer);
+  }
+
+  /// Enters MPI's non-blocking barrier at the first call. True once all ranks have.
+  bool test_barrier() {
+    if (!std::exchange(has_entered_barrier_, true)) succeeds(MPI_Ibarrier(comm_, &barrier_), "MPI_Ibarrier");
+    int done = 0;
+    return error.empty() && succeeds(MPI_Test(&barrier_, &done, MPI_STATUS_IGNORE), "MPI_Test") && done != 0;
+  }
 
   /// Changes whenever a message other than a probe starts or completes.
   [[nodiscard]] std::uint64_t progress() const { return progress_; }
@@ -141,6 +157,7 @@ class MessageQueue {
   void track(MPI_Request request, const Pending& pending) {
     requests_.push_back(request);
     pending_.push_back(pending);
+    add_contact(pending.peer);
     if (pending.tag == Tag::probe) return;
     PeerTraffic& peer = peers_[to_size(pending.peer)];
     ++progress_;
@@ -161,7 +178,10 @@ class MessageQueue {
   std::vector<Pending> pending_;
   std::vector<MPI_Request> requests_;  // one for each of pending_
   std::vector<int> completed_;
+  std::vector<int> contacts_;
   std::uint64_t progress_ = 0;
+  MPI_Request barrier_ = MPI_REQUEST_NULL;
+  bool has_entered_barrier_ = false;
 };
 
 }  // namespace tutti::detail::mpi

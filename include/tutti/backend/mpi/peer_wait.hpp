@@ -8,13 +8,20 @@
 #include <tutti/backend/cpu/failures.hpp>
 #include <tutti/backend/mpi/deadlock_search.hpp>
 #include <tutti/backend/mpi/poll_backoff.hpp>
+#include <tutti/backend/mpi/runtime.hpp>
 
 namespace tutti::detail::mpi {
 
 /// One wait for peers. The caller polls, pauses in between, and runs a health check whenever one is due.
 class PeerWait {
  public:
-  void pause() { backoff_.pause(); }
+  /// The caller holds no mutex. A rank may be waiting to hear that this one has left another communicator.
+  void pause(MpiRuntime& runtime) {
+    backoff_.pause();
+    if (waited() < next_runtime_poll_) return;
+    next_runtime_poll_ = waited() + health_check_period;
+    runtime.close_unused_contexts();
+  }
   [[nodiscard]] Milliseconds waited() const { return backoff_.waited(); }
   [[nodiscard]] bool is_check_due() const { return waited() >= next_check_; }
 
@@ -41,6 +48,7 @@ class PeerWait {
 
   PollBackoff backoff_;
   Milliseconds next_check_ = health_check_period;
+  Milliseconds next_runtime_poll_ = health_check_period;
   DeadlockSearch deadlock_search_;
 };
 

@@ -5,12 +5,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
-#include <string>
+#include <optional>
 #include <utility>
 #include <vector>
 
-#include <tutti/backend/cpu/failures.hpp>
 #include <tutti/backend/cpu/peers.hpp>
+#include <tutti/backend/mpi/mismatch.hpp>
 #include <tutti/backend/mpi/transfers.hpp>
 
 namespace tutti::detail::mpi {
@@ -20,12 +20,11 @@ namespace tutti::detail::mpi {
 /// tell who is missing, take a mismatch for data, and reduce in an order of their own.
 class RoundProtocol {
  public:
-  /// When a wait for a round throws a failure of the communicator.
-  enum class OnFailure {
-    throw_at_once,
-    /// Only if it kept a rank from posting. So either all ranks throw or none does, unless this wait times
-    /// out.
-    throw_if_incomplete,
+  /// Who takes part in a round: each rank that is a multiple of `senders` posts to each multiple of
+  /// `receivers`. Unless both are 1, the ranks must know already that they agree about the call.
+  struct Strides {
+    int senders;
+    int receivers;
   };
 
   explicit RoundProtocol(MpiContext& context)
@@ -67,7 +66,7 @@ class RoundProtocol {
     return recv_buffer(peer);
   }
 
-  void post() {
+  void post(Strides strides = {1, 1}) {
     const std::lock_guard lock{context_.mutex};
     context_.check(*op_);
     MessageQueue& messages = context_.messages;
@@ -76,29 +75,29 @@ class RoundProtocol {
     for (const int peer : peers()) {
       Message* own = std::exchange(outgoing_[to_size(peer)], nullptr);
       if (own != nullptr) own->set_header(header_);
-      messages.send(peer, Tag::round, own != nullptr ? own : shared_outgoing_);
+      if (rank_ % strides.senders == 0 && peer % strides.receivers == 0)
+        messages.send(peer, Tag::round, own != nullptr ? own : shared_outgoing_);
       if (own != nullptr) messages.pool.release(own);
       if (Message* read = std::exchange(incoming_[to_size(peer)], nullptr)) messages.pool.release(read);
     }
     messages.pool.release(std::exchange(shared_outgoing_, nullptr));
-    is_collected_ = false;
+    sender_stride_ = strides.senders;
+    is_collected_ = rank_ % strides.receivers != 0;
   }
 
-  /// Waits for all ranks to post.
+  /// Waits for all senders to post.
   void collect(OnFailure on_failure = OnFailure::throw_at_once) {
-    for (PeerWait wait; !try_to_collect(wait, on_failure);) {
+    for (PeerWait wait; !is_collected_ && !try_to_collect(wait, on_failure);) {
       if (transfers_ != nullptr && transfers_->advance()) {
         wait = {};
       } else {
-        wait.pause();
+        wait.pause(context_.runtime);
       }
     }
   }
 
   /// Collects the last round, if this rank only sent in it and has not yet.
-  void complete_round() {
-    if (!is_collected_) collect();
-  }
+  void complete_round() { collect(); }
 
   /// The same, with errors that name `op`.
   void complete_round_in(const Op& op) {
@@ -114,11 +113,11 @@ class RoundProtocol {
   }
 
   /// Waits until all of this rank's sends have completed, as MPI moves messages only while it is called.
-  void flush(const Op& op) {
-    for (PeerWait wait;; wait.pause()) {
+  void flush(const Op& op, OnFailure on_failure = OnFailure::throw_at_once) {
+    for (PeerWait wait;; wait.pause(context_.runtime)) {
       const std::lock_guard lock{context_.mutex};
       if (context_.messages.has_pending() || !context_.messages.error.empty()) context_.poll();
-      context_.check(op);
+      if (on_failure == OnFailure::throw_at_once || !context_.may_call_mpi()) context_.check(op);
       if (context_.has_sent_all()) return;
       if (!wait.is_check_due()) continue;
       awaited_.clear();
@@ -141,14 +140,10 @@ class RoundProtocol {
     if (on_failure == OnFailure::throw_at_once || !context_.may_call_mpi()) context_.check(*op_);
     awaited_.clear();
     bool agreed = true;
-    for (int peer = 0; peer < size_; ++peer) {
+    for (int peer = 0; peer < size_; peer += sender_stride_) {
       if (peer == rank_) continue;
       Message*& message = incoming_[to_size(peer)];
-      if (RecvQueue& queue = context_.messages.from(peer, Tag::round);
-          message == nullptr && queue.is_ready()) {
-        message = queue.pop();
-        context_.peer(peer).last_header = message->header();
-      }
+      if (message == nullptr) message = context_.take_round_message(peer);
       if (message == nullptr) awaited_.push_back(peer);
       agreed = agreed && (message == nullptr || message->header().signature == header_.signature);
     }
@@ -159,27 +154,16 @@ class RoundProtocol {
   }
 
   void check_health(PeerWait& wait) {
-    for (const int rank : awaited_) {
-      if (!context_.messages.from(rank, Tag::round).empty()) continue;
-      if (context_.peer(rank).has_failed) context_.check(*op_);
-      if (context_.peer(rank).has_left) context_.fail_for_leaver(*op_, rank, header_, call_);
-    }
+    context_.check_senders(*op_, {call_, header_}, awaited_);
     wait.check_health(context_, *op_, header_, call_, awaited_);
   }
 
   [[noreturn]] void fail_for_mismatch() const {
-    std::string calls;
-    const char* advice = "";
-    for (int rank = 0, differing = 0; rank < size_; ++rank) {
-      const Message* message = incoming_[to_size(rank)];
-      const MessageHeader theirs = message != nullptr ? message->header() : header_;
-      const bool differs = theirs.signature != header_.signature && differing++ < failures::listed_ranks;
-      if (differs && *advice == '\0') advice = cpu::grouping_advice(header_.signature, theirs.signature);
-      if (rank < failures::listed_ranks || rank == rank_ || differs)
-        calls += failures::call_line(
-            rank, message != nullptr || rank == rank_ ? theirs.call() : failures::call_not_made);
-    }
-    context_.fail_in(*op_, failures::collective_mismatch(context_.info, call_, calls + advice));
+    std::vector<std::optional<MessageHeader>> calls;
+    calls.reserve(incoming_.size());
+    for (const Message* message : incoming_)
+      calls.push_back(message != nullptr ? std::optional{message->header()} : std::nullopt);
+    context_.fail_in(*op_, mismatch_failure(context_.info, call_, header_, calls));
   }
 
   MpiContext& context_;
@@ -191,6 +175,7 @@ class RoundProtocol {
   const Op* op_ = nullptr;
   MessageHeader header_;
   std::uint64_t call_ = 0;
+  int sender_stride_ = 1;
   bool is_collected_ = true;
   Message* shared_outgoing_ = nullptr;
   std::vector<Message*> outgoing_;

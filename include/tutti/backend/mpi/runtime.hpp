@@ -10,6 +10,7 @@
 
 #include <tutti/backend/mpi/context.hpp>
 #include <tutti/backend/mpi/poll_backoff.hpp>
+#include <tutti/os/local_socket.hpp>
 
 namespace tutti::detail::mpi {
 
@@ -35,10 +36,10 @@ class MpiRuntime {
 
   std::shared_ptr<MpiContext> add_context(CommInfo info, const CommHandles& handles) {
     const std::lock_guard lock{mutex_};
-    return contexts_.emplace_back(std::make_shared<MpiContext>(threads, std::move(info), handles));
+    return contexts_.emplace_back(std::make_shared<MpiContext>(*this, threads, std::move(info), handles));
   }
 
-  /// Closes the contexts that all of their ranks have left.
+  /// Polls the contexts that this rank has left, and closes those that all ranks have.
   void close_unused_contexts() {
     const std::lock_guard lock{mutex_};
     std::erase_if(contexts_, [](const std::shared_ptr<MpiContext>& context) {
@@ -50,6 +51,13 @@ class MpiRuntime {
   /// True once. The shutdown context spans the world, and a rank leaves it only when MPI ends. On it a rank
   /// that has failed learns whether all will come to MPI_Finalize, even when no communicator is left.
   bool needs_shutdown_context() { return !has_shutdown_context_.exchange(true); }
+
+  /// This process's, for all communicators in shared memory. It is opened at the first call.
+  std::shared_ptr<const LocalSocket> local_socket() {
+    const std::lock_guard lock{mutex_};
+    if (!local_socket_) local_socket_ = std::make_shared<LocalSocket>();
+    return local_socket_;
+  }
 
   /// A rank is missing, and there is no context on which to hear of it again.
   void never_finalise() { misses_a_rank_ = true; }
@@ -132,6 +140,7 @@ class MpiRuntime {
 
   std::mutex mutex_;
   std::vector<std::shared_ptr<MpiContext>> contexts_;
+  std::shared_ptr<const LocalSocket> local_socket_;
   int key_ = MPI_KEYVAL_INVALID;
   bool is_drained_ = false;
   std::atomic<bool> has_shutdown_context_{false};

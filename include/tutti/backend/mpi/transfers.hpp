@@ -12,6 +12,7 @@
 #include <tutti/backend/cpu/failures.hpp>
 #include <tutti/backend/cpu/transfer_chains.hpp>
 #include <tutti/backend/mpi/peer_wait.hpp>
+#include <tutti/backend/shm/transfers.hpp>
 
 // A transfer is a send or a receive. It goes in chunks, one message each. The receiver acknowledges the bytes
 // that it has consumed, and a sender gets only so far ahead of that. The transfers in one direction between
@@ -98,7 +99,7 @@ class Transfer {
     RecvQueue& queue = messages.from(op_->root, Tag::transfer);
     if (!queue.is_ready()) return false;
     Message* message = queue.pop();
-    peer.last_header = message->header();
+    context_->note_call_of(op_->root, message->header());
     if (peer.last_header.signature.payload() != header_.signature.payload())
       fail_for_mismatch(peer.last_header);
     cpu::copy_bytes(op_->out.data + done_, message->data(), bytes);
@@ -130,10 +131,20 @@ class Transfer {
 /// The sends and receives of one launch, which advance together.
 class TransferSet {
  public:
-  explicit TransferSet(std::span<Transfer> transfers) : chains_{transfers} {}
+  /// `others` are those of the launch that go through shared memory. They advance whenever these do.
+  TransferSet(std::span<Transfer> transfers, shm::TransferSet& others)
+      : chains_{transfers}, others_{others} {}
+
+  [[nodiscard]] bool finished() const { return chains_.finished(); }
 
   /// True if any of them moved.
   bool advance() {
+    const bool moved = advance_own();
+    return (!others_.finished() && others_.advance()) || moved;
+  }
+
+  /// The same without the others.
+  bool advance_own() {
     const MpiContext* polled = nullptr;
     return chains_.advance([&polled](Transfer& transfer) {
       MpiContext& context = transfer.context();
@@ -151,13 +162,14 @@ class TransferSet {
         const std::lock_guard lock{chains_.oldest().context().mutex};
         chains_.oldest().check_health(wait);
       } else {
-        wait.pause();
+        wait.pause(chains_.oldest().context().runtime);
       }
     }
   }
 
  private:
   cpu::TransferChains<Transfer> chains_;
+  shm::TransferSet& others_;
 };
 
 }  // namespace tutti::detail::mpi

@@ -60,9 +60,11 @@ class CommHandle : public std::enable_shared_from_this<CommHandle> {
   [[nodiscard]] bool can_poll_in_background() const { return owned_ && !(is_non_blocking_ && is_exposed_); }
 
   /// Null if another thread has it.
-  [[nodiscard]] Lock try_lock(LockHolder holder = LockHolder::other) {
+  [[nodiscard]] TUTTI_FORCE_INLINE Lock try_lock(LockHolder holder = LockHolder::other) {
     LockHolder none = LockHolder::none;
-    return Lock{holder_.compare_exchange_strong(none, holder) ? this : nullptr};
+    if (holder_.compare_exchange_strong(none, holder)) [[likely]]
+      return Lock{this};
+    return nullptr;
   }
 
   [[nodiscard]] LockHolder holder() const { return holder_; }
@@ -147,6 +149,9 @@ class CommHandle : public std::enable_shared_from_this<CommHandle> {
   /// Whether a destroy or an abort has finished.
   [[nodiscard]] bool has_ended() const { return has_ended_; }
 
+  /// Whether the last kernel has left its stream. An abort can go on long after, waiting for a graph.
+  [[nodiscard]] bool has_stopped_kernels() const { return has_stopped_kernels_ || has_ended_; }
+
   /// Deregisters what has been released, unless a call keeps the lock; then the next chance will.
   void deregister_released() {
     const Lock lock = try_lock_until(Deadline{std::chrono::seconds{2}});
@@ -229,7 +234,10 @@ class CommHandle : public std::enable_shared_from_this<CommHandle> {
     const bool was_created = comm_.exchange(nullptr) != nullptr;
     if (made_ == nullptr) return;
     // NCCL leaks the windows that are registered when it frees a communicator.
-    if (was_created && !registrations.empty() && revoke()) registrations.deregister_all(made_);
+    if (was_created && registrations.has_had_any() && revoke()) {
+      has_stopped_kernels_ = true;
+      registrations.deregister_all(made_);
+    }
     ncclCommAbort(std::exchange(made_, nullptr));
     registrations.clear();
     // Only now: until a split has succeeded, its parent writes to the child's flags.
@@ -244,6 +252,7 @@ class CommHandle : public std::enable_shared_from_this<CommHandle> {
   std::atomic<bool> in_detached_call_{false};
   std::atomic<bool> is_ending_{false};
   std::atomic<bool> has_ended_{false};
+  std::atomic<bool> has_stopped_kernels_{false};
   std::atomic<bool> is_exposed_{false};
   std::atomic<bool> is_non_blocking_{false};  // NCCL_COMM_BLOCKING=0 overrides tutti's choice
 

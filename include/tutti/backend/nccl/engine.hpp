@@ -72,19 +72,9 @@ class Engine {
 
   static int device_count() { return count_devices(); }
 
-  void inspect(const Op& op) const {
-    // NCCL returns to its caller's device after each call, which on a new thread would be device 0.
-    static constinit thread_local bool has_device = false;
-    if (!has_device) [[unlikely]] {
-      const DeviceScope scope{device()};
-      has_device = true;
-      FirstCallDeadlockDetector::note_thread();
-    }
-    if (reduces(op.kind) && is_float8(op.dtype)) expect_float8_reductions(info(), op, device());
-    if (config_.checks) [[unlikely]] {
-      expect_on_device(info(), op, op.in, "input", device());
-      expect_on_device(info(), op, op.out, "output", device());
-    }
+  TUTTI_FORCE_INLINE void inspect(const Op& op) const {
+    if (!has_device || config_.checks || needs_float8_reductions(op)) [[unlikely]]
+      inspect_with_cuda(op);
   }
 
   void run(const Op& op, cudaStream_t stream) {
@@ -96,10 +86,10 @@ class Engine {
   }
 
   /// The same as `run`, unless the call is traced or would have to wait before its launch. See LockingEngine.
-  bool try_run(const Op& op, cudaStream_t stream, const std::atomic<bool>& busy) {
+  TUTTI_FORCE_INLINE bool try_run(const Op& op, cudaStream_t stream, const std::atomic<bool>& busy) {
     const CommHandle::Lock lock = comm_->handle->try_lock(CommHandle::LockHolder::try_run);
     if (!lock || busy || comm_->failure_state.has_failed() || config_.checks || trace_ ||
-        !is_one_nccl_call(op, stream) || is_log_half_full(op)) [[unlikely]]
+        !is_one_nccl_call(op, stream) || must_make_room(op)) [[unlikely]]
       return false;
     const NvtxRange range{names_.of(op.kind)};
     log_alone(op, stream);
@@ -115,7 +105,7 @@ class Engine {
   void run_by(const Op& op, cudaStream_t stream, Launcher launch) {
     const Trace::Span span{trace_.get(), op, info().size};
     const NvtxRange range{names_.of(op.kind)};
-    if (is_log_half_full(op)) make_room(is_transfer(op.kind) ? 0 : 1, is_transfer(op.kind) ? 1 : 0, op);
+    if (must_make_room(op)) make_room(is_transfer(op.kind) ? 0 : 1, is_transfer(op.kind) ? 1 : 0, op);
     log_alone(op, stream);
     if (config_.checks && comm_->checker) compare_before_launch(op);
     launch();
@@ -168,7 +158,9 @@ class Engine {
   TUTTI_INLINE void finish(cudaStream_t stream, std::string_view what, const Site& site);
   TUTTI_INLINE void synchronize(const Site& site);
 
-  void check(std::string_view what, const Site& site) const { comm_->failure_state.check(what, site); }
+  TUTTI_FORCE_INLINE void check(std::string_view what, const Site& site) const {
+    comm_->failure_state.check(what, site);
+  }
   TUTTI_INLINE void look_for_failure();
   void await_abort() { comm_->await_abort(); }
   TUTTI_INLINE void fail(const Failure& failure);
@@ -181,6 +173,29 @@ class Engine {
 
  private:
   class Launch;
+
+  /// From half full, the log is compared this often, so that it seldom fills up and blocks the host.
+  static constexpr std::uint64_t launches_between_comparisons = 256;
+  /// Whether this thread has made a call. NCCL returns to its caller's device after each, which on a new
+  /// thread would be device 0.
+  static constinit inline thread_local bool has_device = false;
+
+  TUTTI_FORCE_INLINE static bool needs_float8_reductions(const Op& op) {
+    return reduces(op.kind) && is_float8(op.dtype);
+  }
+
+  [[gnu::noinline]] void inspect_with_cuda(Op op) const {
+    if (!has_device) {
+      const DeviceScope scope{device()};
+      has_device = true;
+      FirstCallDeadlockDetector::note_thread();
+    }
+    if (needs_float8_reductions(op)) expect_float8_reductions(info(), op, device());
+    if (config_.checks) {
+      expect_on_device(info(), op, op.in, "input", device());
+      expect_on_device(info(), op, op.out, "output", device());
+    }
+  }
 
   TUTTI_INLINE static std::unique_ptr<Engine> create(CommInfo info,
                                                      const std::shared_ptr<ControlPlane>& plane, int device,
@@ -224,19 +239,28 @@ class Engine {
   /// NCCL's kernels write straight into a peer's registered memory, which that peer reuses once its call has
   /// thrown. A rank that was stopped meanwhile can make its call before the peer's message reaches it.
   [[gnu::always_inline]] bool could_write_to_failed_peer() {
-    return comm_->handle->registrations.has_had_any() && comm_->checker && comm_->checker->find_failed_rank();
+    return comm_->handle->registrations.has_had_any() && comm_->may_have_missed_failure();
   }
 
-  [[gnu::always_inline]] bool is_log_half_full(const Op& op) {
+  /// Whether `make_room` has anything to do.
+  [[gnu::always_inline]] bool must_make_room(const Op& op) {
+    if (!comm_->checker) return false;
+    const CallLog& log = comm_->checker->log;
     const std::size_t transfers = is_transfer(op.kind) ? 1 : 0;
-    return comm_->checker && !comm_->checker->log.has_room(1 - transfers, transfers, 2);
+    if (log.has_room(1 - transfers, transfers, 2)) [[likely]]
+      return false;
+    return is_comparison_due() || !log.has_room(1 - transfers, transfers);
+  }
+
+  [[nodiscard, gnu::always_inline]] bool is_comparison_due() const {
+    return comm_->launches.made.load(std::memory_order_relaxed) % launches_between_comparisons == 0;
   }
 
   [[gnu::always_inline]] void enqueue_alone(const Op& op, cudaStream_t stream, const CommHandle::Lock& lock) {
     // The call's name is made only if it fails.
     if (const ncclResult_t result = enqueue(op, info(), lock->get(), stream); result != ncclSuccess)
         [[unlikely]]
-      comm_->complete(result, name_of(op), op.site);
+      comm_->complete(result, name_of(op), Site{op.site});
     note_enqueued(op, stream);
   }
 
@@ -249,10 +273,13 @@ class Engine {
     comm.last_calls.recorder.record(signature, op.site);
     if (!comm.checker) return;
     CallLog& log = comm.checker->log;
-    is_transfer(op.kind)
-        ? log.add_transfer(signature, launch, op.site)
-        : log.add_collective(signature, comm.handle->registrations.placement_of(op), launch, op.site);
-    log.publish();
+    if (is_transfer(op.kind)) {
+      log.add_transfer(signature, launch, op.site);
+      log.publish();
+    } else {
+      log.add_collective(signature, comm.handle->registrations.placement_of(op), launch, op.site);
+      log.publish_collectives();
+    }
   }
 
   /// Of two ranks that log and then compare, at least one sees the other's call.

@@ -12,8 +12,7 @@
 namespace tutti::detail::nccl {
 
 /// A gather, a scatter or an all-to-all as sends and receives.
-inline ncclResult_t enqueue_as_transfers(const Op& op, const CommInfo& info, ncclComm_t comm,
-                                         cudaStream_t stream) {
+inline ncclResult_t enqueue_as_transfers(Op op, const CommInfo& info, ncclComm_t comm, cudaStream_t stream) {
   const std::size_t part = part_bytes(op, info.size);
   const bool everyone = op.kind == Kind::all_to_all;
   ncclResult_t result = pncclGroupStart();
@@ -46,7 +45,8 @@ inline ncclResult_t send_recv_byte(ncclComm_t comm, int peer, std::byte* scratch
   const std::byte* in = op.in.data;
   std::byte* out = op.out.data;
   const std::size_t bytes = part_bytes(op, info.size);
-  if (bytes == 0 && !is_transfer(op.kind)) return ncclSuccess;
+  if (bytes == 0 && !is_transfer(op.kind)) [[unlikely]]
+    return ncclSuccess;
   const std::size_t count = bytes >> std::countr_zero(size_of(op.dtype));
   switch (op.kind) {
     case Kind::all_reduce:

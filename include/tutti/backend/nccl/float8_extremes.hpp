@@ -10,7 +10,7 @@
 // finds the minimum or maximum of float16 values exactly.
 namespace tutti::detail::nccl {
 
-inline bool is_compared_as_float16(const Op& op) {
+TUTTI_FORCE_INLINE inline bool is_compared_as_float16(const Op& op) {
   return op.dtype == DType::float8_e5m2 && op.in.bytes != 0 &&
          (op.reduction == Reduction::min || op.reduction == Reduction::max);
 }

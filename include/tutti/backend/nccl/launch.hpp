@@ -33,7 +33,7 @@ class Engine::Launch {
     const Trace::Span span{first_.trace_.get(), lead, first_.info().size, calls_.size()};
     const NvtxRange range{first_.names_.of(lead.kind, calls_.size())};
     for (Engine* engine : engines_) {
-      if (engine->could_write_to_failed_peer()) engine->comm_->await_peers_failure(name(), lead.site);
+      if (engine->could_write_to_failed_peer()) engine->comm_->catch_up_with_peers(name(), lead.site);
     }
     // These can fail for this rank alone, and then the calls must take no place in the order.
     for (Engine* engine : engines_) expect_within_limits(*engine);
@@ -301,11 +301,10 @@ TUTTI_INLINE KernelAssertion Engine::make_assertion(AssertionSource source) {
   return {comm_->assertions.record_on(device(), allocate_mapped), source};
 }
 
-/// From half full, the log is compared now and then, so that it seldom fills up and blocks the host.
+/// For a log that is half full.
 TUTTI_INLINE void Engine::make_room(std::size_t collectives, std::size_t transfers, const Op& op) {
-  constexpr std::uint64_t launches_between_comparisons = 256;
   const CallLog& log = comm_->checker->log;
-  if (comm_->launches.made % launches_between_comparisons == 0) comm_->try_confirm(UINT64_MAX);
+  if (is_comparison_due()) comm_->try_confirm(UINT64_MAX);
   if (log.has_room(collectives, transfers)) return;
   // Each look at a slower peer's log costs that peer a cache miss in its next call.
   constexpr std::chrono::microseconds between_comparisons{50};

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <concepts>
 #include <cstdint>
+#include <ctime>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -50,6 +51,10 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
     control.serve(Topic::has_finished, [this](int /*sender*/, ByteReader /*body*/) {
       return std::string{bytes_of(!launches.may_be_unfinished())};
     });
+    control.serve(Topic::has_stopped_kernels, [this](int /*sender*/, ByteReader /*body*/) {
+      const bool is_idle = !launches.may_be_unfinished() || handle->has_stopped_kernels();
+      return std::string{bytes_of(failure_state.has_failed() && is_idle)};
+    });
     checker.emplace(info, control, failure_state, last_calls, [this] { watchdog_.wake(); });
     peer_monitor_.emplace(info, control, failure_state, last_calls, *checker);
     deadlock_detector_.emplace(info, control, connector, checker->log, last_calls);
@@ -73,11 +78,18 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
 
   /// After a failure, blocks until the watchdog has aborted the kernels, so that none writes to the buffers
   /// of a call that has thrown. The caller must not have the lock. NCCL's abort stops them first, and may
-  /// then wait for a graph or a stopped rank, so this gives up after `longest_abort`, for good.
+  /// then wait for a graph or a stopped rank, so this gives up after `longest_abort`, for good. With
+  /// registered memory it also waits for the peers' kernels.
   TUTTI_INLINE void await_abort();
 
-  /// Throws the failure that a peer's log shows, once its message has come.
-  TUTTI_INLINE void await_peers_failure(std::string_view what, const Site& site);
+  /// Whether a peer's call may have thrown without this rank's knowing: that peer's log shows it or, with no
+  /// shared logs, this process has been stopped and may not have read its messages yet.
+  [[gnu::always_inline]] bool may_have_missed_failure() const {
+    return checker && (checker->maps_logs() ? checker->find_failed_rank().has_value() : is_out_of_date());
+  }
+
+  /// After `may_have_missed_failure`, throws that failure if there is one.
+  TUTTI_INLINE void catch_up_with_peers(std::string_view what, const Site& site);
 
   /// Throws if the communicator has failed.
   [[gnu::always_inline]] CommHandle::Lock lock(const Op& op) {
@@ -204,6 +216,21 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
   /// One in the process, across shared libraries too. It is never destroyed.
   [[gnu::visibility("default")]] TUTTI_INLINE static Registry& registry();
 
+  /// Milliseconds behind `Clock`, and several times as quick to read.
+  static Clock::duration coarse_now() {
+    timespec time{};
+    ::clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+    return std::chrono::seconds{time.tv_sec} + std::chrono::nanoseconds{time.tv_nsec};
+  }
+
+  /// A peer that cannot reach this rank throws only after its request has timed out, which takes longer.
+  [[nodiscard]] bool is_out_of_date() const {
+    return coarse_now() - up_to_date_at_.load() > ControlPlane::request_timeout;
+  }
+
+  /// A peer's kernel writes straight into registered memory, and can be far back in that peer's stream.
+  TUTTI_INLINE void await_peers_kernels() const;
+
   TUTTI_INLINE void stop();
 
   /// As `fail_device`, with a thread for each communicator, since telling a stopped rank takes long.
@@ -225,6 +252,8 @@ class MonitoredComm : public std::enable_shared_from_this<MonitoredComm> {
   const pid_t process_ = ::getpid();
   std::atomic<bool> has_left_{false};
   std::atomic<bool> has_awaited_abort_{false};
+  /// The messages that came before this have been read, or have waited for too short a time to matter.
+  std::atomic<Clock::duration> up_to_date_at_{coarse_now()};
   std::atomic<std::uint64_t> timed_calls_begun_{0}, timed_calls_ended_{0};
   std::optional<PeerMonitor> peer_monitor_;
   std::optional<FirstCallDeadlockDetector> deadlock_detector_;

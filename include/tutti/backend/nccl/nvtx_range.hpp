@@ -35,8 +35,8 @@ class NvtxRangeNames {
 class NvtxRange {
  public:
 #if __has_include(<nvtx3/nvToolsExt.h>)
-  explicit NvtxRange(const char* name) { nvtxRangePushA(name); }
-  ~NvtxRange() { nvtxRangePop(); }
+  TUTTI_FORCE_INLINE explicit NvtxRange(const char* name) { nvtxRangePushA(name); }
+  TUTTI_FORCE_INLINE ~NvtxRange() { nvtxRangePop(); }
 #else
   explicit NvtxRange(const char* /*name*/) {}
 #endif

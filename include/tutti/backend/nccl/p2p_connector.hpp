@@ -59,7 +59,7 @@ class P2pConnector {
   static bool any_has_work() { return with_work() != 0; }
 
   /// Whether a call needs a connection first. With revoke, NCCL itself connects for a collective.
-  [[nodiscard]] bool lacks(const Op& op) const {
+  [[nodiscard]] TUTTI_FORCE_INLINE bool lacks(const Op& op) const {
     if (is_transfer(op.kind)) return lacks(op.root, direction_of(op));
     for (int peer = 0; !has_revoke && is_made_of_transfers(op) && peer < info_.size; ++peer) {
       if (lacks(peer, directions_with(peer, op))) return true;
@@ -139,16 +139,18 @@ class P2pConnector {
     bool has_agreed;
   };
 
-  static Directions direction_of(const Op& op) { return op.kind == Kind::send ? sending : receiving; }
+  TUTTI_FORCE_INLINE static Directions direction_of(const Op& op) {
+    return op.kind == Kind::send ? sending : receiving;
+  }
   static Directions mirrored(Directions directions) { return directions == both ? both : directions ^ both; }
 
-  static bool is_made_of_transfers(const Op& op) {
+  TUTTI_FORCE_INLINE static bool is_made_of_transfers(const Op& op) {
     return (op.kind == Kind::gather || op.kind == Kind::scatter || op.kind == Kind::all_to_all) &&
            (op.in.bytes != 0 || op.out.bytes != 0);
   }
 
   /// For such a collective.
-  [[nodiscard]] Directions directions_with(int peer, const Op& op) const {
+  [[nodiscard]] TUTTI_FORCE_INLINE Directions directions_with(int peer, const Op& op) const {
     if (op.kind == Kind::all_to_all) return both;
     const Directions of_root = op.kind == Kind::gather ? receiving : sending;
     if (info_.rank == op.root) return of_root;

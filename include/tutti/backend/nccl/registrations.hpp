@@ -100,7 +100,7 @@ class Registrations {
   /// What all ranks of a collective must agree on. NCCL addresses a peer's registered memory by this rank's
   /// offsets, and chooses its algorithm by whether there is any. Only the thread in a call may ask.
   [[gnu::always_inline]] RegisteredOffsets placement_of(const Op& op) {
-    return has_had_any() ? look_up(op) : RegisteredOffsets{};
+    return has_had_any() ? look_up(op.kind, op.in, op.out) : RegisteredOffsets{};
   }
 
  private:
@@ -111,14 +111,14 @@ class Registrations {
     ++version_;
   }
 
-  RegisteredOffsets look_up(const Op& op) {
+  RegisteredOffsets look_up(Kind kind, Region in, Region out) {
     if (sorted_version_ != version_) sort();
     RegisteredOffsets placement;
-    const bool rooted = has_root(op.kind);
-    if (op.kind != Kind::broadcast && op.kind != Kind::scatter)
-      place(op.in, !rooted && op.kind != Kind::all_gather, placement, 0);
-    if (op.kind != Kind::reduce && op.kind != Kind::gather)
-      place(op.out, !rooted && op.kind != Kind::reduce_scatter, placement, 1);
+    const bool rooted = has_root(kind);
+    if (kind != Kind::broadcast && kind != Kind::scatter)
+      place(in, !rooted && kind != Kind::all_gather, placement, 0);
+    if (kind != Kind::reduce && kind != Kind::gather)
+      place(out, !rooted && kind != Kind::reduce_scatter, placement, 1);
     return placement;
   }
 

@@ -11,8 +11,7 @@
 namespace tutti::detail::nccl {
 
 /// An all-reduce with a Scaling. NCCL takes the factor in the buffer's own dtype.
-inline ncclResult_t enqueue_scaled_sum(const Op& op, const CommInfo& info, ncclComm_t comm,
-                                       cudaStream_t stream) {
+inline ncclResult_t enqueue_scaled_sum(Op op, const CommInfo& info, ncclComm_t comm, cudaStream_t stream) {
   double wide = op.kernel.scaling->factor;
   const auto bits = std::bit_cast<std::uint64_t>(wide);
   std::uint32_t single = narrow_bits(bits, float32_format);

@@ -19,7 +19,7 @@ class StagingBuffer {
   StagingBuffer(int device, int ranks) : device_{device}, ranks_{to_size(ranks)} { grow(eager_, 0); }
 
   /// NCCL takes only contiguous parts, no all-to-all in place, and has no barrier.
-  static bool is_needed_for(const Op& op) {
+  TUTTI_FORCE_INLINE static bool is_needed_for(const Op& op) {
     return op.in.rows != 1 || op.out.rows != 1 || op.kind == Kind::barrier ||
            (op.kind == Kind::all_to_all && op.in.data == op.out.data) || is_compared_as_float16(op);
   }

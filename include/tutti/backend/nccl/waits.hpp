@@ -34,7 +34,11 @@ TUTTI_INLINE void MonitoredComm::complete(const DetachedCall& call, std::string_
   complete(static_cast<ncclResult_t>(call.result()), what, site);
 }
 
-TUTTI_INLINE void MonitoredComm::await_peers_failure(std::string_view what, const Site& site) {
+TUTTI_INLINE void MonitoredComm::catch_up_with_peers(std::string_view what, const Site& site) {
+  if (!checker->maps_logs()) {
+    control.handle_earlier_requests();
+    return failure_state.check(what, site);
+  }
   const Deadline message{ControlPlane::request_timeout};
   await(what, site, [&] { return message.passed(); });
   checker->fail_for_lost(checker->find_failed_rank().value_or(info.rank));
@@ -153,7 +157,7 @@ TUTTI_INLINE std::function<bool()> Engine::begin_drain(std::string_view what, co
 TUTTI_INLINE void Engine::run_on_host(const Op& op) {
   const char* what = name_of(op);
   expect_no_raw_group(what, op.site);
-  if (reduces(op.kind) && is_float8(op.dtype)) expect_float8_reductions(info(), op, device());
+  if (needs_float8_reductions(op)) expect_float8_reductions(info(), op, device());
   const DeviceScope scope{device()};
   const RelaxedCapture relaxed;
   cudaStream_t stream = side_stream_.get();

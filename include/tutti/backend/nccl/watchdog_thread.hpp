@@ -48,10 +48,29 @@ TUTTI_INLINE void MonitoredComm::await_abort() {
   if (!failure_state.has_failed() || has_left_ || !handle->owned() || !launches.may_be_unfinished()) return;
   const Deadline deadline{tick + abort_delay + longest_abort};
   for (Backoff backoff; !handle->has_ended() && !has_awaited_abort_ && !deadline.passed();) backoff.pause();
+  if (has_revoke && handle->registrations.has_had_any() && checker && !has_awaited_abort_)
+    await_peers_kernels();
   has_awaited_abort_ = true;
 }
 
+/// A rank that does not answer is dead or stopped. Its device runs on without it, and it launches no more.
+TUTTI_INLINE void MonitoredComm::await_peers_kernels() const {
+  const Deadline deadline{info.timeout};
+  Backoff backoff{tick};
+  for (int rank = 0; rank < info.size && !deadline.passed();) {
+    const Reply reply = control.call_once(rank, Topic::has_stopped_kernels);
+    if (!reply.answered() || ByteReader{reply.bytes}.take<bool>()) {
+      ++rank;
+    } else {
+      backoff.pause();
+    }
+  }
+}
+
 TUTTI_INLINE void MonitoredComm::look_for_failure() {
+  const Clock::duration now = coarse_now();
+  if (handle->registrations.has_had_any() && checker && is_out_of_date()) control.handle_earlier_requests();
+  up_to_date_at_ = now;
   if (handle->can_poll_in_background()) poll_nccl();
   if (peer_monitor_ && !failure_state.has_failed()) peer_monitor_->tick();
   if (deadlock_detector_ && !failure_state.has_failed()) look_for_crossed_launches();

@@ -1,22 +1,20 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <utility>
 #include <vector>
 
 #include <tutti/backend/cpu/algorithms.hpp>
 #include <tutti/backend/shm/rounds.hpp>
-#include <tutti/backend/shm/windows.hpp>
+#include <tutti/backend/shm/zero_copy.hpp>
 
 namespace tutti::detail::shm {
 
-/// The collectives in shared memory; cpu/algorithms.hpp defines the terms. Two all-reduces are proposals: the
-/// fused one runs neighbouring small calls in one round, and the zero-copy one works in symmetric buffers.
-/// A function that returns false has had a void first round, and has written nothing.
+/// Chooses a collective's algorithm, and has those that stage data in slots; cpu/algorithms.hpp defines the
+/// terms. The fused all-reduce, which runs neighbouring small calls in one round, is a proposal. A function
+/// that returns false has had a void first round, and has written nothing.
 class Algorithms {
  public:
   explicit Algorithms(ShmContext& context)
@@ -27,16 +25,14 @@ class Algorithms {
         sources_(to_size(size_)) {}
 
   RoundProtocol rounds;
-  WindowTable windows;
 
   static constexpr std::size_t max_one_shot_bytes(int ranks) {
-    return std::max<std::size_t>(std::size_t{32 << 10} / to_size(ranks), 256);
+    if (ranks <= fan_in) return std::size_t{32 << 10} / to_size(ranks);
+    return std::max<std::size_t>(std::size_t{64 << 10} / to_size(ranks), 1024);  // one rank reduces for all
   }
   /// The same for floats that must be widened, on two ranks: a second round costs less than the arithmetic
   /// that it saves.
   static constexpr std::size_t max_narrow_one_shot_bytes = std::size_t{4} << 10;
-  /// The zero-copy all-reduce takes two rounds.
-  static constexpr std::size_t min_zero_copy_bytes = std::size_t{4} << 10;
 
   /// An all-reduce that fits in a header, whose latency matters most, is inlined and skips the dispatch.
   [[gnu::always_inline]] void run(const Op& op) {
@@ -94,11 +90,12 @@ class Algorithms {
   }
 
   /// Chooses the algorithm of a call that has been recorded.
-  [[gnu::noinline]] void dispatch(const Op& op, Signature signature) {
-    if (op.kind == Kind::all_reduce && op.in.bytes >= min_zero_copy_bytes && !windows.empty() &&
-        all_reduce_zero_copy(op, signature))
-      return;
-    rounds.begin(op, signature);
+  [[gnu::noinline]] void dispatch(const Op& op, const Signature& signature) {
+    if (zero_copy_.may_propose(op) && zero_copy_.all_reduce(op, signature)) return;
+    const bool takes_offers = zero_copy_.takes_offers(op, signature.bytes);
+    rounds.begin_ahead(op, signature);
+    if (op.kind != Kind::broadcast || takes_offers) rounds.complete_round();
+    if (takes_offers && zero_copy_.run(op, signature.bytes)) return;
     switch (op.kind) {
       case Kind::all_reduce:
       case Kind::reduce:
@@ -110,19 +107,42 @@ class Algorithms {
       case Kind::scatter:
       case Kind::all_to_all: exchange_parts(op, signature.bytes); break;
       case Kind::broadcast: broadcast(op); break;
+      case Kind::barrier:
+        rounds.post();
+        rounds.collect();
+        break;
       default: gather(op);
     }
+    if (takes_offers) zero_copy_.finish_staging();
   }
 
   [[gnu::always_inline]] bool reduce_one_shot(const Op& op) {
     const std::size_t bytes = op.in.bytes;
     cpu::copy_bytes(rounds.shared_send_buffer(bytes), op.in.data, bytes);
+    if (rounds.can_combine() && op.kind == Kind::all_reduce) return all_reduce_combined(op);
     rounds.post();
     if (op.kind == Kind::reduce && op.root != rank_) return true;
     if (!rounds.collect()) return false;
+    reduce_posts(op, op.out.data);
+    return true;
+  }
+
+  [[gnu::always_inline]] void reduce_posts(const Op& op, std::byte* result) {
+    find_posts(op.in.data, op.in.bytes);
+    op.kernel(op.reduction, sources_, result, nullptr, op.in.bytes);
+  }
+
+  [[gnu::always_inline]] void find_posts(const std::byte* own, std::size_t bytes) {
     for (int rank = 0; rank < size_; ++rank)
-      source(rank) = rank == rank_ ? op.in.data : rounds.shared_recv_buffer(rank, bytes);
-    op.kernel(op.reduction, sources_, op.out.data, nullptr, bytes);
+      source(rank) = rank == rank_ ? own : rounds.shared_recv_buffer(rank, bytes);
+  }
+
+  /// The last rank to post reduces for all.
+  [[gnu::noinline]] bool all_reduce_combined(const Op& op) {
+    rounds.post_and_combine(op.in.bytes, [&](std::byte* result) { reduce_posts(op, result); });
+    if (!rounds.collect()) return false;
+    const std::byte* const result = rounds.combined(op.in.bytes);
+    result != nullptr ? cpu::copy_bytes(op.out.data, result, op.in.bytes) : reduce_posts(op, op.out.data);
     return true;
   }
 
@@ -157,69 +177,6 @@ class Algorithms {
       }
     }
     return true;
-  }
-
-  /// Between two barriers, each rank reduces its segment straight from all inputs into all outputs. False
-  /// also if this rank's buffers lie in no window, or too little of the output lies in whole pages.
-  ///
-  /// A peer may be held up for any time, and then write. So a rank whose call throws first stops sharing the
-  /// output's pages. Peers write only the pages that hold nothing else.
-  bool all_reduce_zero_copy(const Op& op, Signature signature) {
-    const auto in = windows.find(op.in);
-    const auto out = windows.find(op.out);
-    // The edges, outside those pages, cost more than staging does.
-    if (in.stride == 0 || out.own_pages.bytes < op.out.bytes / 8 * 7) return false;
-    signature.shape = RoundProtocol::proposal | mix(mix(in.digest, out.digest * 3), signature.shape);
-    rounds.begin(op, signature);
-    rounds.post();
-    try {
-      if (!rounds.collect()) return false;
-      reduce_in_windows(op, in.stride, out);
-    } catch (...) {
-      make_private({op.out.data + out.own_pages.offset, out.own_pages.bytes});
-      throw;
-    }
-    // A peer whose call has thrown may have changed its input while it was read.
-    std::atomic_thread_fence(std::memory_order_acquire);
-    context_.check(name_of(op), op.site);
-    return true;
-  }
-
-  /// What lies before the output's own pages goes through the first rank's slot, and what lies after them
-  /// through the last rank's.
-  void reduce_in_windows(const Op& op, std::size_t in_stride, const WindowTable::Location& out) {
-    const auto address_on = [this](int rank, std::byte* own, std::size_t stride) {
-      return own + (rank - rank_) * static_cast<std::ptrdiff_t>(stride);
-    };
-    const auto reduce = [&](cpu::Chunk chunk, std::byte* result, std::byte* copy) {
-      for (int rank = 0; rank < size_; ++rank)
-        source(rank) = address_on(rank, op.in.data + chunk.offset, in_stride);
-      op.kernel(op.reduction, sources_, result, copy, chunk.bytes);
-    };
-    const cpu::Segments segments{out.own_pages, size_};
-    const int successor = *peers();
-    for (const cpu::Chunk chunk : cpu::Chunks{segments.bytes(rank_), ShmLayout::max_slot_bytes}) {
-      const std::size_t offset = segments.offset(rank_) + chunk.offset;
-      std::byte* own = op.out.data + offset;
-      reduce({offset, chunk.bytes}, own, address_on(successor, own, out.stride));
-      for (const int peer : peers()) {
-        if (peer != successor) cpu::copy_bytes(address_on(peer, own, out.stride), own, chunk.bytes);
-      }
-    }
-
-    const std::size_t end = out.own_pages.offset + out.own_pages.bytes;
-    const std::pair<int, cpu::Chunk> edges[] = {{0, {0, out.own_pages.offset}},
-                                                {size_ - 1, {end, op.out.bytes - end}}};
-    for (const auto& [rank, edge] : edges) {
-      if (rank == rank_ && edge.bytes != 0)
-        reduce(edge, rounds.shared_send_buffer(edge.bytes), op.out.data + edge.offset);
-    }
-    rounds.post();
-    rounds.collect();
-    for (const auto& [rank, edge] : edges) {
-      if (rank != rank_)
-        cpu::copy_bytes(op.out.data + edge.offset, rounds.shared_recv_buffer(rank, edge.bytes), edge.bytes);
-    }
   }
 
   /// One shot for several all-reduces, of any dtypes. If the ranks have not grouped them alike, they run
@@ -261,22 +218,40 @@ class Algorithms {
     for (const cpu::Chunk chunk : cpu::Chunks{op.out.bytes, ShmLayout::max_slot_bytes}) {
       if (op.root == rank_) {
         const std::byte* own = op.in.data + chunk.offset;
-        rounds.complete_round();
+        rounds.limit_lead(ShmLayout::ring_depth(chunk.bytes));
+        rounds.claim_ring_slot(chunk.bytes);
         context_.store_tuner.write(chunk.bytes, [&](StorePolicy policy) {
           cpu::copy_bytes(rounds.root_send_buffer(chunk.bytes), own, chunk.bytes, policy);
         });
         rounds.post();
         if (op.in.data != op.out.data) out.write(0, chunk.offset, chunk.bytes, own);
       } else {
+        rounds.limit_lead(max_lead);
         rounds.post();
-        rounds.collect();
+        rounds.collect_from(op.root);
         out.write(0, chunk.offset, chunk.bytes, rounds.root_recv_buffer(op.root, chunk.bytes));
       }
     }
   }
 
-  /// gather, all_gather, and with no bytes, barrier.
+  /// The last rank to post puts the parts side by side for all.
+  [[gnu::noinline]] void all_gather_combined(const Op& op) {
+    const auto join = [&](std::byte* result) {
+      find_posts(op.in.data, op.in.bytes);
+      cpu::PartitionedRegion{{result, op.out.bytes, op.out.rows}, op.in.bytes}.write_parts(0, op.in.bytes,
+                                                                                           sources_);
+    };
+    cpu::copy_bytes(rounds.shared_send_buffer(op.in.bytes), op.in.data, op.in.bytes);
+    rounds.post_and_combine(op.out.bytes, join);
+    rounds.collect();
+    const std::byte* const result = rounds.combined(op.out.bytes);
+    result != nullptr ? cpu::copy_bytes(op.out.data, result, op.out.bytes) : join(op.out.data);
+  }
+
+  /// gather and all_gather.
   void gather(const Op& op) {
+    if (rounds.can_combine() && op.kind == Kind::all_gather && op.out.bytes <= ShmLayout::combined_slot_bytes)
+      return all_gather_combined(op);
     const bool receives = op.kind != Kind::gather || op.root == rank_;
     const bool sends = op.kind != Kind::gather || op.root != rank_;
     const cpu::PartitionedRegion out{op.out, op.in.bytes};
@@ -289,10 +264,16 @@ class Algorithms {
       if (sends) receives ? fill(StorePolicy::cached) : context_.store_tuner.write(chunk.bytes, fill);
       rounds.post();
       if (!receives) continue;
+      const bool copies_while_waiting = op.out.rows == 1;  // interleaved parts are faster to write together
+      if (copies_while_waiting) out.write(rank_, chunk.offset, chunk.bytes, own);
       rounds.collect();
-      for (int rank = 0; rank < size_; ++rank)
-        source(rank) = rank == rank_ ? own : rounds.shared_recv_buffer(rank, chunk.bytes);
-      out.write_parts(chunk.offset, chunk.bytes, sources_);
+      if (copies_while_waiting) {
+        for (const int peer : peers())
+          out.write(peer, chunk.offset, chunk.bytes, rounds.shared_recv_buffer(peer, chunk.bytes));
+      } else {
+        find_posts(own, chunk.bytes);
+        out.write_parts(chunk.offset, chunk.bytes, sources_);
+      }
     }
   }
 
@@ -313,6 +294,7 @@ class Algorithms {
   int size_;
   std::size_t max_one_shot_bytes_ = max_one_shot_bytes(size_);
   std::vector<const std::byte*> sources_;
+  ZeroCopy zero_copy_{context_, rounds};
 };
 
 }  // namespace tutti::detail::shm

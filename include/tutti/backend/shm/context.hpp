@@ -11,6 +11,7 @@
 #include <tutti/backend/cpu/futex.hpp>
 #include <tutti/backend/shm/layout.hpp>
 #include <tutti/backend/shm/members.hpp>
+#include <tutti/backend/shm/peer_memory.hpp>
 #include <tutti/backend/shm/store_policy_tuner.hpp>
 #include <tutti/backend/shm/wait_policy.hpp>
 #include <tutti/core/failure_texts.hpp>
@@ -19,15 +20,25 @@
 
 namespace tutti::detail::shm {
 
+/// The call that a peer has yet to make. A send or a receive has no round and no number.
+struct Awaited {
+  Signature signature;
+  std::uint64_t call = 0;
+  std::uint64_t round = 0;
+};
+
 /// What a rank's collectives and transfers on one communicator share: the mapped memory, the peers and
 /// whether they are alive, and the failure that all ranks see.
 class ShmContext : public Members {
  public:
-  /// In `RankSlot::wake_on`: any rank's post shall wake the sleeper.
+  /// In `ControlBlock::wake_on`: any rank's post shall wake the sleeper.
   static constexpr std::uint32_t any_rank = max_ranks + 1;
 
   ShmContext(Members members, SharedMemory shared)
-      : Members{std::move(members)}, memory{std::move(shared)}, layout{memory.data(), info.size} {}
+      : Members{std::move(members)}, memory{std::move(shared)}, layout{memory.data(), info.size} {
+    // The first touch, which puts them on this rank's NUMA node.
+    for (MessageHeader& header : own_slot().ring_headers) header.sequence.store(0, std::memory_order_relaxed);
+  }
   ShmContext(const ShmContext&) = delete;
   ShmContext& operator=(const ShmContext&) = delete;
   ~ShmContext() { leave(); }
@@ -45,6 +56,12 @@ class ShmContext : public Members {
   void check(std::string_view what, const Site& site) const {
     if (has_failed()) [[unlikely]]
       raise_failure(what, site);
+  }
+
+  /// A peer whose call has thrown may have changed its input while it was read.
+  void check_after_reading_peers(const Op& op) const {
+    std::atomic_thread_fence(std::memory_order_acquire);
+    check(name_of(op), op.site);
   }
 
   /// The failure that stands, once `has_failed`.
@@ -75,14 +92,12 @@ class ShmContext : public Members {
     raise_failure(name_of(op), op.site);
   }
 
-  /// `round` is 0 in a send or a receive.
-  [[nodiscard, gnu::cold]] std::string awaited_call(const Op& op, std::uint64_t round) const {
-    return failures::awaited_call(info, round == 0 ? 0 : own_slot().recorder.collectives(),
-                                  describe(Signature{op, info.size}));
+  [[nodiscard, gnu::cold]] std::string describe_call(const Awaited& awaited) const {
+    return failures::awaited_call(info, awaited.call, describe(awaited.signature.followed(false)));
   }
 
-  [[noreturn]] void fail_for_leaver(const Op& op, int rank, std::uint64_t round) const {
-    fail_in(op, failures::left(info, rank, awaited_call(op, round), last_calls_of(rank)));
+  [[nodiscard, gnu::cold]] Failure leaver_failure(int rank, const Awaited& awaited) const {
+    return failures::left(info, rank, describe_call(awaited), last_calls_of(rank));
   }
 
   /// Wakes the ranks that sleep until this one posts. No fence comes between the post and this load, so a
@@ -134,11 +149,12 @@ class ShmContext : public Members {
   /// See cpu/order_check.hpp.
   bool checks_order = false;
   StorePolicyTuner store_tuner;
+  PeerMemory peer_memory{*this};
 
  private:
   [[gnu::noinline]] void wake_sleepers(std::uint32_t poster) const {
     for (int rank = 0; rank < info.size; ++rank) {
-      std::atomic<std::uint32_t>& wake_on = layout.rank_slot(rank).wake_on;
+      std::atomic<std::uint32_t>& wake_on = layout.control().wake_on[rank];
       const std::uint32_t wanted = wake_on.load(std::memory_order_relaxed);
       const bool matches = wanted != 0 && (wanted == poster || wanted == any_rank || poster == any_rank);
       if (matches && wake_on.exchange(0) != 0) cpu::futex_wake_all(wake_on);

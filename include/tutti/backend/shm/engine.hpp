@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tutti/backend/cpu/engine.hpp>
+#include <tutti/backend/shm/wait_scope.hpp>
 #include <tutti/core/config.hpp>
 
 namespace tutti::detail::shm {
@@ -10,6 +11,7 @@ class ShmTransport;
 struct ShmTraits {
   using TransportType = ShmTransport;
   using NativeHandle = void;
+  static constexpr bool can_probe = true;
   static constexpr bool can_shrink = true;
   static constexpr bool has_rendezvous = true;
   static constexpr bool has_symmetric_memory = true;

@@ -28,7 +28,7 @@ class FutexBackoff {
 
   ~FutexBackoff() {
     if (!is_sleeper_) return;
-    context_.own_slot().wake_on.store(0, std::memory_order_relaxed);
+    own_futex().store(0, std::memory_order_relaxed);
     context_.layout.control().sleepers.fetch_sub(1);
   }
 
@@ -55,18 +55,22 @@ class FutexBackoff {
 
   void sleep(WakeOn wake_on, int peer) {
     if (!std::exchange(is_sleeper_, true)) context_.layout.control().sleepers.fetch_add(1);
-    std::atomic<std::uint32_t>& futex = context_.own_slot().wake_on;
+    std::atomic<std::uint32_t>& futex = own_futex();
     const std::uint32_t poster =
         wake_on == WakeOn::peer ? static_cast<std::uint32_t>(peer) + 1 : ShmContext::any_rank;
     if (futex.exchange(poster) != poster) {
       next_sleep_ = first_sleep;  // the caller polls once more before it sleeps
-    } else {
+    } else if (!context_.make_progress || !context_.make_progress()) {
       cpu::futex_wait(futex, poster, next_sleep_);
-      next_sleep_ = wake_on == WakeOn::timer ? Milliseconds{1} : Milliseconds{25};
+      next_sleep_ = wake_on == WakeOn::timer || context_.make_progress ? Milliseconds{1} : Milliseconds{25};
     }
   }
 
  private:
+  [[nodiscard]] std::atomic<std::uint32_t>& own_futex() const {
+    return context_.layout.control().wake_on[context_.info.rank];
+  }
+
   /// Where other programs keep CPUs busy, Linux may put two ranks on one, though there are enough for all.
   [[nodiscard]] bool shares_cpu_with(int peer) const {
     const int cpu = ::sched_getcpu() + 1;
@@ -83,5 +87,17 @@ class FutexBackoff {
   bool is_sleeper_ = false;
   std::chrono::nanoseconds next_sleep_ = first_sleep;
 };
+
+/// Polls a header for a few spins or yields. It checks nothing, so the caller needs another way to wait.
+[[gnu::noinline]] inline bool poll_briefly(const ShmContext& context, const MessageHeader& header,
+                                           std::uint64_t round) {
+  FutexBackoff backoff{context};
+  for (int yields = 0; header.sequence.load(std::memory_order_acquire) != round;) {
+    if (backoff.spin()) continue;
+    if (yields++ == context.wait_policy.brief_yields) return false;
+    ::sched_yield();
+  }
+  return true;
+}
 
 }  // namespace tutti::detail::shm

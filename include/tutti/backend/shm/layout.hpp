@@ -13,14 +13,25 @@
 
 // A communicator's shared memory holds, in this order:
 //   - a ControlBlock, a RankSlot for each rank, and a P2pRing for each ordered pair of ranks;
+//   - the nodes of the combining tree, and two slots for what it combines;
 //   - shared slots, two for each rank, which it writes and all peers read;
-//   - the broadcast ring, which the root of a large broadcast writes;
+//   - two broadcast rings, of small and of large slots, which a broadcast's root writes;
 //   - pair slots, one for each ordered pair, for the data of a collective that only one peer reads;
 //   - point-to-point slots, those of each P2pRing, for the data of sends.
+// A page lies on the NUMA node of the rank that first touches it, and no rank reads a slot before it is
+// written.
 namespace tutti::detail::shm {
 
 inline constexpr int max_ranks = 256;
 inline constexpr std::size_t max_shrink_attempts = 8;
+
+/// A rank has fewer than this many rounds that it has posted and not collected.
+inline constexpr std::uint64_t max_lead = 64;
+/// A header lasts until all peers have collected it, and they may lag by as many rounds again.
+inline constexpr std::uint64_t header_depth = 2 * max_lead;
+
+/// How many ranks read each other's headers, and how many children a node of the combining tree has.
+inline constexpr int fan_in = 8;
 
 /// Processors fetch cache lines in pairs, so what different ranks write lies this far apart.
 inline constexpr std::size_t false_sharing_range = 128;
@@ -53,10 +64,7 @@ struct WaitRecord {
 
 /// All that one rank shows the others.
 struct alignas(page_bytes) RankSlot {
-  MessageHeader headers[2];  ///< of odd and even rounds; two ranks share rank 0's
-
-  /// The futex that the rank sleeps on: 0 if it is awake, else 1 + the rank whose post shall wake it.
-  alignas(false_sharing_range) std::atomic<std::uint32_t> wake_on;
+  MessageHeader swap_header;
 
   /// 1 + the CPU on which the rank last used up its spins.
   alignas(false_sharing_range) std::atomic<int> spun_on;
@@ -67,7 +75,8 @@ struct alignas(page_bytes) RankSlot {
   WaitRecord wait;
   std::atomic<KeepOrDrop> survival[max_shrink_attempts];
 
-  alignas(false_sharing_range) Recorder recorder;
+  alignas(page_bytes) MessageHeader ring_headers[header_depth];
+  BasicRecorder<max_lead> recorder;
 };
 
 /// The ring buffer of the sends from one rank to another.
@@ -75,6 +84,7 @@ struct P2pRing {
   static constexpr std::size_t depth = 4;
   MessageHeader headers[depth];
   alignas(false_sharing_range) std::atomic<std::uint64_t> consumed;  ///< chunks
+  std::atomic<bool> has_declined;  ///< the last offer; stored before `consumed`
 };
 
 /// What concerns the whole communicator.
@@ -83,6 +93,12 @@ struct alignas(page_bytes) ControlBlock {
   enum Health : std::uint32_t { healthy, failing, failed };
   std::atomic<std::uint32_t> health;
   std::atomic<std::uint32_t> sleepers;
+
+  /// The futex that each rank sleeps on: 0 if it is awake, else 1 + the rank whose post shall wake it.
+  alignas(false_sharing_range) std::atomic<std::uint32_t> wake_on[max_ranks];
+
+  /// The rounds in which a root has taken a slot of a broadcast ring.
+  alignas(false_sharing_range) std::atomic<std::uint64_t> ring_claims[max_lead];
 
   /// How many have begun; see DeadlockSearch.
   alignas(false_sharing_range) std::atomic<std::uint64_t> long_waits;
@@ -108,19 +124,22 @@ struct alignas(page_bytes) ControlBlock {
 class ShmLayout {
  public:
   static constexpr std::size_t max_slot_bytes = std::size_t{64} << 10;
-  /// The smallest chunk of a broadcast that goes through the broadcast ring.
-  static constexpr std::size_t min_ring_bytes = std::size_t{16} << 10;
+  static constexpr std::size_t small_slot_bytes = std::size_t{4} << 10;
+  static constexpr std::size_t combined_slot_bytes = std::size_t{16} << 10;
 
   ShmLayout(std::byte* memory, int ranks)
       : memory_{memory},
         ranks_{to_size(ranks)},
         pair_slot_bytes_{std::clamp(std::bit_floor((std::size_t{8} << 20) / (ranks_ * ranks_)), page_bytes,
                                     max_slot_bytes)},
+        nodes_per_round_{count_nodes(ranks)},
         p2p_rings_{sizeof(ControlBlock) + ranks_ * sizeof(RankSlot)},
-        shared_slots_{(p2p_rings_ + ranks_ * ranks_ * sizeof(P2pRing) + page_bytes - 1) / page_bytes *
-                      page_bytes},
-        ring_slots_{shared_slots_ + ranks_ * 2 * max_slot_bytes},
-        pair_slots_{ring_slots_ + ring_depth * max_slot_bytes},
+        nodes_{(p2p_rings_ + ranks_ * ranks_ * sizeof(P2pRing) + page_bytes - 1) / page_bytes * page_bytes},
+        combined_slots_{nodes_ + header_depth * nodes_per_round_ * sizeof(MessageHeader)},
+        shared_slots_{combined_slots_ + (nodes_per_round_ == 0 ? 0 : 2 * combined_slot_bytes)},
+        small_ring_{shared_slots_ + ranks_ * 2 * max_slot_bytes},
+        large_ring_{small_ring_ + max_lead * small_slot_bytes},
+        pair_slots_{large_ring_ + large_ring_depth * max_slot_bytes},
         p2p_slots_{pair_slots_ + ranks_ * ranks_ * pair_slot_bytes_} {}
 
   static std::size_t bytes_for(int ranks) {
@@ -136,10 +155,27 @@ class ShmLayout {
     return reinterpret_cast<P2pRing*>(memory_ + p2p_rings_)[pair(from, to)];
   }
 
-  /// Where a rank posts a round. Two ranks swap their headers each round, as they do their pair slots.
-  [[nodiscard]] MessageHeader& header(int rank, std::uint64_t round) const {
-    return ranks_ == 2 ? rank_slot(0).headers[(to_size(rank) + round) % 2]
-                       : rank_slot(rank).headers[round % 2];
+  /// Where a rank posts most rounds.
+  [[nodiscard]] MessageHeader& ring_header(int rank, std::uint64_t round) const {
+    return rank_slot(rank).ring_headers[round % header_depth];
+  }
+  /// Where two ranks that go in step post: they swap these each round, as they do their pair slots. Any
+  /// number of ranks post round 1 here, so that no peer touches a rank's ring before it does.
+  [[nodiscard]] MessageHeader& swap_header(int rank, std::uint64_t round) const {
+    return rank_slot(round % 2 == 0 ? 1 - rank : rank).swap_header;
+  }
+  [[nodiscard]] bool has_posted(int rank, std::uint64_t round) const {
+    return ring_header(rank, round).sequence.load(std::memory_order_acquire) >= round ||
+           ((ranks_ == 2 || round == 1) &&
+            swap_header(rank, round).sequence.load(std::memory_order_acquire) >= round);
+  }
+
+  /// A round's summary, and then the nodes of its combining tree, level by level from the ranks up.
+  [[nodiscard]] MessageHeader* tree(std::uint64_t round) const {
+    return reinterpret_cast<MessageHeader*>(memory_ + nodes_) + round % header_depth * nodes_per_round_;
+  }
+  [[nodiscard]] std::byte* combined_slot(std::uint64_t round) const {
+    return memory_ + combined_slots_ + round % 2 * combined_slot_bytes;
   }
 
   /// Where one rank writes to another in a round. A pair's two slots swap directions each round, so a rank
@@ -155,10 +191,14 @@ class ShmLayout {
     return memory_ + shared_slots_ + (to_size(from) * 2 + round % 2) * max_slot_bytes;
   }
 
-  /// Where a broadcast's root writes in a round; it holds `max_slot_bytes`. The ring is long, so that a slot
-  /// has left its readers' private caches before it is written again.
-  [[nodiscard]] std::byte* ring_slot(std::uint64_t round) const {
-    return memory_ + ring_slots_ + round % ring_depth * max_slot_bytes;
+  /// How many slots the broadcast ring has that carries chunks of this size.
+  static constexpr std::uint64_t ring_depth(std::size_t bytes) {
+    return bytes <= small_slot_bytes ? max_lead : large_ring_depth;
+  }
+  /// Where a broadcast's root writes in a round.
+  [[nodiscard]] std::byte* ring_slot(std::uint64_t round, std::size_t bytes) const {
+    return bytes <= small_slot_bytes ? memory_ + small_ring_ + round % max_lead * small_slot_bytes
+                                     : memory_ + large_ring_ + round % large_ring_depth * max_slot_bytes;
   }
 
   /// Where a ring's chunk number `chunk` travels.
@@ -169,14 +209,25 @@ class ShmLayout {
   [[nodiscard]] std::size_t p2p_slot_bytes() const { return pair_slot_bytes_ / 2; }
 
  private:
-  static constexpr std::size_t ring_depth = 16;
+  /// Enough that a slot has left its readers' private caches before it is written again.
+  static constexpr std::uint64_t large_ring_depth = 16;
+
+  static constexpr std::size_t count_nodes(int ranks) {
+    if (ranks <= fan_in) return 0;
+    int nodes = 1;  // the summary
+    for (int width = ranks; width > 1; nodes += width) width = (width + fan_in - 1) / fan_in;
+    return to_size(nodes);
+  }
 
   [[nodiscard]] std::size_t pair(int from, int to) const { return to_size(from) * ranks_ + to_size(to); }
 
   std::byte* memory_;
   std::size_t ranks_;
   std::size_t pair_slot_bytes_;
-  std::size_t p2p_rings_, shared_slots_, ring_slots_, pair_slots_, p2p_slots_;  // offsets
+  std::size_t nodes_per_round_;
+  // Offsets.
+  std::size_t p2p_rings_, nodes_, combined_slots_, shared_slots_, small_ring_, large_ring_, pair_slots_,
+      p2p_slots_;
 };
 
 }  // namespace tutti::detail::shm

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -16,12 +17,14 @@ namespace tutti::detail::shm {
 struct Members {
   struct Address {
     std::uint64_t socket;
-    int process;  ///< in its own PID namespace, so it serves only for messages
+    int process;  ///< in its own PID namespace
   };
 
   CommInfo info;
   std::vector<Address> addresses;
   std::shared_ptr<const LocalSocket> own_socket;  ///< null in a world of one
+  /// If set, a wait calls it before each sleep, and sleeps only briefly; after true, not at all.
+  std::function<bool()> make_progress{};
 
   [[nodiscard]] bool has_vanished(int rank) const {
     return rank != info.rank && !own_socket->probe(addresses[to_size(rank)].socket);

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <algorithm>
 #include <concepts>
 #include <cstddef>
-#include <cstdint>
 
 #include <tutti/backend/cpu/copy.hpp>
+#include <tutti/backend/shm/tuner.hpp>
 #include <tutti/core/deadline.hpp>
 
 namespace tutti::detail::shm {
@@ -31,25 +30,16 @@ class StorePolicyTuner {
     record(policy, static_cast<float>((Clock::now() - start).count()) / static_cast<float>(bytes));
   }
 
-  /// The cheaper policy, and now and then the other, to measure it again.
-  StorePolicy choose() {
-    constexpr std::uint32_t trial_period = 64;
-    const bool trial = ++writes_ % trial_period == 0;
-    constexpr float read_penalty = 1.2F;  // data that is in no cache is slower to read, too
-    return (non_temporal_cost_ * read_penalty < cached_cost_) != trial ? StorePolicy::non_temporal
-                                                                       : StorePolicy::cached;
-  }
+  StorePolicy choose() { return tuner_.choose() ? StorePolicy::non_temporal : StorePolicy::cached; }
 
-  /// A cost rises in steps, since one write may be slow only because it was interrupted.
   void record(StorePolicy policy, float cost) {
-    float& known = policy == StorePolicy::cached ? cached_cost_ : non_temporal_cost_;
-    known = known == 0 ? cost : std::min(cost, known * 1.25F);
+    constexpr float read_penalty = 1.2F;  // data that is in no cache is slower to read, too
+    const bool non_temporal = policy == StorePolicy::non_temporal;
+    tuner_.record(non_temporal, non_temporal ? cost * read_penalty : cost);
   }
 
  private:
-  float cached_cost_ = 0;
-  float non_temporal_cost_ = 0;
-  std::uint32_t writes_ = 0;
+  Tuner tuner_;
 };
 
 }  // namespace tutti::detail::shm

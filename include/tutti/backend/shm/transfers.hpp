@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <span>
 #include <utility>
@@ -12,10 +13,14 @@
 #include <tutti/backend/cpu/partitioned_region.hpp>
 #include <tutti/backend/cpu/transfer_chains.hpp>
 #include <tutti/backend/shm/peer_wait.hpp>
+#include <tutti/core/peer_status.hpp>
 
 // A transfer is a send or a receive. It goes in chunks through the P2pRing from the sender to the receiver:
 // the sender fills a slot and then its header, and the receiver counts the chunks that it has consumed. The
 // transfers of one ring go one after another.
+//
+// A send that the ring cannot hold waits for its receiver anyway, so its first chunk is an offer; see
+// peer_memory.hpp. The receiver reads the whole input before it consumes that chunk, or declines.
 namespace tutti::detail::shm {
 
 class Transfer;
@@ -39,6 +44,20 @@ struct P2pCounters {
                                       context.layout.rank_slot(from).recorder.find(header.signature));
 }
 
+/// The state of the two rings between this rank and `peer`, while no transfer is under way.
+inline PeerStatus peer_status(const ShmContext& context, int peer, const P2pCounters& sent,
+                              const P2pCounters& received) {
+  const int rank = context.info.rank;
+  PeerStatus status{.has_left = context.has_left(peer)};  // first, so that its last send is seen
+  const MessageHeader& next = context.layout.p2p_ring(peer, rank).headers[received.chunks % P2pRing::depth];
+  if (next.sequence.load(std::memory_order_acquire) == received.chunks + 1)
+    status.incoming_bytes = next.signature.bytes;
+  if (context.checks_order) return status;  // every send waits
+  const std::uint64_t unread = sent.chunks - context.layout.p2p_ring(rank, peer).consumed.load();
+  status.free_bytes = (P2pRing::depth - unread) * context.layout.p2p_slot_bytes();
+  return status;
+}
+
 /// One send or receive under way.
 class Transfer {
  public:
@@ -49,22 +68,25 @@ class Transfer {
         op_{&op},
         signature_{op, context.info.size},
         index_{counters.transfers_begun++},
-        synchronous_{synchronous && op.kind == Kind::send} {
+        synchronous_{synchronous && op.kind == Kind::send},
+        step_{signature_.bytes > P2pRing::depth * context.layout.p2p_slot_bytes() ? Step::offer
+                                                                                  : Step::chunks} {
     context.own_slot().recorder.record(signature_, op.site);
   }
 
   [[nodiscard]] bool finished() const { return counters_->transfers_finished > index_; }
   [[nodiscard]] const ShmContext& context() const { return *context_; }
   [[nodiscard]] const Op& op() const { return *op_; }
+  [[nodiscard]] const Signature& signature() const { return signature_; }
 
   /// Moves one chunk if it can.
   bool advance() {
     if (counters_->transfers_finished != index_) return false;
-    if (synchronous_) [[unlikely]]
-      return advance_synchronously();
-    if (!move_chunk()) return false;
-    if (done_ == signature_.bytes) ++counters_->transfers_finished;
-    return true;
+    const bool moved = step_ != Step::chunks ? advance_handshake()
+                       : is_send()           ? send_chunk()
+                                             : receive_chunk();
+    if (moved) context_->notify_peers();
+    return moved;
   }
 
   [[nodiscard]] Transfer*& last_linked() const { return counters_->last_linked; }
@@ -73,56 +95,120 @@ class Transfer {
   Transfer* next_active = nullptr;
 
  private:
-  [[gnu::noinline]] bool advance_synchronously() {
-    if (!is_posted_) {
-      const bool moved = move_chunk();
-      is_posted_ = moved && done_ == signature_.bytes;
-      return moved;
-    }
-    const P2pRing& p2p_ring = context_->layout.p2p_ring(context_->info.rank, op_->root);
-    if (p2p_ring.consumed.load(std::memory_order_acquire) != counters_->chunks) return false;
-    ++counters_->transfers_finished;
-    return true;
-  }
+  /// A sender waits for the `answer` to its offer, and a synchronous one for the `receipt` of its last chunk.
+  enum class Step : std::uint8_t { offer, answer, chunks, receipt };
 
-  [[gnu::always_inline]] bool move_chunk() {
-    const std::size_t bytes = std::min(context_->layout.p2p_slot_bytes(), signature_.bytes - done_);
-    if (!(op_->kind == Kind::send ? send(bytes) : receive(bytes))) return false;
-    context_->notify_peers();
-    done_ += bytes;
-    return true;
-  }
+  static_assert(sizeof(Offer) <= sizeof MessageHeader::payload);
 
-  bool send(std::size_t bytes) {
+  [[nodiscard]] bool is_send() const { return op_->kind == Kind::send; }
+  [[nodiscard]] P2pRing& ring() const {
     const int rank = context_->info.rank;
-    P2pRing& p2p_ring = context_->layout.p2p_ring(rank, op_->root);
-    const std::uint64_t chunk = counters_->chunks;
-    if (chunk - counters_->known_consumed == P2pRing::depth)
-      counters_->known_consumed = p2p_ring.consumed.load(std::memory_order_acquire);
-    if (chunk - counters_->known_consumed == P2pRing::depth) return false;
-    MessageHeader& header = p2p_ring.headers[chunk % P2pRing::depth];
-    std::byte* slot =
-        bytes <= sizeof header.payload ? header.payload : context_->layout.p2p_slot(rank, op_->root, chunk);
+    return is_send() ? context_->layout.p2p_ring(rank, op_->root)
+                     : context_->layout.p2p_ring(op_->root, rank);
+  }
+  [[nodiscard]] std::size_t next_bytes() const {
+    return std::min(context_->layout.p2p_slot_bytes(), signature_.bytes - done_);
+  }
+  void finish() { ++counters_->transfers_finished; }
+
+  [[gnu::noinline]] bool advance_handshake() {
+    if (step_ == Step::offer) return is_send() ? send_offer() : receive_offer();
+    if (ring().consumed.load(std::memory_order_acquire) != counters_->chunks) return false;
+    if (step_ == Step::answer && ring().has_declined.load(std::memory_order_relaxed)) {
+      step_ = Step::chunks;
+    } else {
+      finish();
+    }
+    return true;
+  }
+
+  bool send_offer() {
+    MessageHeader* const header = free_header();
+    if (header == nullptr) return false;
+    const Offer offer = context_->peer_memory.offer(op_->in, signature_.bytes);
+    std::memcpy(header->payload, &offer, sizeof offer);
+    publish(*header);
+    step_ = offer.access == Offer::none ? Step::chunks : Step::answer;
+    return true;
+  }
+
+  bool receive_offer() {
+    const MessageHeader* const header = arrived_header();
+    if (header == nullptr) return false;
+    Offer offer;
+    std::memcpy(&offer, header->payload, sizeof offer);
+    if (offer.access == Offer::cma)
+      trial_ = context_->peer_memory.begin_trial(Kind::recv, op_->out, signature_.bytes);
+    trial_.start();
+    const bool has_read = (offer.access == Offer::window || trial_.uses_cma()) &&
+                          context_->peer_memory.read(op_->root, offer, {}, op_->out, {});
+    if (has_read) context_->check_after_reading_peers(*op_);
+    ring().has_declined.store(!has_read, std::memory_order_relaxed);
+    consume();
+    step_ = Step::chunks;
+    if (!has_read) return true;
+    trial_.finish(true);
+    finish();
+    return true;
+  }
+
+  bool send_chunk() {
+    MessageHeader* const header = free_header();
+    if (header == nullptr) return false;
+    const std::size_t bytes = next_bytes();
+    std::byte* slot = bytes <= sizeof header->payload
+                          ? header->payload
+                          : context_->layout.p2p_slot(context_->info.rank, op_->root, counters_->chunks);
     context_->store_tuner.write(
         bytes, [&](StorePolicy policy) { cpu::copy_bytes(slot, op_->in.data + done_, bytes, policy); });
-    header.signature = signature_;
-    header.sequence.store(++counters_->chunks, std::memory_order_release);
+    publish(*header);
+    done_ += bytes;
+    if (done_ != signature_.bytes) return true;
+    step_ = Step::receipt;
+    if (!synchronous_) finish();
     return true;
   }
 
-  bool receive(std::size_t bytes) {
-    const int rank = context_->info.rank;
-    P2pRing& p2p_ring = context_->layout.p2p_ring(op_->root, rank);
-    const std::uint64_t chunk = counters_->chunks;
-    const MessageHeader& header = p2p_ring.headers[chunk % P2pRing::depth];
-    if (header.sequence.load(std::memory_order_acquire) != chunk + 1) return false;
-    if (header.signature.payload() != signature_.payload()) fail_for_mismatch(header.signature);
+  bool receive_chunk() {
+    const MessageHeader* const header = arrived_header();
+    if (header == nullptr) return false;
+    const std::size_t bytes = next_bytes();
     const std::byte* slot =
-        bytes <= sizeof header.payload ? header.payload : context_->layout.p2p_slot(op_->root, rank, chunk);
+        bytes <= sizeof header->payload
+            ? header->payload
+            : context_->layout.p2p_slot(op_->root, context_->info.rank, counters_->chunks);
     cpu::PartitionedRegion{op_->out, op_->out.bytes}.write(0, done_, bytes, slot);
-    p2p_ring.consumed.store(++counters_->chunks, std::memory_order_release);
+    consume();
+    done_ += bytes;
+    if (done_ != signature_.bytes) return true;
+    trial_.finish(false);
+    finish();
     return true;
   }
+
+  /// The next chunk's header, or null if the ring is full.
+  MessageHeader* free_header() {
+    const std::uint64_t chunk = counters_->chunks;
+    if (chunk - counters_->known_consumed == P2pRing::depth)
+      counters_->known_consumed = ring().consumed.load(std::memory_order_acquire);
+    return chunk - counters_->known_consumed == P2pRing::depth ? nullptr
+                                                               : &ring().headers[chunk % P2pRing::depth];
+  }
+
+  void publish(MessageHeader& header) {
+    header.signature = signature_;
+    header.sequence.store(++counters_->chunks, std::memory_order_release);
+  }
+
+  /// The next chunk's header, or null if it has not been sent.
+  [[nodiscard]] const MessageHeader* arrived_header() const {
+    const MessageHeader& header = ring().headers[counters_->chunks % P2pRing::depth];
+    if (header.sequence.load(std::memory_order_acquire) != counters_->chunks + 1) return nullptr;
+    if (header.signature.payload() != signature_.payload()) fail_for_mismatch(header.signature);
+    return &header;
+  }
+
+  void consume() { ring().consumed.store(++counters_->chunks, std::memory_order_release); }
 
   [[noreturn, gnu::cold]] void fail_for_mismatch(const Signature& sent) const {
     context_->fail_in(*op_, cpu::transfer_failure(context_->info, op_->root,
@@ -137,7 +223,8 @@ class Transfer {
   std::uint64_t index_;  // among the ring's transfers
   std::size_t done_ = 0;
   bool synchronous_;
-  bool is_posted_ = false;  // whether a synchronous send's last chunk is in the ring
+  Step step_;
+  PeerMemory::Trial trial_;
 };
 
 /// The sends and receives of one launch, which advance together.
@@ -166,7 +253,8 @@ class TransferSet {
     while (!finished()) {
       const Transfer& oldest = chains_.oldest();
       const ShmContext& context = oldest.context();
-      for (PeerWait wait{context, oldest.op(), oldest.op().root, 0, wake_on(context)}; !advance();) {
+      for (PeerWait wait{context, oldest.op(), oldest.op().root, {oldest.signature()}, wake_on(context)};
+           !advance();) {
         if (wait.pause() && check_all_peers()) break;
       }
     }
@@ -184,7 +272,7 @@ class TransferSet {
       context.check(name_of(op), op.site);
       if (!context.has_left(op.root)) continue;
       if (advance()) return true;
-      context.fail_for_leaver(op, op.root, 0);
+      context.fail_in(op, context.leaver_failure(op.root, {transfer->signature()}));
     }
     return false;
   }

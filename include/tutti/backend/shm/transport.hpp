@@ -120,7 +120,7 @@ class ShmTransport {
     check(name_of(op), site);
     algorithms_.run_unfused(op);
     const auto window = std::make_shared<WindowMemory>(std::move(offered.memory), stride, info().rank);
-    algorithms_.windows.add(window, {window->own, bytes}, stride);
+    context_.peer_memory.windows.add(window, {window->own, bytes}, stride);
     return {window, window->own};
   }
 
@@ -135,7 +135,11 @@ class ShmTransport {
 
   bool try_complete_round(const Op& op) {
     check(name_of(op), op.site);
-    return algorithms_.rounds.try_complete_round_in(op);
+    if (!algorithms_.rounds.try_complete_round_in(op)) return false;
+    if (const std::optional<Failure> leaver = algorithms_.rounds.find_leaver())
+      info().raise(ErrorKind::mismatch, name_of(op), op.site,
+                   {leaver->message});  // they made different calls
+    return true;
   }
 
   /// The later of a sender and its receiver to leave finds it. A sender marks its receiver and then looks
@@ -159,8 +163,12 @@ class ShmTransport {
     algorithms_.rounds.complete_round_in(op);
   }
 
+  [[nodiscard]] PeerStatus probe(int peer) const {
+    return peer_status(context_, peer, counters_[2 * to_size(peer)], counters_[2 * to_size(peer) + 1]);
+  }
+
   Transfer begin_transfer(const Op& op, bool synchronous) {
-    if (algorithms_.rounds.have_all_posted()) algorithms_.rounds.complete_round_in(op);
+    algorithms_.rounds.collect_posted_in(op);
     return {context_, counters_[2 * to_size(op.root) + (op.kind == Kind::send ? 0 : 1)], op, synchronous};
   }
   void advance_while_waiting(TransferSet* transfers) { algorithms_.rounds.advance_while_waiting(transfers); }

@@ -12,10 +12,13 @@ struct WaitPolicy {
   bool spins = false;
   /// Under a CPU quota a yield uses up the peers' time too, so it is no longer than a sleep and a wake cost.
   std::chrono::microseconds busy_period{10};
+  /// How often `poll_briefly` yields.
+  int brief_yields = 0;
 
   static WaitPolicy of(const SharedCpuSet& cpus, int ranks) {
     if (cpus.is_quota_below(ranks)) return {};
-    return {.spins = ranks <= cpus.count(), .busy_period = std::chrono::microseconds{300}};
+    const bool spins = ranks <= cpus.count();
+    return {.spins = spins, .busy_period = std::chrono::microseconds{300}, .brief_yields = spins ? 0 : 16};
   }
 };
 

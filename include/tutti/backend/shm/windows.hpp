@@ -31,10 +31,14 @@ class WindowTable {
  public:
   /// Where a region lies in a window.
   struct Location {
-    std::uint64_t digest = 0;  ///< equal on ranks that mean the same bytes of the same window
-    std::size_t stride = 0;    ///< 0 if it lies in none
+    std::uint64_t window = 0;  ///< its number, which is the same on all ranks; 0 if the region lies in none
+    std::size_t offset = 0;
+    std::size_t stride = 0;
     /// The part of the region whose pages hold no other part of the array.
     cpu::Chunk own_pages{};
+
+    /// Equal on ranks that mean the same bytes of the same window.
+    [[nodiscard]] std::uint64_t digest() const { return mix(window, offset); }
   };
 
   /// `own` starts a page, and `stride` is a number of whole pages.
@@ -53,10 +57,18 @@ class WindowTable {
         const std::size_t end = begin + region.bytes;
         const std::size_t first = round_up_to_page(begin);
         const std::size_t last = end == window.own.bytes ? end : end & ~(page_size() - 1);
-        return {mix(window.number, begin), window.stride, {first - begin, std::max(first, last) - first}};
+        return {window.number, begin, window.stride, {first - begin, std::max(first, last) - first}};
       }
     }
     return {};
+  }
+
+  /// A rank's buffer in a window, which stays mapped while the result lives. Null if this rank has freed it.
+  [[nodiscard]] std::shared_ptr<std::byte> buffer_of(int rank, std::uint64_t number) const {
+    const auto window = std::ranges::find(windows_, number, &Window::number);
+    const std::shared_ptr<WindowMemory> mapped = window == windows_.end() ? nullptr : window->memory.lock();
+    if (!mapped) return nullptr;
+    return {mapped, mapped->memory.data() + window->stride * to_size(rank)};
   }
 
  private:

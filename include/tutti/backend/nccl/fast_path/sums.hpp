@@ -31,8 +31,8 @@ TUTTI_HOST_DEVICE Pack sum_of(const Block& block, const KernelArgs& args, const 
     float total = add_values<dtype, false>(block, args.comm.ranks, packs, word, which);
     if (args.plan.averages) {
       // The average of finite values is finite, though their sum may not be.
-      const bool overflows =
-          dtype != DType::float16 && (nccl::with_bits_of<std::uint32_t>(total) & 0x7FFF'FFFF) >= 0x7F80'0000;
+      const bool overflows = dtype != DType::float16 &&
+                             (detail::with_bits_of<std::uint32_t>(total) & 0x7FFF'FFFF) >= 0x7F80'0000;
       if (overflows) total = add_values<dtype, true>(block, args.comm.ranks, packs, word, which);
       total = block.divide(total, static_cast<float>(args.comm.ranks));
       if (overflows) total = block.multiply(total, max_ranks);

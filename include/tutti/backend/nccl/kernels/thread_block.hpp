@@ -6,6 +6,7 @@
 
 #include <tutti/core/dtype.hpp>
 #include <tutti/core/host_device.hpp>
+#include <tutti/core/row_kernel.hpp>
 
 namespace tutti::detail::nccl {
 
@@ -36,13 +37,6 @@ concept ThreadBlock = requires(const B& block, std::uint64_t* word, std::uint64_
   { block.from_float16(std::uint16_t{}) } -> std::same_as<float>;
   { block.to_float16(number) } -> std::same_as<std::uint16_t>;
 };
-
-template <Object To, Object From>
-TUTTI_HOST_DEVICE To with_bits_of(From from) {
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
 
 /// The first or the second value in a word.
 template <DType dtype, ThreadBlock Block>

@@ -38,7 +38,8 @@ struct RegisteredOffsets {
   std::uint64_t offsets[2]{};
 };
 
-struct LoggedCollective {
+/// It fills one cache line.
+struct alignas(64) LoggedCollective {
   Signature signature;
   RegisteredOffsets placement;
   std::uint64_t launch;
@@ -175,15 +176,18 @@ class CallLog : public SharedLog {
   /// Others see what has been added after `publish`.
   [[gnu::always_inline]] void add_collective(const Signature& signature, const RegisteredOffsets& placement,
                                              std::uint64_t launch, const Site& site) {
-    digest_.hash = mix(mix(mix(digest_.hash, signature.call), signature.bytes), signature.shape);
+    // The two inner steps are often constant, and never wait for the last call's hash.
+    std::uint64_t hash = mix(digest_.hash, mix(mix(0, signature.call), signature.shape) ^ signature.bytes);
     if ((placement.regions[0] | placement.regions[1]) != 0) [[unlikely]] {
       const std::uint64_t regions = std::uint64_t{placement.regions[0]} << 32 | placement.regions[1];
-      digest_.hash = mix(mix(mix(digest_.hash, regions), placement.offsets[0]), placement.offsets[1]);
+      hash = mix(mix(mix(hash, regions), placement.offsets[0]), placement.offsets[1]);
     }
+    digest_.hash = hash;
     const std::size_t slot = ++collectives_ % max_unconfirmed_collectives;
     details_[slot] = {signature, placement, launch, site};
-    counters().digests[slot][0].store(digest_.hash, std::memory_order_release);
-    counters().digests[slot][1].store(digest_.balance, std::memory_order_release);
+    auto& words = counters().digests[slot];
+    words[0].store(hash, std::memory_order_release);
+    words[1].store(digest_.balance, std::memory_order_release);
   }
 
   /// A part of an all_to_all_v comes before its `add_alltoallv`.
@@ -217,7 +221,12 @@ class CallLog : public SharedLog {
     Counters& shared = counters();
     shared.transfers.store(transfers_, std::memory_order_release);
     shared.alltoallvs.store(alltoallvs_, std::memory_order_release);
-    shared.collectives.store(collectives_, std::memory_order_release);
+    publish_collectives();
+  }
+
+  /// The same where only `add_collective` has been called since the last time.
+  [[gnu::always_inline]] void publish_collectives() {
+    counters().collectives.store(collectives_, std::memory_order_release);
   }
 
   /// These two are for entries that are published and not yet confirmed.

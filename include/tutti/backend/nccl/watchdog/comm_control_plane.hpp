@@ -59,6 +59,12 @@ class CommControlPlane {
     return plane_->post(world_rank(rank), header(topic), body);
   }
 
+  /// Returns once this rank's server has handled the requests that reached it earlier. The first reply can
+  /// precede those of its round of polling; the second cannot.
+  void handle_earlier_requests() const {
+    for (int round = 0; round < 2; ++round) call_once(info_.rank, Topic::has_finished);
+  }
+
   void call_others(Topic topic, std::string_view body) const {
     std::vector<int> others = info_.world_ranks;
     others.erase(others.begin() + info_.rank);

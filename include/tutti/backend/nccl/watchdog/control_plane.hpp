@@ -47,6 +47,7 @@ enum class Topic : std::uint32_t {
   shrink_state,
   survivors,
   has_finished,
+  has_stopped_kernels,
   destroy_ready,
   destroy_commit,
 };

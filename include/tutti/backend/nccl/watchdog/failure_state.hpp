@@ -26,7 +26,7 @@ class FailureState {
     });
   }
 
-  [[nodiscard]] bool has_failed() const { return failed_.load(std::memory_order_acquire); }
+  [[nodiscard]] TUTTI_FORCE_INLINE bool has_failed() const { return failed_.load(std::memory_order_acquire); }
 
   /// True already while the peers are being told.
   [[nodiscard]] bool has_cause() const { return has_cause_; }
@@ -35,7 +35,7 @@ class FailureState {
   [[nodiscard]] const Failure& failure() const { return failure_; }
   [[nodiscard]] Clock::time_point failed_at() const { return failed_at_; }
 
-  void check(std::string_view what, const Site& site) const {
+  TUTTI_FORCE_INLINE void check(std::string_view what, const Site& site) const {
     if (has_failed()) [[unlikely]]
       raise(what, site);
   }

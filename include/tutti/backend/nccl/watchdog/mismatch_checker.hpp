@@ -83,6 +83,8 @@ class MismatchChecker {
     return std::nullopt;
   }
 
+  [[nodiscard]] bool maps_logs() const { return !all_reduce_; }
+
   /// A rank whose mapped log says that the communicator has failed.
   [[nodiscard]] std::optional<int> find_failed_rank() const {
     for (int rank = 0; const SharedLog& peer : mapped_) {
