@@ -39,8 +39,9 @@ UNIT_FLAGS = {
     "mpi": ["-DSUITE_ON_MPI"],
     "cuda": AS_CUDA,
     "standard_mdspan": ["-std=c++23", "-stdlib=libc++"],
+    "module": [f"-isystem{folder}" for folder in ("build-torch/include", *pathlib.Path("build-torch/include").glob("python3*"))],
 }
-ALONE = {"threads_under_tsan", "standard_mdspan"}  # the first defines macros for the headers
+ALONE = {"threads_under_tsan", "standard_mdspan", "module"}  # the first defines macros for the headers, and the last needs PyTorch's
 # Many headers include these, so they are precompiled. The largest comes first.
 COMMON_HEADERS = [f"include/tutti/{name}.hpp" for name in ("backend/nccl/monitored_comm", "backend/nccl/cuda", "comm/submit", "bootstrap/rendezvous", "core/op")]
 NOT_LINTED = {"tests/support/catch2_main.cpp"}  # two lines, for the other version of Catch2

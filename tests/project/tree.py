@@ -4,13 +4,13 @@ import pathlib
 import re
 import sys
 
-LAYERS = ["core", "os", "sharding", "bootstrap", "comm", "memory", "collectives", "objects", "parallel", "parameters", "layers", "checkpoint"]
+LAYERS = ["core", "os", "sharding", "bootstrap", "comm", "memory", "collectives", "objects", "parallel", "parameters", "layers", "training", "checkpoint"]
 # A back end runs validated Ops. It knows nothing of shapes, sharding or parameters.
 FOR_BACK_ENDS = ("core/", "os/", "bootstrap/", "comm/backend.hpp", "comm/holds.hpp", "comm/trace.hpp")
 BACK_ENDS = {
     "backend/cpu/": (),
     "backend/shm/": ("backend/cpu/",),
-    "backend/mpi/": ("backend/cpu/",),
+    "backend/mpi/": ("backend/cpu/", "backend/shm/"),
     "backend/nccl/watchdog/": (),
     "backend/nccl/kernels/": ("backend/nccl/",),
     "backend/nccl/fast_path/": ("backend/nccl/", "comm/"),  # it is built on a communicator
