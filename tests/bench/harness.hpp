@@ -30,11 +30,14 @@ struct Race {
   std::string rival_name;
   Runner rival;
   Runner fast_path{};  ///< a third contender, if there is one
+  Runner limit{};      ///< the least that the machine must do for the call, if that is known
 };
 
 inline double bus_factor(const std::string& collective, int ranks) {
   const double others = (ranks - 1.0) / ranks;
-  return collective == "all_reduce" ? 2 * others : collective == "broadcast" ? 1 : others;
+  return collective == "all_reduce"                          ? 2 * others
+         : collective == "broadcast" || collective == "send" ? 1
+                                                             : others;
 }
 
 template <std::invocable Action>
@@ -46,22 +49,30 @@ double seconds_for(Action&& action) {
 
 /// Rewrites the inputs before each call, as a real program does, and checks the last result. Small calls are
 /// too short to time one by one, so there the rewriting counts, for both contenders.
+///
+/// Where ranks share cores, one that does not wait for the others would miss their time. There `barrier` is
+/// set, and the time runs from one barrier to the next, with the rewriting.
 template <std::invocable Rewrite, std::invocable Call, std::predicate Verify>
-Runner runner(std::size_t bytes, Rewrite rewrite, Call call, Verify verify) {
+Runner runner(std::size_t bytes, Rewrite rewrite, Call call, Verify verify,
+              const std::function<void()>& barrier = {}) {
   return [=](int calls) {
     double seconds = 0;
-    if (bytes < 4096) {
+    const bool times_each = bytes >= 4096 && !barrier;
+    if (barrier) barrier();
+    if (!times_each) {
       seconds = seconds_for([&] {
         for (int i = 0; i < calls; ++i) {
           rewrite();
           call();
         }
+        if (barrier) barrier();
       });
     }
-    for (int i = 0; bytes >= 4096 && i < calls; ++i) {
+    for (int i = 0; times_each && i < calls; ++i) {
       rewrite();
       seconds += seconds_for(call);
     }
+    if (barrier) barrier();  // or checking would take the core from a rank that is still timing
     if (!verify()) throw std::runtime_error{"a result is wrong"};
     return seconds;
   };
@@ -89,10 +100,10 @@ class Benchmark {
     if (!choices.csv.empty()) csv_.open(choices.csv, std::ios::app);
     if (!csv_) throw std::runtime_error{"cannot write " + choices.csv};
     if (csv_.tellp() == 0)
-      csv_ << "case,dtype,ranks,bytes,tutti_us,bus_gb_s,rival,rival_us,ratio,fast_us,fast_ratio\n";
+      csv_ << "case,dtype,ranks,bytes,tutti_us,bus_gb_s,rival,rival_us,ratio,fast_us,fast_ratio,limit_us\n";
     std::printf("%-25s %-9s %5s %10s %11s %9s  %-24s %11s %6s%s\n", "case", "dtype", "ranks", "bytes",
                 "tutti us", "bus GB/s", "rival", "rival us", "ratio",
-                B::memory == tutti::Memory::host ? "" : " fast path us  ratio");
+                B::memory == tutti::Memory::host ? "    limit us" : " fast path us  ratio");
   }
 
   void run(const Race& race) {
@@ -103,14 +114,16 @@ class Benchmark {
     const int calls = static_cast<int>(std::clamp(seconds_per_round / slower, 1.0, 5000.0));
 
     Results ours, fast;
-    std::vector<double> theirs;
+    std::vector<double> theirs, limits;
     for (int round = 0; round < choices_.rounds; ++round) {
       const double own = per_call(race.tutti, calls);
       theirs.push_back(per_call(race.rival, calls));
       ours.add(own, theirs.back());
       if (race.fast_path) fast.add(per_call(race.fast_path, calls), theirs.back());
+      if (race.limit) limits.push_back(per_call(race.limit, calls));
     }
-    if (world_.rank() == 0) report(race, ours, median(theirs) * 1e6, fast);
+    if (world_.rank() == 0)
+      report(race, ours, median(theirs) * 1e6, fast, race.limit ? median(limits) * 1e6 : 0);
   }
 
  private:
@@ -129,7 +142,7 @@ class Benchmark {
     return tutti::all_reduce_value(world_, runner(calls), tutti::max) / calls;
   }
 
-  void report(const Race& race, const Results& ours, double theirs, const Results& fast) {
+  void report(const Race& race, const Results& ours, double theirs, const Results& fast, double limit) {
     const double time = median(ours.microseconds);
     const double ratio = median(ours.ratios);
     const double bus = static_cast<double>(race.bytes) * race.bus_factor / time / 1e3;
@@ -140,10 +153,15 @@ class Benchmark {
          << bus << ',' << race.rival_name << ',' << theirs << ',' << ratio << ',';
     if (race.fast_path) {
       std::printf(" %12.2f %6.2f", median(fast.microseconds), median(fast.ratios));
-      csv_ << median(fast.microseconds) << ',' << median(fast.ratios) << '\n';
+      csv_ << median(fast.microseconds) << ',' << median(fast.ratios) << ',';
     } else {
-      csv_ << ",\n";
+      csv_ << ",,";
     }
+    if (race.limit) {
+      std::printf(" %11.2f", limit);
+      csv_ << limit;
+    }
+    csv_ << '\n';
     std::printf("\n");
     std::fflush(stdout);
     csv_.flush();  // a run that is cut short keeps its rows

@@ -1,5 +1,6 @@
 // Host beside the MPI that it is linked with. Start it with that MPI's mpirun.
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <ctime>
@@ -8,6 +9,7 @@
 #include <thread>
 
 #include <mpi.h>
+#include <unistd.h>
 
 #include <tutti/tutti.hpp>
 
@@ -49,10 +51,12 @@ class Contenders {
     const auto count = static_cast<int>(count_);
     const auto part = static_cast<int>(part_);
     MPI_Datatype type = mpi_type<T>();
+    std::function<void()> barrier;
+    if (world_.size() > ::sysconf(_SC_NPROCESSORS_ONLN)) barrier = [this] { tutti::barrier(world_); };
     const auto either = [&](std::span<T> inputs, auto with_tutti, auto with_mpi, auto verify) {
       const auto rewrite = [=, this] { fill(inputs); };
-      return who == ours ? bench::runner(all.size_bytes(), rewrite, with_tutti, verify)
-                         : bench::runner(all.size_bytes(), rewrite, with_mpi, verify);
+      return who == ours ? bench::runner(all.size_bytes(), rewrite, with_tutti, verify, barrier)
+                         : bench::runner(all.size_bytes(), rewrite, with_mpi, verify, barrier);
     };
 
     if (collective == "all_reduce") {
@@ -73,6 +77,22 @@ class Contenders {
       return either(
           all, [=, this] { tutti::broadcast(world_, all, 0); },
           [=] { MPI_Bcast(all.data(), count, type, 0, MPI_COMM_WORLD); }, [=] { return is_all(all, 1); });
+    }
+    if (collective == "send") {  // from each even rank to the next
+      const int peer = world_.rank() ^ 1;
+      const bool sends = world_.rank() % 2 == 0;
+      const bool takes_part = peer < world_.size();
+      return either(
+          all,
+          [=, this] {
+            if (takes_part) sends ? tutti::send(world_, all, peer) : tutti::recv(world_, all, peer);
+          },
+          [=] {
+            if (!takes_part) return;
+            sends ? MPI_Send(all.data(), count, type, peer, 0, MPI_COMM_WORLD)
+                  : MPI_Recv(all.data(), count, type, peer, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+          },
+          [=, this] { return is_all(all, world_.rank() / 2 * 2 + 1); });
     }
     if (collective == "all_gather") {
       return either(
@@ -123,12 +143,16 @@ class Contenders {
         [this] { return is_sum(in_.first(count_)); });
   }
 
-  /// The machine's limit: a copy of the buffer within one process.
-  [[nodiscard]] bench::Runner memcpy() const {
+  /// The machine's limit: each rank that has an output copies it once, within its process.
+  [[nodiscard]] bench::Runner memcpy(const std::string& collective) const {
+    const bool is_one_way = collective == "broadcast" || collective == "send";
+    const std::size_t count = is_one_way && world_.rank() == 0 ? 0
+                              : collective == "reduce_scatter" ? part_
+                                                               : count_;
     return bench::runner(
-        count_ * sizeof(T), [this] { fill(in_.first(count_)); },
-        [this] { std::copy_n(in_.data(), count_, out_.data()); },
-        [this] { return is_all(out_.first(count_), world_.rank() + 1); });
+        count_ * sizeof(T), [=, this] { fill(in_.first(count)); },
+        [=, this] { std::copy_n(in_.data(), count, out_.data()); },
+        [=, this] { return is_all(out_.first(count), world_.rank() + 1); });
   }
 
  private:
@@ -203,55 +227,61 @@ bench::Runner late_barrier(const World& world, Barrier barrier) {
   };
 }
 
+constexpr std::array plain_collectives{"all_reduce", "reduce_scatter", "broadcast",
+                                       "all_gather", "all_to_all",     "send"};
+
+/// Races one collective at each size: against MPI, or against float32 in a dtype that MPI lacks.
+template <tutti::Reducible T>
+void race_sizes(bench::Benchmark<tutti::Host>& benchmark, const World& world, const bench::Choices& choices,
+                const std::string& collective, bool symmetric) {
+  using Ours = Contenders<T>;
+  const bool mpi_can = mpi_type<T>() != MPI_DATATYPE_NULL;
+  for (const std::size_t bytes : choices.sizes) {
+    const Ours buffers{world, bytes};
+    const Ours own_buffers{world, symmetric ? bytes : 0, symmetric};
+    const Contenders<float> floats{world, mpi_can ? 0 : bytes};
+    bench::Race race{
+        symmetric ? "symmetric " + collective : collective,
+        name_of(tutti::dtype_v<T>),
+        bytes,
+        bench::bus_factor(collective, world.size()),
+        (symmetric ? own_buffers : buffers).of(collective, Ours::ours),
+        mpi_can ? choices.rival : "tutti on float32",
+        mpi_can ? buffers.of(collective, Ours::mpi) : floats.of(collective, Contenders<float>::ours)};
+    if (world.size() == 2) race.limit = bytes < 4096 ? cache_line(world) : buffers.memcpy(collective);
+    benchmark.run(race);
+  }
+}
+
 template <tutti::Reducible T>
 void race(bench::Benchmark<tutti::Host>& benchmark, const World& world, const bench::Choices& choices,
           const std::string& name) {
   using Ours = Contenders<T>;
   const std::string dtype = name_of(tutti::dtype_v<T>);
-  const bool mpi_can = mpi_type<T>() != MPI_DATATYPE_NULL;
-  const std::string collective = name == "last_dim"                                           ? "all_gather"
-                                 : name == "symmetric" || name == "group" || name == "memcpy" ? "all_reduce"
-                                                                                              : name;
-  const double factor = bench::bus_factor(collective, world.size());
-  if (name == "cache_line") {
-    const Ours buffers{world, 8};
-    if (world.size() == 2)
-      benchmark.run({"all_reduce vs line", dtype, 8, 1, buffers.of("all_reduce", Ours::ours),
-                     "one cache line", cache_line(world)});
-    return;
-  }
   if (name == "waiting") {
     benchmark.run({"CPU in a wait of 50 ms", dtype, 0, 0, late_barrier(world, [&] { tutti::barrier(world); }),
                    choices.rival, late_barrier(world, [] { MPI_Barrier(MPI_COMM_WORLD); })});
-    return;
-  }
-  if (name == "group") {
+  } else if (name == "group") {
     constexpr std::size_t pieces = 256;
     const Ours buffers{world, pieces << 10};
     for (const bool flat : {false, true}) {
-      if (!mpi_can) break;
-      benchmark.run({flat ? "group vs flattened" : "group vs one by one", dtype, pieces << 10, factor,
-                     buffers.in_pieces(pieces, Ours::ours), choices.rival,
-                     buffers.in_pieces(pieces, Ours::mpi, flat)});
+      if (mpi_type<T>() == MPI_DATATYPE_NULL) break;
+      benchmark.run({flat ? "group vs flattened" : "group vs one by one", dtype, pieces << 10,
+                     bench::bus_factor("all_reduce", world.size()), buffers.in_pieces(pieces, Ours::ours),
+                     choices.rival, buffers.in_pieces(pieces, Ours::mpi, flat)});
     }
-    return;
-  }
-  for (const std::size_t bytes : choices.sizes) {
-    const Ours buffers{world, bytes};
-    if (name == "last_dim") {
-      benchmark.run({name, dtype, bytes, factor, buffers.gather_columns(), "tutti along dimension 0",
-                     buffers.of(collective, Ours::ours)});
-    } else if (name == "memcpy") {
-      benchmark.run({"all_reduce vs memcpy", dtype, bytes, factor, buffers.of(collective, Ours::ours),
-                     "memcpy", buffers.memcpy()});
-    } else {
-      const Ours symmetric{world, name == "symmetric" ? bytes : 0, true};
-      const Contenders<float> floats{world, mpi_can ? 0 : bytes};
-      benchmark.run(
-          {name, dtype, bytes, factor, (name == "symmetric" ? symmetric : buffers).of(collective, Ours::ours),
-           mpi_can ? choices.rival : "tutti on float32",
-           mpi_can ? buffers.of(collective, Ours::mpi) : floats.of(collective, Contenders<float>::ours)});
+  } else if (name == "last_dim") {
+    for (const std::size_t bytes : choices.sizes) {
+      const Ours buffers{world, bytes};
+      benchmark.run({name, dtype, bytes, bench::bus_factor("all_gather", world.size()),
+                     buffers.gather_columns(), "tutti along dimension 0",
+                     buffers.of("all_gather", Ours::ours)});
     }
+  } else if (name == "symmetric") {
+    for (const char* collective : plain_collectives)
+      race_sizes<T>(benchmark, world, choices, collective, true);
+  } else {
+    race_sizes<T>(benchmark, world, choices, name, false);
   }
 }
 
@@ -260,10 +290,9 @@ void race(bench::Benchmark<tutti::Host>& benchmark, const World& world, const be
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   try {
-    const bench::Choices choices{argc,
-                                 argv,
-                                 {"all_reduce", "symmetric", "reduce_scatter", "broadcast", "all_gather",
-                                  "all_to_all", "group", "last_dim", "memcpy", "cache_line", "waiting"}};
+    std::vector<std::string> cases{plain_collectives.begin(), plain_collectives.end()};
+    cases.insert(cases.end(), {"symmetric", "group", "last_dim", "waiting"});
+    const bench::Choices choices{argc, argv, cases};
     const World world = tutti::init<tutti::Host>();
     bench::Benchmark benchmark{world, choices};
     for (const std::string& name : choices.collectives) {

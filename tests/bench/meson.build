@@ -21,34 +21,41 @@ test(
 )
 
 if has_cuda
-  gpu_bench = static_library('gpu_bench', 'nccl_bench.cpp', include_directories: test_includes, dependencies: [tutti_dep, cuda_headers_dep])
+  gpu_bench = static_library('gpu_bench', 'nccl_bench.cpp', include_directories: test_includes, dependencies: [separate['tutti-nccl'], cuda_headers_dep])
   if nvcc.found()
     bench_object = custom_target(
       input: 'nccl_bench.cpp',
       output: 'nccl_bench.o',
       depfile: 'nccl_bench.d',
-      command: [nvcc_compile, '-O2', '-I' + top / 'tests'],
+      command: [nvcc_compile_separately, '-O2', '-I' + top / 'tests'],
       build_by_default: false,
     )
-    nccl_bench = executable('nccl_bench', bench_object, dependencies: tutti_nccl_dep, link_language: 'cpp', build_by_default: false)
+    nccl_bench = executable('nccl_bench', bench_object, dependencies: separate_nccl_dep, link_language: 'cpp', build_by_default: false)
   else
-    executable('nccl_bench', link_whole: gpu_bench, dependencies: tutti_nccl_dep)
+    executable('nccl_bench', link_whole: gpu_bench, dependencies: separate_nccl_dep)
   endif
   test(
     'nccl-bench-on-double',
     tutti_run,
-    args: ['-n', '2', executable('nccl_bench_on_double', link_whole: gpu_bench, dependencies: double_dep),
+    args: ['-n', '2', executable('nccl_bench_on_double', link_whole: gpu_bench, dependencies: [separate['tutti-nccl'], double_dep]),
            '--sizes', '8,64K', '--collectives', 'all', '--rounds', '1'],
     timeout: 120,
   )
 
-  overhead_bench = executable(
-    'overhead_bench',
-    'overhead_bench.cpp',
+  overhead_dep = declare_dependency(
+    link_whole: static_library('overhead', 'overhead_bench.cpp', dependencies: [tutti_dep, double_needs], pic: false),
     link_args: '-Wl,--wrap=ncclAllReduce',
-    dependencies: [tutti_dep, double_dep],
+    include_directories: test_includes,
   )
+  overhead_bench = executable('overhead_bench', 'all_reduce_stub_empty.cpp', dependencies: [overhead_dep, double_dep])
   test('nccl-call-allocates-nothing', tutti_run, args: ['-n', '2', overhead_bench], timeout: 120)
+  overhead_bench_simulated = executable(
+    'overhead_bench_simulated',
+    'all_reduce_stub_simulated.cpp',
+    dependencies: [overhead_dep, simulator_dep],
+    build_by_default: false,
+  )
+  test('nccl-overhead-simulated', tutti_run, args: ['-n', '2', overhead_bench_simulated], suite: 'simulated', timeout: 120)
 
   scale = executable(
     'scale',

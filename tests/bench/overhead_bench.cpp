@@ -1,10 +1,12 @@
-// The host time that tutti adds to a call of NCCL's. The linker sends ncclAllReduce to a function that does
-// nothing, and everything else to the double, so this needs no GPU. Start it on two ranks with tutti-run.
+// The host time that tutti adds to a call of NCCL's. The linker sends ncclAllReduce to a stub, and everything
+// else to the double or the simulator, so this needs no GPU. Start it on two ranks with tutti-run.
 #include <cstdlib>
 #include <new>
+#include <stdexcept>
 
 #include <tutti/nccl.hpp>
 
+#include "all_reduce_stub.hpp"
 #include "harness.hpp"
 
 namespace {
@@ -19,15 +21,11 @@ thread_local std::size_t allocations = 0;
 [[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
 [[gnu::noinline]] void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming): the linker's name for it
-extern "C" ncclResult_t __wrap_ncclAllReduce(const void*, void*, std::size_t, ncclDataType_t, ncclRedOp_t,
-                                             ncclComm_t, cudaStream_t) {
-  return ncclSuccess;
-}
+namespace {
 
-int main() {
+/// Returns whether tutti allocated nothing.
+bool compare_with_empty_call(const tutti::Communicator<tutti::Nccl>& world) {
   constexpr int calls = 100'000;
-  const auto world = tutti::init<tutti::Nccl>();
   auto values = tutti::allocate<float>(world, 1024);
   ncclComm_t raw = world.native_handle();
   std::vector<double> ours(31), theirs(ours.size());
@@ -60,5 +58,51 @@ int main() {
         (bench::median(ours) - bench::median(theirs)) / calls * 1e9, made, ours.size() * calls);
     std::printf("A call and its synchronize() take %.2f us.\n", bench::median(waiting) / waits * 1e6);
   }
-  return made == 0 ? 0 : 1;
+  return made == 0;
+}
+
+void compare_with_real_call(const tutti::Communicator<tutti::Nccl>& world) {
+  constexpr int calls = 500;
+  constexpr int rounds = 201;
+  auto values = tutti::allocate<float>(world, 1024);
+  auto gathered = tutti::allocate<float>(world, values.size() * static_cast<std::size_t>(world.size()));
+  ncclComm_t raw = world.native_handle();
+  const auto through_tutti = [&] { tutti::all_reduce(world.on(cudaStreamLegacy), values); };
+  const auto directly = [&] {
+    if (ncclAllReduce(values.data(), values.data(), 1024, ncclFloat32, ncclSum, raw, cudaStreamLegacy) !=
+        ncclSuccess)
+      throw std::runtime_error{"ncclAllReduce has failed"};
+  };
+  const auto seconds_per_call = [](const auto& call) {
+    const auto repeat = [&] {
+      for (int i = 0; i < calls; ++i) call();
+    };
+    return bench::seconds_for(repeat) / calls;
+  };
+
+  through_tutti();  // the first call connects the ranks
+  std::vector<double> ratios, raw_seconds;
+  for (int round = 0; round < rounds; ++round) {
+    // The all-reduces run no kernels, so this keeps the ranks in step. A rank that waited in synchronize()
+    // alone would read the other's log all the time, which it does on a GPU only once both have launched.
+    tutti::all_gather(world, values, gathered);
+    world.synchronize();
+    const bool tutti_is_first = round % 2 == 0;
+    const double first = tutti_is_first ? seconds_per_call(through_tutti) : seconds_per_call(directly);
+    const double second = tutti_is_first ? seconds_per_call(directly) : seconds_per_call(through_tutti);
+    ratios.push_back(tutti_is_first ? first / second : second / first);
+    raw_seconds.push_back(tutti_is_first ? second : first);
+  }
+  if (world.rank() == 0) {
+    std::printf("Over real NCCL's host code, a call takes %.3f times the raw call's %.2f us.\n",
+                bench::median(ratios), bench::median(raw_seconds) * 1e6);
+  }
+}
+
+}  // namespace
+
+int main() {
+  const auto world = tutti::init<tutti::Nccl>();
+  if (!bench::stub_calls_real_nccl) return compare_with_empty_call(world) ? 0 : 1;
+  compare_with_real_call(world);
 }
