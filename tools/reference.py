@@ -44,6 +44,7 @@ PAGES = [
     ("launch", "Options, launching and testing", ("bootstrap/", "catch2.hpp")),
     ("parallel", "Model parallelism and batching", ("objects/", "parallel/", "parameters/")),
     ("layers", "Layers", ("layers/",)),
+    ("training", "Training", ("training/",)),
     ("checkpoint", "Checkpoints", ("checkpoint",)),
     ("backends", "Back ends and the GPU fast path", ("",)),
 ]
