@@ -7,6 +7,7 @@ Each file gets a namespace of its own, so that its names clash with no other's. 
 that must be at global scope comes last: one that opens a named namespace, specialises another's template, defines an
 operator new or has a line that starts with `extern`, other than `extern "C"`.
 """
+import os
 import pathlib
 import re
 import sys
@@ -40,4 +41,6 @@ def scoped(paths):
 if __name__ == "__main__":
     output, *files = (pathlib.Path(name).resolve() for name in sys.argv[1:])
     bodies = (f'{before}\n#include "{path}"\n{after}\n' for before, path, after in scoped(files))
-    output.write_text(headers(files) + "".join(bodies))
+    text = headers(files) + "".join(bodies)
+    # With relative paths a compiler cache serves every checkout.
+    output.write_text(re.sub(r'(?<=#include ")/.*(?=")', lambda path: os.path.relpath(path[0], output.parent), text))
