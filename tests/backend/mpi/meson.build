@@ -9,6 +9,7 @@ quick_start = {
   'OMPI_MCA_pml': 'ob1',
 }
 as_root = {'OMPI_ALLOW_RUN_AS_ROOT': '1', 'OMPI_ALLOW_RUN_AS_ROOT_CONFIRM': '1'}
+own_session = find_program('../../support/own_mpi_session.sh')
 rank_proxy = executable('rank_proxy', '../../support/rank_proxy.cpp', override_options: quickly)
 own_sources = files('mpi_test.cpp', 'shared_memory_test.cpp', 'tree_test.cpp')
 
@@ -66,7 +67,7 @@ foreach name, mpi : mpis
     'depends': rank_proxy,
     'env': quick_start + as_root + {
       'GLIBC_TUNABLES': 'glibc.malloc.tcache_count=0',  # or what MPI has freed would count as in use
-      'TUTTI_TEST_MPIRUN': mpirun.full_path() + ' ' + mpi['flags'],
+      'TUTTI_TEST_MPIRUN': ' '.join(own_session.full_path(), mpirun.full_path(), mpi['flags']),
       'TUTTI_TEST_RANK_PROXY': rank_proxy.full_path(),
     },
   }
@@ -94,7 +95,7 @@ foreach name, mpi : mpis
     # It takes over 10 GB, so it runs alone, and first, when no other test must be waited for.
     test('mpi-huge', program, args: '[huge]', suite: 'world', kwargs: test_options + launch + {'is_parallel': false, 'priority': 3})
     example = executable('with_mpi', top / 'examples/with_mpi.cpp', override_options: quickly, kwargs: plain)
-    test('mpi-launchers', find_program('launchers.sh'), args: [example, tutti_run], env: as_root, suite: 'world', timeout: 120)
+    test('mpi-launchers', own_session, args: [files('launchers.sh'), example, tutti_run], env: as_root, suite: 'world', timeout: 120)
   endif
 
   if has_cuda
@@ -107,7 +108,7 @@ foreach name, mpi : mpis
       build_by_default: false,
     )
     world = {'env': as_root, 'suite': 'world', 'timeout': 120}
-    test(name + '-with-nccl', mpirun, args: [in_full ? '--oversubscribe' : [], '-n', '4', with_nccl], kwargs: world)
+    test(name + '-with-nccl', own_session, args: [mpirun.full_path(), in_full ? '--oversubscribe' : [], '-n', '4', with_nccl], kwargs: world)
     if in_full
       two_machines = find_program('../../support/two_machines.sh')
       test('mpi-on-two-machines', two_machines, args: [files('spread.sh'), with_nccl], kwargs: world)
