@@ -1,14 +1,18 @@
 // The simulator itself, through NCCL's own API.
 #include <nccl.h>
+#include <netinet/in.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
 #include <atomic>
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <filesystem>
 #include <future>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -105,6 +109,21 @@ Ending run_with_library(const std::string& library) {
 }
 
 }  // namespace
+
+TEST_CASE("NCCL's listeners are on loopback, where no connection for another's port reaches them") {
+  in_a_fork([] {
+    const auto listen = [] {
+      sockaddr_in address{};
+      std::memcpy(&address, new_id().internal + sizeof(std::uint64_t),
+                  sizeof address);  // after a magic number
+      REQUIRE(address.sin_family == AF_INET);
+      return ntohl(address.sin_addr.s_addr);
+    };
+    const std::set hosts{listen(), listen(), listen()};
+    CHECK(hosts.size() > 1);
+    for (const in_addr_t host : hosts) CHECK((host >> 24 == IN_LOOPBACKNET && host != INADDR_LOOPBACK));
+  });
+}
 
 TEST_CASE("one thread drives the communicators of ncclCommInitAll") {
   in_a_fork([] {

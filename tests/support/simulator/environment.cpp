@@ -1,9 +1,13 @@
-// The variables and files that real NCCL reads and writes. The program's own environment stays as it is.
+// The variables, files and addresses that real NCCL uses. The program's own environment stays as it is.
+#include <netinet/in.h>
 #include <strings.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <random>
 #include <string>
 
 #include "functions.hpp"
@@ -79,12 +83,27 @@ FILE* open_file(const char* path, const char* mode) {
   return std::string_view{path} == topology_path ? open_topology() : std::fopen(path, mode);
 }
 
+/// Gives each listener its own address in 127.0.0.0/8. Survivors keep connecting to a dead rank's ports,
+/// which the kernel may by then have given to another job, and one such connection hangs NCCL's proxy thread
+/// there.
+int bind_to_own_address(int socket, const sockaddr* address, socklen_t size) {
+  if (address->sa_family != AF_INET) return bind(socket, address, size);
+  sockaddr_in own{};
+  std::memcpy(&own, address, sizeof own);
+  std::random_device random;
+  own.sin_addr.s_addr = htonl(std::uniform_int_distribution<in_addr_t>{0x7F010000, 0x7FFEFFFF}(random));
+  return bind(socket, reinterpret_cast<const sockaddr*>(&own), sizeof own);
+}
+
 }  // namespace
 
 void add_environment_functions(Functions& imports) {
   imports.add("getenv", [](const char* name) { return read_variable(name); });
   imports.add("fopen", [](const char* path, const char* mode) { return open_file(path, mode); });
   imports.add_alias("fopen64", "fopen");
+  imports.add("bind", [](int socket, const sockaddr* address, socklen_t size) {
+    return bind_to_own_address(socket, address, size);
+  });
 }
 
 }  // namespace simulator
