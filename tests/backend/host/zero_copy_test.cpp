@@ -77,6 +77,9 @@ void check_all_calls(const Comm& world, std::span<int> in, std::span<int> out, b
   const auto from_input = [&] { std::ranges::copy(in, out.begin()); };
   const std::span<int> own_part = out.subspan(own * part, part);
   from_input();
+  tutti::broadcast(world, out, root);
+  check_out("broadcast in place", out.size(), [&](std::size_t index) { return element(ranks - 1, index); });
+  from_input();
   tutti::all_gather(world, own_part, out);
   check_out("all_gather in place", out.size(),
             [&](std::size_t index) { return element(index / part, index); });
@@ -111,6 +114,13 @@ bool forbid_cma() {
          ::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0;
 }
 
+/// "S" if it sleeps, and "T" if it is stopped.
+std::string state_of(pid_t process) {
+  std::string id, name, state;
+  std::ifstream{tutti::detail::text({"/proc/", process, "/stat"})} >> id >> name >> state;
+  return state;
+}
+
 }  // namespace
 
 TEST_CASE(
@@ -131,6 +141,60 @@ TEST_CASE(
       static_cast<void>(decltype(inputs){std::move(inputs)});  // it cannot read that window now
     check_all_calls(world, world.rank() == 0 ? ordinary : in, out, false);
   });
+}
+
+TEST_CASE("a broadcast in place writes only its outputs, wherever each lies") {
+  const int ranks = GENERATE(2, 4);
+  on_world(ranks, [](Comm& world) {
+    constexpr std::size_t margin = 1500;
+    const auto check_in = [&](std::span<int> memory) {
+      const std::size_t offset = 1 + 333 * static_cast<std::size_t>(world.rank());
+      std::vector<int> expected(memory.size(), -1);
+      std::iota(&expected[offset], &expected[offset + part], 0);
+      std::ranges::fill(memory, -1);
+      if (world.rank() == 0) std::ranges::copy(expected, memory.begin());
+      tutti::broadcast(world, memory.subspan(offset, part), 0);
+      CHECK(std::ranges::equal(memory, expected));
+    };
+    auto first = tutti::allocate_symmetric<int>(world, part + margin);
+    auto second = tutti::allocate_symmetric<int>(world, part + margin);
+    std::vector<int> ordinary(part + margin);
+    check_in(first);
+    check_in(world.rank() == 1 ? std::span<int>{ordinary} : first);
+    check_in(world.rank() == 1 ? second : first);
+    if (world.rank() == 0)
+      static_cast<void>(decltype(second){std::move(second)});  // it cannot write there now
+    check_in(world.rank() == 1 ? second : first);
+  });
+}
+
+TEST_CASE("once a symmetric broadcast has thrown, a late root does not write to its array", "[faults]") {
+  const Gate gate;
+  const auto body = [&](Comm& world) {
+    const auto root = static_cast<pid_t>(tutti::all_reduce_value(world, world.rank() * ::getpid()));
+    auto array = tutti::allocate_symmetric<int>(world, part);
+    std::ranges::fill(array, world.rank());
+    if (world.rank() == 1) {
+      gate.arrive();
+      check_throws<tutti::PeerError>([&] { tutti::broadcast(world, array, 1); }, {"out of patience"});
+      return gate.meet(3);
+    }
+    gate.await(1);
+    REQUIRE(eventually([&] { return state_of(root) == "S"; }));  // in the call
+    ::kill(root, SIGSTOP);
+    REQUIRE(eventually([&] { return state_of(root) == "T"; }));
+    const std::jthread supervisor{[&] {
+      eventually([&] { return std::atomic_ref{array[0]}.load() == 1; });
+      world.abort("out of patience");
+    }};
+    check_throws<tutti::PeerError>([&] { tutti::broadcast(world, array, 1); });
+    CHECK((array[0] == 1 && array[part - 5000] == 0));  // the root's share is missing
+    std::ranges::fill(array, 7);
+    ::kill(root, SIGCONT);
+    gate.meet(3);
+    CHECK(static_cast<std::size_t>(std::ranges::count(array, 7)) == array.size());
+  };
+  on_world(2, body, with_long_timeout(false));
 }
 
 TEST_CASE("every call is right on ordinary buffers, also if a seccomp filter forbids one rank CMA") {
@@ -192,11 +256,7 @@ TEST_CASE("a symmetric input is read while its rank is stopped", "[faults]") {
         continue;
       }
       ready.await(arrivals);
-      REQUIRE(eventually([&] {  // until rank 1 sleeps in the call
-        std::string id, name, state;
-        std::ifstream{tutti::detail::text({"/proc/", sender, "/stat"})} >> id >> name >> state;
-        return state == "S";
-      }));
+      REQUIRE(eventually([&] { return state_of(sender) == "S"; }));  // in the call
       ::kill(sender, SIGSTOP);
       const std::jthread receiver{[&] { call(world, in, out); }};
       CHECK(eventually([&] { return std::atomic_ref{out[out.size() - 1]}.load() == 1; }));

@@ -27,6 +27,7 @@ struct Offer {
 
   Access access = none;
   bool accepts_cma = false;   ///< in a collective, where the rank may receive too
+  bool helps = false;         ///< a broadcast's root has no output to fill, so it writes to the receivers'
   std::uint64_t owner = 0;    ///< the window's number, or the address of the sender's identity
   std::uint64_t address = 0;  ///< in the sender's buffer of the window, or in its process
   std::uint64_t rows = 1;     ///< as in Region
@@ -55,12 +56,14 @@ class PeerMemory {
   /// `bytes` is the move's `cma_bytes`, here and below.
   [[nodiscard]] Offer offer(const Region& input, std::size_t bytes) const {
     if (const auto found = windows.find(input); found.window != 0)
-      return {Offer::window, false, found.window, found.offset, input.rows};
+      return {.access = Offer::window, .owner = found.window, .address = found.offset, .rows = input.rows};
     if (bytes < min_cma_bytes || input.rows != 1) return {};
-    return {Offer::cma, false, reinterpret_cast<std::uintptr_t>(&identity_), input.first()};
+    return {.access = Offer::cma,
+            .owner = reinterpret_cast<std::uintptr_t>(&identity_),
+            .address = input.first()};
   }
 
-  /// The input that a peer offers in a window. Null if this rank has freed the window.
+  /// The buffer that a peer offers in a window. Null if this rank has freed the window.
   [[nodiscard]] std::shared_ptr<std::byte> map(int peer, const Offer& offer) const {
     const std::shared_ptr<std::byte> buffer = windows.buffer_of(peer, offer.owner);
     if (!buffer) return nullptr;

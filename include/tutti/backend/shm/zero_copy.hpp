@@ -13,6 +13,10 @@ namespace tutti::detail::shm {
 
 /// The collectives that read the peers' inputs where they lie; see peer_memory.hpp. The all-reduce is a
 /// proposal. The others begin with a round of offers, and end with one that releases the inputs.
+///
+/// The all-reduce and the broadcast also write to the peers' outputs, if those lie in windows. A peer may be
+/// held up for any time, and then write. So a rank whose call throws first stops sharing those pages, which
+/// hold nothing but the output.
 class ZeroCopy {
  public:
   /// Below these sizes, a second round costs more than a copy.
@@ -34,9 +38,6 @@ class ZeroCopy {
 
   /// Between two barriers, each rank reduces its segment straight from all inputs into all outputs. False
   /// also if this rank's buffers lie in no window, or too little of the output lies in whole pages.
-  ///
-  /// A peer may be held up for any time, and then write. So a rank whose call throws first stops sharing the
-  /// output's pages. Peers write only the pages that hold nothing else.
   bool all_reduce(const Op& op, Signature signature) {
     const auto in = memory_.windows.find(op.in);
     const auto out = memory_.windows.find(op.out);
@@ -65,19 +66,23 @@ class ZeroCopy {
   }
 
   /// Runs a call that has begun. False, on all ranks, if they must stage it, and then call `finish_staging`.
-  [[gnu::noinline]] bool run(const Op& op, std::size_t part) {
+  [[gnu::noinline]] bool run(const Op& op, std::size_t part) try {
     if (!exchange_offers(op, part)) return false;
     if (op.kind == Kind::reduce) {
       reduce(op);
     } else if (op.kind == Kind::reduce_scatter) {
       reduce_scatter(op);
-    } else if (!move(op, part)) {
+    } else if (!all_succeeded(offers_[to_size(op.root)].helps ? broadcast(op) : move(op, part))) {
       trial_ = {};
       return false;
     }
     context_.check_after_reading_peers(op);
     trial_.finish(true);
     return true;
+  } catch (...) {
+    const cpu::Chunk share = roots_share(offer_output(op), op.out.bytes);
+    make_private({op.out.data + share.offset, share.bytes});
+    throw;
   }
 
   void finish_staging() const { trial_.finish(false); }
@@ -90,6 +95,19 @@ class ZeroCopy {
     return traits_of(op.kind).out == UsedBy::all || rank_ == op.root;
   }
 
+  /// A broadcast's receiver lets the root write to an output that lies in a window.
+  [[nodiscard]] Offer offer_output(const Op& op) const {
+    return op.kind == Kind::broadcast && rank_ != op.root ? memory_.offer(op.out, 0) : Offer{};
+  }
+
+  /// The whole pages at the end of an offered output that make all ranks copy equally much.
+  [[nodiscard]] cpu::Chunk roots_share(const Offer& output, std::size_t bytes) const {
+    const std::size_t begin = round_up_to_page(output.address + bytes - bytes / to_size(size_));
+    const std::size_t end = (output.address + bytes) & ~(page_size() - 1);
+    if (output.access != Offer::window || begin >= end) return {};
+    return {begin - output.address, end - begin};
+  }
+
   /// True if all senders' offers can be read. One receiver's tuner decides about CMA for all.
   bool exchange_offers(const Op& op, std::size_t part) {
     const int decider = sends(op, (op.root + 1) % size_) ? op.root : (op.root + 1) % size_;
@@ -97,7 +115,8 @@ class ZeroCopy {
     const std::size_t bytes = PeerMemory::cma_bytes(op.kind, part, size_);
     trial_ = decides ? memory_.begin_trial(op.kind, op.out, bytes) : PeerMemory::Trial{};
     const bool overwrites_input = op.kind == Kind::all_to_all && op.in.overlaps(op.out);
-    Offer own = sends(op, rank_) && !overwrites_input ? memory_.offer(op.in, bytes) : Offer{};
+    Offer own = sends(op, rank_) && !overwrites_input ? memory_.offer(op.in, bytes) : offer_output(op);
+    own.helps = op.kind == Kind::broadcast && own.access == Offer::window && op.in.data == op.out.data;
     own.accepts_cma = decides ? trial_.uses_cma() : memory_.may_use_cma(op.out, bytes);
     std::memcpy(rounds_.shared_send_buffer(sizeof own), &own, sizeof own);
     rounds_.post();
@@ -120,7 +139,43 @@ class ZeroCopy {
     return are_readable && (all_accept_cma || !needs_cma);
   }
 
-  /// False if any rank could not read.
+  /// The round that releases the buffers.
+  bool all_succeeded(bool has_succeeded) {
+    *rounds_.shared_send_buffer(1) = std::byte{has_succeeded};
+    rounds_.post();
+    rounds_.collect();
+    for (const int peer : peers())
+      has_succeeded = has_succeeded && *rounds_.shared_recv_buffer(peer, 1) != std::byte{};
+    return has_succeeded;
+  }
+
+  /// The root writes its share of each output, and the receivers read the rest. False if this rank has freed
+  /// a window that it needs.
+  bool broadcast(const Op& op) {
+    const std::size_t bytes = op.out.bytes;
+    const auto copy = [bytes](std::byte* to, const std::byte* from, cpu::Chunk chunk) {
+      cpu::PartitionedRegion{{to, bytes}, bytes}.write(0, chunk.offset, chunk.bytes, from + chunk.offset);
+    };
+    if (rank_ != op.root) {
+      const std::shared_ptr<std::byte> input = memory_.map(op.root, offers_[to_size(op.root)]);
+      if (!input) return false;
+      const cpu::Chunk share = roots_share(offers_[to_size(rank_)], bytes);
+      const std::size_t end = share.offset + share.bytes;
+      copy(op.out.data, input.get(), {0, share.offset});
+      copy(op.out.data, input.get(), {end, bytes - end});
+      return true;
+    }
+    for (const int peer : peers()) {
+      const cpu::Chunk share = roots_share(offers_[to_size(peer)], bytes);
+      if (share.bytes == 0) continue;
+      const std::shared_ptr<std::byte> output = memory_.map(peer, offers_[to_size(peer)]);
+      if (!output) return false;
+      copy(output.get(), op.in.data, share);
+    }
+    return true;
+  }
+
+  /// False if this rank could not read.
   bool move(const Op& op, std::size_t part) {
     const KindTraits& traits = traits_of(op.kind);
     const auto part_for = [&](bool has_parts, int rank) {
@@ -137,10 +192,6 @@ class ZeroCopy {
         has_read = has_read &&
                    memory_.read(peer, offers_[to_size(peer)], from, op.out, part_for(traits.joins_out, peer));
     }
-    *rounds_.shared_send_buffer(1) = std::byte{has_read};
-    rounds_.post();
-    rounds_.collect();
-    for (const int peer : peers()) has_read = has_read && *rounds_.shared_recv_buffer(peer, 1) != std::byte{};
     return has_read;
   }
 
