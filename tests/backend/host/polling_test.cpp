@@ -44,6 +44,33 @@ TEST_CASE("a send of the size that probe allows does not wait for its recv") {
       with_long_timeout(true));
 }
 
+TEST_CASE(
+    "many sends that fit in their headers wait for no recv, and larger ones keep their order among them") {
+  const auto body = [](Comm& world) {
+    constexpr std::size_t buffered = tutti::detail::shm::P2pRing::header_depth;
+    const auto message = [](std::size_t number) {
+      const std::size_t count = number < buffered || number % 7 > 2 ? number % 9 : number * 300;
+      return std::vector(count, static_cast<int>(number));
+    };
+    if (world.rank() == 1) tutti::barrier(world);
+    for (std::size_t number = 0; number < 6 * buffered; ++number) {
+      if (world.rank() == 0) {
+        if (number == buffered) {
+          CHECK(tutti::probe(world, 1).free_bytes == 0);
+          tutti::barrier(world);
+        }
+        const std::vector<int> sent = message(number);
+        tutti::send(world, sent, 1);
+      } else {
+        std::vector<int> received(message(number).size(), -1);
+        tutti::recv(world, received, 0);
+        CHECK(received == message(number));
+      }
+    }
+  };
+  on_world(2, body, with_long_timeout(false));
+}
+
 TEST_CASE("the innermost WaitScope gives a call its timeout, and can abort it") {
   const auto body = [](Comm& world) {
     const Comm timed = world.split(0);

@@ -81,8 +81,9 @@ struct alignas(page_bytes) RankSlot {
 
 /// The ring buffer of the sends from one rank to another.
 struct P2pRing {
-  static constexpr std::size_t depth = 4;
-  MessageHeader headers[depth];
+  static constexpr std::size_t depth = 4;          ///< in slots
+  static constexpr std::size_t header_depth = 32;  ///< a chunk that fits in its header needs no slot
+  MessageHeader headers[header_depth];
   alignas(false_sharing_range) std::atomic<std::uint64_t> consumed;  ///< chunks
   std::atomic<bool> has_declined;  ///< the last offer; stored before `consumed`
 };

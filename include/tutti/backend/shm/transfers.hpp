@@ -38,7 +38,7 @@ struct P2pCounters {
 [[gnu::cold]] inline std::optional<Failure> unreceived_send(const ShmContext& context, int from, int to) {
   const P2pRing& ring = context.layout.p2p_ring(from, to);
   const std::uint64_t chunk = ring.consumed.load();
-  const MessageHeader& header = ring.headers[chunk % P2pRing::depth];
+  const MessageHeader& header = ring.headers[chunk % P2pRing::header_depth];
   if (header.sequence.load() != chunk + 1) return std::nullopt;
   return cpu::unreceived_send_failure(context.info, from, to,
                                       context.layout.rank_slot(from).recorder.find(header.signature));
@@ -49,12 +49,14 @@ inline PeerStatus peer_status(const ShmContext& context, int peer, const P2pCoun
                               const P2pCounters& received) {
   const int rank = context.info.rank;
   PeerStatus status{.has_left = context.has_left(peer)};  // first, so that its last send is seen
-  const MessageHeader& next = context.layout.p2p_ring(peer, rank).headers[received.chunks % P2pRing::depth];
+  const MessageHeader& next =
+      context.layout.p2p_ring(peer, rank).headers[received.chunks % P2pRing::header_depth];
   if (next.sequence.load(std::memory_order_acquire) == received.chunks + 1)
     status.incoming_bytes = next.signature.bytes;
   if (context.checks_order) return status;  // every send waits
   const std::uint64_t unread = sent.chunks - context.layout.p2p_ring(rank, peer).consumed.load();
-  status.free_bytes = (P2pRing::depth - unread) * context.layout.p2p_slot_bytes();
+  status.free_bytes =
+      (P2pRing::depth - std::min<std::uint64_t>(unread, P2pRing::depth)) * context.layout.p2p_slot_bytes();
   return status;
 }
 
@@ -123,7 +125,7 @@ class Transfer {
   }
 
   bool send_offer() {
-    MessageHeader* const header = free_header();
+    MessageHeader* const header = free_header(P2pRing::header_depth);
     if (header == nullptr) return false;
     const Offer offer = context_->peer_memory.offer(op_->in, signature_.bytes);
     std::memcpy(header->payload, &offer, sizeof offer);
@@ -153,10 +155,11 @@ class Transfer {
   }
 
   bool send_chunk() {
-    MessageHeader* const header = free_header();
-    if (header == nullptr) return false;
     const std::size_t bytes = next_bytes();
-    std::byte* slot = bytes <= sizeof header->payload
+    const bool fits_header = bytes <= sizeof MessageHeader::payload;
+    MessageHeader* const header = free_header(fits_header ? P2pRing::header_depth : P2pRing::depth);
+    if (header == nullptr) return false;
+    std::byte* slot = fits_header
                           ? header->payload
                           : context_->layout.p2p_slot(context_->info.rank, op_->root, counters_->chunks);
     context_->store_tuner.write(
@@ -186,13 +189,13 @@ class Transfer {
     return true;
   }
 
-  /// The next chunk's header, or null if the ring is full.
-  MessageHeader* free_header() {
+  /// The next chunk's header, or null if `depth` chunks are unconsumed.
+  MessageHeader* free_header(std::size_t depth) {
     const std::uint64_t chunk = counters_->chunks;
-    if (chunk - counters_->known_consumed == P2pRing::depth)
+    if (chunk - counters_->known_consumed >= depth)
       counters_->known_consumed = ring().consumed.load(std::memory_order_acquire);
-    return chunk - counters_->known_consumed == P2pRing::depth ? nullptr
-                                                               : &ring().headers[chunk % P2pRing::depth];
+    return chunk - counters_->known_consumed >= depth ? nullptr
+                                                      : &ring().headers[chunk % P2pRing::header_depth];
   }
 
   void publish(MessageHeader& header) {
@@ -202,7 +205,7 @@ class Transfer {
 
   /// The next chunk's header, or null if it has not been sent.
   [[nodiscard]] const MessageHeader* arrived_header() const {
-    const MessageHeader& header = ring().headers[counters_->chunks % P2pRing::depth];
+    const MessageHeader& header = ring().headers[counters_->chunks % P2pRing::header_depth];
     if (header.sequence.load(std::memory_order_acquire) != counters_->chunks + 1) return nullptr;
     if (header.signature.payload() != signature_.payload()) fail_for_mismatch(header.signature);
     return &header;
