@@ -138,7 +138,8 @@ class Benchmark {
 
   /// The slowest rank's seconds for one call.
   double per_call(const Runner& runner, int calls) const {
-    runner(1);  // brings the ranks into step, and this contender's memory into the cache
+    runner(1);               // brings this contender's memory into the cache
+    tutti::barrier(world_);  // or the first call would wait for the rank that verified that one last
     return tutti::all_reduce_value(world_, runner(calls), tutti::max) / calls;
   }
 
