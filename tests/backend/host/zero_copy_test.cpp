@@ -161,10 +161,11 @@ TEST_CASE("a broadcast in place writes only its outputs, wherever each lies") {
     std::vector<int> ordinary(part + margin);
     check_in(first);
     check_in(world.rank() == 1 ? std::span<int>{ordinary} : first);
-    check_in(world.rank() == 1 ? second : first);
+    const std::span<int> in_either = world.rank() == 1 ? second : first;
+    check_in(in_either);
     if (world.rank() == 0)
       static_cast<void>(decltype(second){std::move(second)});  // it cannot write there now
-    check_in(world.rank() == 1 ? second : first);
+    check_in(in_either);
   });
 }
 
