@@ -137,7 +137,7 @@ struct ColumnBatch {
   template <KernelFloat T>
   [[gnu::always_inline]] Values store(T* row, const Values& values) const {
     Values rounded = values;
-    (store_part(row + index + part * Values::part_lanes, rounded.parts[part]), ...);
+    store_parts(row + index, rounded.parts[part]...);
     return rounded;
   }
 

@@ -5,7 +5,9 @@
 #include <cstring>
 #include <type_traits>
 
+#include <tutti/backend/cpu/lanes.hpp>
 #include <tutti/backend/cpu/strict_float.hpp>
+#include <tutti/core/row_kernel.hpp>
 
 // Loads and stores between a `Part`, which is a float or a vector of them, and elements of any KernelFloat.
 // Unlike those of lanes.hpp they keep the elements' order, so that a kernel can mix dtypes. A store leaves
@@ -150,6 +152,14 @@ template <Object Part>
 }
 
 #if defined(__x86_64__)
+[[gnu::target("avx2,f16c")]] inline void load_part(Vector<float, 32>& part, const bfloat16* from) {
+  constexpr Vector<char, 32> widen{-1, -1, 0, 1, -1, -1, 2,  3,  -1, -1, 4,  5,  -1, -1, 6,  7,
+                                   -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15};
+  Vector<char, 32> twice;
+  asm("vbroadcasti128 {%1, %0|%0, %1}" : "=x"(twice) : "m"(*reinterpret_cast<const char(*)[16]>(from)));
+  part = reinterpret_cast<Vector<float, 32>>(__builtin_ia32_pshufb256(twice, widen));
+}
+
 /// The same bits in half the instructions, with masks.
 [[gnu::target("avx512f,avx512bw,avx512dq,f16c")]] inline void store_part(bfloat16* to,
                                                                          Vector<float, 64>& part) {
@@ -182,5 +192,42 @@ template <Object Part>
   std::memcpy(static_cast<void*>(to), &halves, sizeof halves);
   from_float16(part, halves);
 }
+
+/// Stores neighbouring parts.
+template <KernelFloat T, Object... Parts>
+[[gnu::always_inline]] inline void store_parts(T* to, Parts&... parts) {
+  ((store_part(to, parts), to += sizeof parts / sizeof(float)), ...);
+}
+
+#if defined(__x86_64__)
+/// Rounds two parts with no NaN in 16-bit lanes, which takes half the instructions.
+[[gnu::target("avx2,f16c")]] inline void store_numbers(bfloat16* to, Vector<float, 32>& first,
+                                                       Vector<float, 32>& second) {
+  using Halves = Vector<std::uint16_t, 32>;
+  constexpr Vector<char, 32> low_halves_first{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15,
+                                              0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+  const auto left = __builtin_ia32_pshufb256(reinterpret_cast<Vector<char, 32>>(first), low_halves_first);
+  const auto right = __builtin_ia32_pshufb256(reinterpret_cast<Vector<char, 32>>(second), low_halves_first);
+  Halves kept, dropped, in_order;
+  asm("vpunpckhqdq {%2, %1, %0|%0, %1, %2}" : "=x"(kept) : "x"(left), "x"(right));
+  asm("vpunpcklqdq {%2, %1, %0|%0, %1, %2}" : "=x"(dropped) : "x"(left), "x"(right));
+  round_halves(kept, dropped);
+  asm("vpermq {$0xD8, %1, %0|%0, %1, 0xD8}" : "=x"(in_order) : "x"(kept));
+  std::memcpy(static_cast<void*>(to), &in_order, sizeof in_order);
+  asm("vpunpcklwd {%2, %1, %0|%0, %1, %2}" : "=x"(first) : "x"(Halves{}), "x"(kept));
+  asm("vpunpckhwd {%2, %1, %0|%0, %1, %2}" : "=x"(second) : "x"(Halves{}), "x"(kept));
+}
+
+[[gnu::target("avx2,f16c")]] inline void store_parts(bfloat16* to, Vector<float, 32>& a, Vector<float, 32>& b,
+                                                     Vector<float, 32>& c, Vector<float, 32>& d) {
+  Vector<float, 32> nans;
+  find_nans<float>(nans, a, b);
+  mark_nans<float>(nans, c, d);
+  if (has_sign<float>(nans)) [[unlikely]]
+    return store_part(to, a), store_part(to + 8, b), store_part(to + 16, c), store_part(to + 24, d);
+  store_numbers(to, a, b);
+  store_numbers(to + 16, c, d);
+}
+#endif
 
 }  // namespace tutti::detail::cpu

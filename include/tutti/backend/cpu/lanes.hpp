@@ -113,20 +113,27 @@ template <Object Words>
 }
 
 #if defined(__x86_64__)
-/// The same in fewer instructions: it interleaves first, and rounds all at once.
+/// Rounds the high halves of floats by their low halves, ties to even.
+[[gnu::target("avx2,f16c")]] inline void round_halves(Vector<std::uint16_t, 32>& kept,
+                                                      const Vector<std::uint16_t, 32>& dropped) {
+  Vector<std::uint16_t, 32> rest;
+  // It saturates at 0, so the top bit is then set above a half, and at a half if `kept` is odd.
+  asm("vpsubusw {%2, %1, %0|%0, %1, %2}" : "=x"(rest) : "x"(dropped), "x"(~kept & 1));
+  kept += rest >> 15;
+}
+
+/// `round_to_pairs` in fewer instructions: it interleaves first, and rounds all at once.
 [[gnu::target("avx2,f16c")]] inline void round_to_pairs(Vector<std::uint32_t, 32>& pairs,
                                                         const Vector<std::uint32_t, 32>& even,
                                                         const Vector<std::uint32_t, 32>& odd) {
   using Halves = Vector<short, 32>;
   using Unsigned = Vector<std::uint16_t, 32>;
-  const auto kept = reinterpret_cast<Unsigned>(
+  auto kept = reinterpret_cast<Unsigned>(
       __builtin_ia32_pblendw256(reinterpret_cast<Halves>(even >> 16), reinterpret_cast<Halves>(odd), 0xAA));
-  auto dropped = reinterpret_cast<Unsigned>(
+  const auto dropped = reinterpret_cast<Unsigned>(
       __builtin_ia32_pblendw256(reinterpret_cast<Halves>(even), reinterpret_cast<Halves>(odd << 16), 0xAA));
-  const Unsigned is_even = ~kept & 1;
-  // It saturates at 0, so the top bit is then set above a half, and at a half if `kept` is odd.
-  asm("vpsubusw {%1, %0, %0|%0, %0, %1}" : "+x"(dropped) : "x"(is_even));
-  pairs = reinterpret_cast<Vector<std::uint32_t, 32>>(kept + (dropped >> 15));
+  round_halves(kept, dropped);
+  pairs = reinterpret_cast<Vector<std::uint32_t, 32>>(kept);
 }
 #elif defined(__aarch64__)
 /// The same steps as with AVX2.

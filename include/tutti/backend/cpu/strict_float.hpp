@@ -97,13 +97,19 @@ template <std::floating_point Scalar, Object Value>
 [[gnu::always_inline]] inline void divide(Value& total, const Value& divisor) {
 #if defined(__x86_64__)
   // Compilers replace even one division of floats with an estimate.
-  if constexpr (std::same_as<Scalar, float>) {
+  if constexpr (std::same_as<Value, float>) {
+    // The quotient of doubles rounds to the same float. This is also inlined into AVX code, where an SSE
+    // instruction in an `asm` statement would stall for hundreds of cycles.
+    double wide = total;
+    hide(wide);
+    divide<double, double>(wide, divisor);
+    total = static_cast<float>(wide);
+    return hide(total);
+  } else if constexpr (std::same_as<Scalar, float>) {
 #ifdef __AVX__
-    if constexpr (Number<Value>) asm("vdivss {%1, %0, %0|%0, %0, %1}" : "+x"(total) : "x"(divisor));
-    if constexpr (!Number<Value>) asm("vdivps {%1, %0, %0|%0, %0, %1}" : "+x"(total) : "x"(divisor));
+    asm("vdivps {%1, %0, %0|%0, %0, %1}" : "+x"(total) : "x"(divisor));
 #else
-    if constexpr (Number<Value>) asm("divss {%1, %0|%0, %1}" : "+x"(total) : "x"(divisor));
-    if constexpr (!Number<Value>) asm("divps {%1, %0|%0, %1}" : "+x"(total) : "x"(divisor));
+    asm("divps {%1, %0|%0, %1}" : "+x"(total) : "x"(divisor));
 #endif
     return;
   }
