@@ -25,8 +25,9 @@ class Rounds {
   virtual void post() = 0;
   virtual void collect() = 0;
 
-  /// Copies to a part of an output of `output_bytes`, past the cache if that would not hold it.
-  virtual void write_output(void* to, const void* from, std::size_t bytes, std::size_t output_bytes) = 0;
+  /// Whether an output of this size is faster to write with non-temporal stores.
+  [[nodiscard]] virtual bool exceeds_cache(std::size_t bytes) const = 0;
+  virtual void copy_past_cache(void* to, const void* from, std::size_t bytes) = 0;
 
   const std::size_t max_bytes;                ///< of any buffer
   const std::span<const std::byte*> sources;  ///< scratch space, with an element for each rank

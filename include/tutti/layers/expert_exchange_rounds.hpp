@@ -68,9 +68,12 @@ class RoundsExchange {
     const std::size_t output_bytes = static_cast<std::size_t>(routing_.rows * columns) * sizeof(T);
     const auto row_of = [&](const Entry& slot) { return k == routing_.k ? slot.token : slot.index; };
     for_each_tile<T>(columns, [&](Rounds& rounds, const Tile& tile) {
+      const bool is_large = rounds.exceeds_cache(output_bytes);
       const auto source = [&](const Entry& slot) { return in + row_of(slot) * columns + tile.first_column; };
       const auto write = [&](const Entry& row, const void* from) {
-        rounds.write_output(rows + row.index * columns + tile.first_column, from, tile.bytes, output_bytes);
+        T* const to = rows + row.index * columns + tile.first_column;
+        if (is_large) return rounds.copy_past_cache(to, from, tile.bytes);
+        if (tile.bytes != 0) std::memcpy(static_cast<void*>(to), from, tile.bytes);
       };
       send(rounds, tile, schedule_.slots, source);
       const std::span<const Entry> own_rows = tile.of(schedule_.rows[rank_]);
@@ -89,34 +92,46 @@ class RoundsExchange {
   template <KernelFloat T, KernelFloat Gate, KernelFloat Out>
   void to_tokens(const T* rows, std::int64_t k, std::int64_t columns, const Gate* gates, Out* out) const {
     const std::int64_t outputs = k == routing_.k ? 1 : routing_.k;  // of a token
-    const std::byte** addresses = nullptr;                          // for each slot of a window
+    const auto output_bytes = static_cast<std::size_t>(routing_.tokens * outputs * columns) * sizeof(Out);
+    const std::byte** addresses = nullptr;  // for each slot of a window, as are the gates in float32
+    float* wide_gates = nullptr;
+    Out* staged_row = nullptr;  // if the output exceeds the cache
     for_each_tile<T>(columns, [&](Rounds& rounds, const Tile& tile) {
       const std::int64_t tokens =
           std::clamp<std::int64_t>(routing_.tokens - tile.first_token, 0, tile.tokens);
-      const std::int64_t first_slot = tile.first_token * routing_.k;
-      if (addresses == nullptr && tokens * routing_.k != 0) {
-        addresses = reinterpret_cast<const std::byte**>(
-            call_.template scratch<std::uintptr_t>("tutti.slots", tokens * routing_.k));
+      const std::int64_t first_slot = tile.first_token * routing_.k, slots = tokens * routing_.k;
+      const auto width = static_cast<std::int64_t>(tile.bytes / sizeof(T));
+      if (addresses == nullptr && slots != 0) {  // the first tile is the largest
+        addresses =
+            reinterpret_cast<const std::byte**>(call_.template scratch<std::uintptr_t>("tutti.slots", slots));
+        if (gates != nullptr) wide_gates = call_.template scratch<float>("tutti.wide_gates", slots);
+        if (rounds.exceeds_cache(output_bytes)) staged_row = call_.template scratch<Out>("tutti.row", width);
       }
       const auto source = [&](const Entry& row) { return rows + row.index * columns + tile.first_column; };
       const auto note = [&](const Entry& slot, const void* from) {
         addresses[slot.index - first_slot] = static_cast<const std::byte*>(from);
       };
       send(rounds, tile, schedule_.rows, source);
-      std::fill_n(addresses, tokens * routing_.k, nullptr);
+      std::fill_n(addresses, slots, nullptr);
+      for (std::int64_t slot = 0; gates != nullptr && slot < slots; ++slot)
+        wide_gates[slot] = static_cast<float>(gates[first_slot + slot]);
       const std::span<const Entry> own_rows = tile.of(schedule_.rows[rank_]);
       for (std::size_t index = 0; const Entry& slot : tile.of(schedule_.slots[rank_]))
         note(slot, source(own_rows[index++]));
       receive(rounds, tile, schedule_.slots, note);
       if (tokens == 0) return;
-      call_.launch(SumSlots<RowsByAddress<T>, Gate, Out>{
-          tokens * outputs,
-          static_cast<std::int64_t>(tile.bytes / sizeof(T)),
-          k,
-          {addresses},
-          gates != nullptr ? gates + first_slot : nullptr,
-          out + tile.first_token * outputs * columns + tile.first_column,
-          columns});
+
+      const auto sum = [&](std::int64_t first_row, std::int64_t count, Out* to) {
+        const float* const own_gates = gates != nullptr ? wide_gates + first_row * k : nullptr;
+        call_.launch(SumSlots<RowsByAddress<T>, float, Out>{
+            count, width, k, {addresses + first_row * k}, own_gates, to, columns});
+      };
+      Out* const to = out + tile.first_token * outputs * columns + tile.first_column;
+      if (staged_row == nullptr) return sum(0, tokens * outputs, to);
+      for (std::int64_t row = 0; row < tokens * outputs; ++row) {
+        sum(row, 1, staged_row);
+        rounds.copy_past_cache(to + row * columns, staged_row, static_cast<std::size_t>(width) * sizeof(Out));
+      }
     });
   }
 

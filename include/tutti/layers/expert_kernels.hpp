@@ -101,7 +101,6 @@ struct SumSlots {
       for (std::int64_t slot = first + 1; slot < end; ++slot) {
         if (const auto* const from = in[slot]) total = total + term(at, from, gate_of(slot));
       }
-      at.prefetch(to);
       at.store(to, total);
     });
   }

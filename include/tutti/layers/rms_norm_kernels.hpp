@@ -41,10 +41,7 @@ struct PairOfAddends {
   TUTTI_HOST_DEVICE auto load(const At& at, std::int64_t offset) const {
     at.prefetch(theirs + offset);
     const auto total = at.load(first + offset) + at.load(second + offset);
-    if (offset < next_count) {
-      at.prefetch(next + offset);
-      at.copy(send_buffer + offset, next + offset);
-    }
+    if (offset < next_count) at.copy(send_buffer + offset, next + offset);
     return total;
   }
 };
@@ -95,7 +92,6 @@ struct RmsNorm {
     Residual* const residual = operands.residual + row * columns;
     Out* const out = operands.out + row * columns;
     const Float squares = group.sum(columns, [&](const Columns auto& at) TUTTI_VECTORISED {
-      at.prefetch(residual);
       auto values = at.load(residual);
       if (addends.first != nullptr) values = at.store(residual, addends.load(at, row * columns) + values);
       return values * values;

@@ -96,7 +96,8 @@ class KernelCall {
   }
 
   template <Buffer T>
-  std::byte* use(const char* role, T& buffer, bool is_written, const void* in_place_of = nullptr) {
+  [[gnu::always_inline]] std::byte* use(const char* role, T& buffer, bool is_written,
+                                        const void* in_place_of = nullptr) {
     if (!is_contiguous(buffer)) refuse({role, ": ", strided_buffer});
     const Region region = region_of(buffer);
     add(role, region.data, region.bytes, is_written, in_place_of);

@@ -10,6 +10,9 @@ inline constexpr std::size_t cache_line = 64;
 /// prefetcher.
 inline constexpr std::size_t prefetch_distance = 2048;
 
+/// The same for row kernels, whose several rows already fill the first-level cache.
+inline constexpr std::size_t row_prefetch_distance = 1024;
+
 constexpr std::size_t round_up_to_cache_line(std::size_t bytes) {
   return (bytes + cache_line - 1) / cache_line * cache_line;
 }

@@ -143,25 +143,23 @@ struct ColumnBatch {
 
   template <KernelFloat T>
   [[gnu::always_inline]] void copy(T* to, const T* from) const {
-    (copy_part(to + index + part * Values::part_lanes, from + index + part * Values::part_lanes), ...);
+    constexpr std::size_t step = Values::lanes == 1 ? 1 : width / sizeof(T);
+#pragma GCC unroll 8
+    for (std::size_t done = 0; done < Values::lanes; done += step) {
+      std::conditional_t<step == 1, T, Vector<std::uint8_t, width>> bits;
+      std::memcpy(&bits, from + index + done, sizeof bits);
+      std::memcpy(static_cast<void*>(to + index + done), &bits, sizeof bits);
+    }
   }
 
   template <KernelFloat T>
   [[gnu::always_inline]] void prefetch(const T* row) const {
-    const auto ahead = reinterpret_cast<std::uintptr_t>(row + index) + prefetch_distance;
+    const auto ahead = reinterpret_cast<std::uintptr_t>(row + index) + row_prefetch_distance;
     for (std::size_t line = 0; line < Values::lanes * sizeof(T) / cache_line; ++line)
       __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * cache_line));
   }
 
   std::int64_t index;
-
- private:
-  template <KernelFloat T>
-  [[gnu::always_inline]] static void copy_part(T* to, const T* from) {
-    Like<std::conditional_t<sizeof(T) == 2, std::uint16_t, std::uint32_t>, typename Values::Part> bits;
-    std::memcpy(&bits, from, sizeof bits);
-    std::memcpy(static_cast<void*>(to), &bits, sizeof bits);
-  }
 };
 
 }  // namespace tutti::detail::cpu

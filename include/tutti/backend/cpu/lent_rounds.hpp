@@ -21,24 +21,31 @@ class LentRounds final : public Rounds {
 
   std::byte* send_buffer(int peer, std::size_t bytes) override { return protocol_.send_buffer(peer, bytes); }
   const std::byte* recv_buffer(int peer, std::size_t bytes) override {
-    return protocol_.recv_buffer(peer, bytes);
+    return prefetched(protocol_.recv_buffer(peer, bytes), bytes);
   }
   std::byte* shared_send_buffer(std::size_t bytes) override { return protocol_.shared_send_buffer(bytes); }
   const std::byte* shared_recv_buffer(int peer, std::size_t bytes) override {
-    return protocol_.shared_recv_buffer(peer, bytes);
+    return prefetched(protocol_.shared_recv_buffer(peer, bytes), bytes);
   }
   void post() override { protocol_.post(); }
   void collect() override { protocol_.collect(); }
 
-  void write_output(void* to, const void* from, std::size_t bytes, std::size_t output_bytes) override {
-    const bool is_large = output_bytes >= min_non_temporal_bytes;
-    needs_fence_ = needs_fence_ || is_large;
-    const auto* const source = static_cast<const std::byte*>(from);
-    is_large ? copy_non_temporal(static_cast<std::byte*>(to), source, bytes)
-             : copy_bytes(static_cast<std::byte*>(to), source, bytes);
+  [[nodiscard]] bool exceeds_cache(std::size_t bytes) const override {
+    return bytes >= min_non_temporal_bytes;
+  }
+  void copy_past_cache(void* to, const void* from, std::size_t bytes) override {
+    needs_fence_ = true;
+    copy_non_temporal(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), bytes);
   }
 
  private:
+  /// Prefetches the start of a buffer, which a row kernel does not.
+  static const std::byte* prefetched(const std::byte* buffer, std::size_t bytes) {
+    for (std::size_t done = 0; done < bytes && done < row_prefetch_distance; done += cache_line)
+      __builtin_prefetch(buffer + done);
+    return buffer;
+  }
+
   Protocol& protocol_;
   bool needs_fence_ = false;
 };
