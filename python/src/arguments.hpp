@@ -102,7 +102,7 @@ class Arguments {
     }
     TORCH_CHECK(!c10::isComplexType(dtype) || reduction <= Reduction::avg, call_,
                 ": complex tensors can only be reduced with SUM and AVG");
-    if (element_of(dtype) != Element::byte) return {reduction, dtype};
+    if (dtype_of(dtype) != DType::opaque) return {reduction, dtype};
     if (dtype == at::kShort || dtype == at::kUInt16) return {reduction, at::kInt};
     TORCH_CHECK(c10::isFloat8Type(dtype), call_, ": the dtype ", dtype, " cannot be reduced");
     return {reduction, at::kFloat};

@@ -6,28 +6,14 @@
 #include <functional>
 #include <stdexcept>
 
-// The terms of a call, which need neither tutti's headers nor PyTorch's.
+#include <tutti/core/dtype.hpp>
+
+// The terms of a call, which need neither tutti's back end nor PyTorch's headers.
 namespace tutti_torch {
 
+using tutti::DType;
 using Clock = std::chrono::steady_clock;
 using Milliseconds = std::chrono::milliseconds;
-
-/// tutti's dtypes. Any other element travels as `byte`s.
-enum class Element : std::uint8_t {
-  int8,
-  uint8,
-  int32,
-  uint32,
-  int64,
-  uint64,
-  float16,
-  float32,
-  float64,
-  bfloat16,
-  float8_e4m3,
-  float8_e5m2,
-  byte,
-};
 
 /// The order is that of `c10d::ReduceOp`.
 enum class Reduction : std::uint8_t { sum, avg, product, min, max, bit_and, bit_or, bit_xor };
@@ -36,7 +22,7 @@ enum class Reduction : std::uint8_t { sum, avg, product, min, max, bit_and, bit_
 struct Buffer {
   std::byte* data = nullptr;
   std::size_t bytes = 0;
-  Element element = Element::byte;
+  DType dtype = DType::opaque;
 };
 
 /// How a call waits for other ranks.

@@ -48,15 +48,10 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
       return Work::getFuture();
     }
 
-    bool wait(Milliseconds timeout) override {
-      if (!wait_for({})) wait_until_completed(timeout);
-      return Work::wait(kNoTimeout);
-    }
-
    private:
     friend CollectiveQueue;
 
-    void wait_until_completed(Milliseconds timeout) {
+    void wait_until_completed(Milliseconds timeout) override {
       const ExitGuard exit_guard;
       if (timeout == kNoTimeout && queue_->claim(*this)) return queue_->run_claimed(*this);
       queue_->hurry();

@@ -47,29 +47,29 @@ auto translating_errors(const GroupInfo& info, Call call) {
 template <class Visitor>
 concept ElementVisitor = std::invocable<Visitor, float>;
 
-/// Calls `visitor` with a value of the element's type. `element` is not `byte`.
+/// Calls `visitor` with a value of the dtype, which is not `opaque`.
 template <ElementVisitor Visitor>
-void visit_reducible(Element element, Visitor visitor) {
-  switch (element) {
-    case Element::int8: return visitor(std::int8_t{});
-    case Element::uint8: return visitor(std::uint8_t{});
-    case Element::int32: return visitor(std::int32_t{});
-    case Element::uint32: return visitor(std::uint32_t{});
-    case Element::int64: return visitor(std::int64_t{});
-    case Element::uint64: return visitor(std::uint64_t{});
-    case Element::float16: return visitor(tutti::float16{});
-    case Element::float32: return visitor(float{});
-    case Element::float64: return visitor(double{});
-    case Element::bfloat16: return visitor(tutti::bfloat16{});
-    case Element::float8_e4m3: return visitor(tutti::float8_e4m3{});
-    case Element::float8_e5m2: return visitor(tutti::float8_e5m2{});
-    case Element::byte: throw GroupError{"tutti cannot reduce this dtype"};
+void visit_reducible(DType dtype, Visitor visitor) {
+  switch (dtype) {
+    case DType::int8: return visitor(std::int8_t{});
+    case DType::uint8: return visitor(std::uint8_t{});
+    case DType::int32: return visitor(std::int32_t{});
+    case DType::uint32: return visitor(std::uint32_t{});
+    case DType::int64: return visitor(std::int64_t{});
+    case DType::uint64: return visitor(std::uint64_t{});
+    case DType::float16: return visitor(tutti::float16{});
+    case DType::float32: return visitor(float{});
+    case DType::float64: return visitor(double{});
+    case DType::bfloat16: return visitor(tutti::bfloat16{});
+    case DType::float8_e4m3: return visitor(tutti::float8_e4m3{});
+    case DType::float8_e5m2: return visitor(tutti::float8_e5m2{});
+    case DType::opaque: throw GroupError{"tutti cannot reduce this dtype"};
   }
 }
 
 template <ElementVisitor Visitor>
-void visit(Element element, Visitor visitor) {
-  element == Element::byte ? visitor(std::byte{}) : visit_reducible(element, visitor);
+void visit(DType dtype, Visitor visitor) {
+  dtype == DType::opaque ? visitor(std::byte{}) : visit_reducible(dtype, visitor);
 }
 
 template <tutti::Transferable T>
@@ -147,7 +147,7 @@ void Communicator::run(const WaitOptions& options, const std::function<void(Comm
 
 void Communicator::all_reduce(Buffer buffer, Reduction reduction) {
   if (is_bitwise(reduction)) return reduce_bits(*this, "all_reduce", buffer, 0, buffer, reduction);
-  visit_reducible(buffer.element, [&]<tutti::Reducible T>(T) {
+  visit_reducible(buffer.dtype, [&]<tutti::Reducible T>(T) {
     tutti::all_reduce(comms_->collectives, as<T>(buffer), arithmetic(reduction), no_site);
   });
 }
@@ -157,7 +157,7 @@ void Communicator::reduce(Buffer buffer, int root, Reduction reduction) {
     return reduce_bits(*this, "reduce to rank " + std::to_string(root), buffer, 0,
                        root == info_.rank ? buffer : Buffer{}, reduction);
   }
-  visit_reducible(buffer.element, [&]<tutti::Reducible T>(T) {
+  visit_reducible(buffer.dtype, [&]<tutti::Reducible T>(T) {
     tutti::reduce(comms_->collectives, as<T>(buffer), root, arithmetic(reduction), no_site);
   });
 }
@@ -166,7 +166,7 @@ void Communicator::reduce_scatter(Buffer in, Buffer out, Reduction reduction) {
   if (is_bitwise(reduction))
     return reduce_bits(*this, "reduce_scatter", in, out.bytes * static_cast<std::size_t>(info_.rank), out,
                        reduction);
-  visit_reducible(in.element, [&]<tutti::Reducible T>(T) {
+  visit_reducible(in.dtype, [&]<tutti::Reducible T>(T) {
     tutti::reduce_scatter(comms_->collectives, as<T>(in), as<T>(out), arithmetic(reduction), no_site);
   });
 }
@@ -178,50 +178,50 @@ void Communicator::reduce_scatter_v(Buffer in, Buffer out, Counts counts, Reduct
       offset += static_cast<std::size_t>(count);
     return reduce_bits(*this, "reduce_scatter_v", in, offset, out, reduction);
   }
-  visit_reducible(in.element, [&]<tutti::Reducible T>(T) {
+  visit_reducible(in.dtype, [&]<tutti::Reducible T>(T) {
     tutti::reduce_scatter_v(comms_->collectives, as<T>(in), as<T>(out), in_elements(counts, sizeof(T)),
                             arithmetic(reduction), no_site);
   });
 }
 
 void Communicator::broadcast(Buffer buffer, int root) {
-  visit(buffer.element, [&]<tutti::Transferable T>(T) {
+  visit(buffer.dtype, [&]<tutti::Transferable T>(T) {
     tutti::broadcast(comms_->collectives, as<T>(buffer), root, no_site);
   });
 }
 
 void Communicator::all_gather(Buffer in, Buffer out) {
-  visit(in.element, [&]<tutti::Transferable T>(T) {
+  visit(in.dtype, [&]<tutti::Transferable T>(T) {
     tutti::all_gather(comms_->collectives, as<T>(in), as<T>(out), no_site);
   });
 }
 
 void Communicator::all_gather_v(Buffer in, Buffer out, Counts counts) {
-  visit(in.element, [&]<tutti::Transferable T>(T) {
+  visit(in.dtype, [&]<tutti::Transferable T>(T) {
     tutti::all_gather_v(comms_->collectives, as<T>(in), as<T>(out), in_elements(counts, sizeof(T)), no_site);
   });
 }
 
 void Communicator::gather(Buffer in, Buffer out, int root) {
-  visit(in.element, [&]<tutti::Transferable T>(T) {
+  visit(in.dtype, [&]<tutti::Transferable T>(T) {
     tutti::gather(comms_->collectives, as<T>(in), as<T>(out), root, no_site);
   });
 }
 
 void Communicator::scatter(Buffer in, Buffer out, int root) {
-  visit(out.element, [&]<tutti::Transferable T>(T) {
+  visit(out.dtype, [&]<tutti::Transferable T>(T) {
     tutti::scatter(comms_->collectives, as<T>(in), as<T>(out), root, no_site);
   });
 }
 
 void Communicator::all_to_all(Buffer in, Buffer out) {
-  visit(in.element, [&]<tutti::Transferable T>(T) {
+  visit(in.dtype, [&]<tutti::Transferable T>(T) {
     tutti::all_to_all(comms_->collectives, as<T>(in), as<T>(out), no_site);
   });
 }
 
 void Communicator::all_to_all_v(Buffer in, Buffer out, Counts in_counts, Counts out_counts) {
-  visit(in.element, [&]<tutti::Transferable T>(T) {
+  visit(in.dtype, [&]<tutti::Transferable T>(T) {
     tutti::all_to_all_v(comms_->collectives, as<T>(in), as<T>(out), in_elements(in_counts, sizeof(T)),
                         in_elements(out_counts, sizeof(T)), no_site);
   });

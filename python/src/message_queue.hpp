@@ -67,11 +67,6 @@ class MessageQueue : public std::enable_shared_from_this<MessageQueue> {
       return Work::getFuture();
     }
 
-    bool wait(Milliseconds timeout) override {
-      if (!wait_for({})) wait_until_completed(timeout);
-      return Work::wait(kNoTimeout);
-    }
-
    private:
     friend MessageQueue;
 
@@ -88,7 +83,7 @@ class MessageQueue : public std::enable_shared_from_this<MessageQueue> {
       if (!awaited_since_) awaited_since_ = Clock::now();
     }
 
-    void wait_until_completed(Milliseconds timeout) {
+    void wait_until_completed(Milliseconds timeout) override {
       const ExitGuard exit_guard;
       if (timeout == kNoTimeout) start_timeout();
       SignalPoll signals;

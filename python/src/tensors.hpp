@@ -14,22 +14,22 @@
 namespace tutti_torch {
 
 /// A complex number is two elements.
-inline Element element_of(at::ScalarType dtype) {
+inline DType dtype_of(at::ScalarType dtype) {
   switch (c10::toRealValueType(dtype)) {
-    case at::kChar: return Element::int8;
+    case at::kChar: return DType::int8;
     case at::kBool:
-    case at::kByte: return Element::uint8;
-    case at::kInt: return Element::int32;
-    case at::kUInt32: return Element::uint32;
-    case at::kLong: return Element::int64;
-    case at::kUInt64: return Element::uint64;
-    case at::kHalf: return Element::float16;
-    case at::kFloat: return Element::float32;
-    case at::kDouble: return Element::float64;
-    case at::kBFloat16: return Element::bfloat16;
-    case at::kFloat8_e4m3fn: return Element::float8_e4m3;
-    case at::kFloat8_e5m2: return Element::float8_e5m2;
-    default: return Element::byte;
+    case at::kByte: return DType::uint8;
+    case at::kInt: return DType::int32;
+    case at::kUInt32: return DType::uint32;
+    case at::kLong: return DType::int64;
+    case at::kUInt64: return DType::uint64;
+    case at::kHalf: return DType::float16;
+    case at::kFloat: return DType::float32;
+    case at::kDouble: return DType::float64;
+    case at::kBFloat16: return DType::bfloat16;
+    case at::kFloat8_e4m3fn: return DType::float8_e4m3;
+    case at::kFloat8_e5m2: return DType::float8_e5m2;
+    default: return DType::opaque;
   }
 }
 
@@ -39,7 +39,7 @@ inline bool is_plain(const at::Tensor& tensor) {
 }
 
 inline Buffer buffer_of(const at::Tensor& plain) {
-  return {static_cast<std::byte*>(plain.data_ptr()), plain.nbytes(), element_of(plain.scalar_type())};
+  return {static_cast<std::byte*>(plain.data_ptr()), plain.nbytes(), dtype_of(plain.scalar_type())};
 }
 
 /// A tensor's own memory if that is plain and has `dtype`, or else a copy.

@@ -63,6 +63,11 @@ class Work : public c10d::Work {
     return future_;
   }
 
+  bool wait(Milliseconds timeout) final {
+    if (!wait_for({})) wait_until_completed(timeout);
+    return c10d::Work::wait(kNoTimeout);
+  }
+
   /// Ends the call, with an error unless that is null. It runs the future's callbacks, which may make calls
   /// and wait for them, so the caller holds no lock.
   void complete(const std::exception_ptr& error) {
@@ -75,6 +80,8 @@ class Work : public c10d::Work {
   }
 
  protected:
+  virtual void wait_until_completed(Milliseconds timeout) = 0;
+
   /// Whether the call has ended within `time`.
   bool wait_for(Clock::duration time) {
     std::unique_lock lock{mutex_};
