@@ -70,7 +70,7 @@ def main():
     parser.add_argument("--sizes", help="such as 8,16K,64M (default: 8 B to 64 MiB)")
     parser.add_argument("--dtypes", help="float32 (the default), bfloat16, float16, or all")
     parser.add_argument("--collectives", default="all_reduce", help="all_reduce (the default), symmetric, reduce_scatter, broadcast, all_gather; "
-                        "on Host also all_to_all, send, group, last_dim, waiting, rms_norm, experts; or all")
+                        "on Host also all_to_all, send, unaligned, group, last_dim, waiting, rms_norm, experts; or all")
     parser.add_argument("--ranks", default=[2], type=lambda text: [int(number) for number in text.split(",")], help="such as 2,4,8 (default: 2)")
     parser.add_argument("--rounds", help="how many rounds to take the median of (default: 15)")
     parser.add_argument("--busy", type=int, default=0, help="how many spinning processes to run beside the races with MPI (default: 0)")

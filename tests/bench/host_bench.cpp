@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstdint>
 #include <cstring>
 #include <ctime>
 #include <memory>
@@ -25,21 +26,26 @@ MPI_Datatype mpi_type() {
   return std::same_as<T, float> ? MPI_FLOAT : MPI_DATATYPE_NULL;
 }
 
+/// `unaligned` buffers start 16 bytes into a page, as a large `std::vector` does.
+enum class Buffers { aligned, unaligned, symmetric };
+
 /// The buffers for one size, and each way to call a collective on them.
 template <tutti::Reducible T>
 class Contenders {
  public:
   enum Who { ours, mpi };
 
-  Contenders(const World& world, std::size_t bytes, bool symmetric = false)
+  Contenders(const World& world, std::size_t bytes, Buffers kind = Buffers::aligned)
       : world_{world},
         ranks_{static_cast<std::size_t>(world.size())},
         part_{std::max<std::size_t>(bytes / sizeof(T) / ranks_, 1)},
         count_{std::max<std::size_t>(bytes / sizeof(T), 1)},
-        memory_{symmetric ? tutti::allocate_symmetric<T>(world, 2 * capacity())
-                          : tutti::allocate<T>(world, 2 * capacity())},
-        in_{memory_.data(), capacity()},
-        out_{memory_.data() + capacity(), capacity()},
+        memory_{kind == Buffers::symmetric
+                    ? tutti::allocate_symmetric<T>(world, 2 * capacity())
+                    : tutti::allocate<T>(world, 2 * capacity() + page_bytes / sizeof(T))},
+        in_{memory_.data() + (kind == Buffers::unaligned ? elements_to_unalign(memory_.data()) : 0),
+            capacity()},
+        out_{in_.data() + capacity(), capacity()},
         pattern_(std::min<std::size_t>(capacity(), 1024), static_cast<T>(world.rank() + 1)) {}
 
   bench::Runner of(const std::string& collective, Who who) const {
@@ -156,6 +162,12 @@ class Contenders {
   }
 
  private:
+  static constexpr std::size_t page_bytes = 4096;
+
+  static std::size_t elements_to_unalign(const T* data) {
+    return (16 - reinterpret_cast<std::uintptr_t>(data)) % page_bytes / sizeof(T);
+  }
+
   [[nodiscard]] std::size_t capacity() const { return std::max(count_, part_ * ranks_); }
 
   void fill(std::span<T> values) const {
@@ -233,15 +245,17 @@ constexpr std::array plain_collectives{"all_reduce", "reduce_scatter", "broadcas
 /// Races one collective at each size: against MPI, or against float32 in a dtype that MPI lacks.
 template <tutti::Reducible T>
 void race_sizes(bench::Benchmark<tutti::Host>& benchmark, const World& world, const bench::Choices& choices,
-                const std::string& collective, bool symmetric) {
+                const std::string& collective, Buffers kind) {
   using Ours = Contenders<T>;
+  const bool symmetric = kind == Buffers::symmetric;
+  const std::string prefix = symmetric ? "symmetric " : kind == Buffers::unaligned ? "unaligned " : "";
   const bool mpi_can = mpi_type<T>() != MPI_DATATYPE_NULL;
   for (const std::size_t bytes : choices.sizes) {
-    const Ours buffers{world, bytes};
-    const Ours own_buffers{world, symmetric ? bytes : 0, symmetric};
+    const Ours buffers{world, bytes, symmetric ? Buffers::aligned : kind};
+    const Ours own_buffers{world, symmetric ? bytes : 0, kind};
     const Contenders<float> floats{world, mpi_can ? 0 : bytes};
     bench::Race race{
-        symmetric ? "symmetric " + collective : collective,
+        prefix + collective,
         name_of(tutti::dtype_v<T>),
         bytes,
         bench::bus_factor(collective, world.size()),
@@ -277,11 +291,12 @@ void race(bench::Benchmark<tutti::Host>& benchmark, const World& world, const be
                      buffers.gather_columns(), "tutti along dimension 0",
                      buffers.of("all_gather", Ours::ours)});
     }
-  } else if (name == "symmetric") {
+  } else if (name == "symmetric" || name == "unaligned") {
     for (const char* collective : plain_collectives)
-      race_sizes<T>(benchmark, world, choices, collective, true);
+      race_sizes<T>(benchmark, world, choices, collective,
+                    name == "symmetric" ? Buffers::symmetric : Buffers::unaligned);
   } else {
-    race_sizes<T>(benchmark, world, choices, name, false);
+    race_sizes<T>(benchmark, world, choices, name, Buffers::aligned);
   }
 }
 
@@ -291,7 +306,7 @@ int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   try {
     std::vector<std::string> cases{plain_collectives.begin(), plain_collectives.end()};
-    cases.insert(cases.end(), {"symmetric", "group", "last_dim", "waiting"});
+    cases.insert(cases.end(), {"symmetric", "unaligned", "group", "last_dim", "waiting"});
     const bench::Choices choices{argc, argv, cases};
     const World world = tutti::init<tutti::Host>();
     bench::Benchmark benchmark{world, choices};

@@ -1,1 +1,1 @@
-unit_sources += files('holds_address_test.cpp', 'types_test.cpp')
+unit_sources += files('copy_test.cpp', 'holds_address_test.cpp', 'types_test.cpp')

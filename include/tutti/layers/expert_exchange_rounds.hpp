@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <span>
 #include <vector>
 
@@ -72,8 +71,7 @@ class RoundsExchange {
       const auto source = [&](const Entry& slot) { return in + row_of(slot) * columns + tile.first_column; };
       const auto write = [&](const Entry& row, const void* from) {
         T* const to = rows + row.index * columns + tile.first_column;
-        if (is_large) return rounds.copy_past_cache(to, from, tile.bytes);
-        if (tile.bytes != 0) std::memcpy(static_cast<void*>(to), from, tile.bytes);
+        is_large ? rounds.copy_past_cache(to, from, tile.bytes) : copy_bytes(to, from, tile.bytes);
       };
       send(rounds, tile, schedule_.slots, source);
       const std::span<const Entry> own_rows = tile.of(schedule_.rows[rank_]);
@@ -212,7 +210,7 @@ class RoundsExchange {
       if (peer == rank_ || entries.empty() || tile.bytes == 0) continue;
       std::byte* to = rounds.send_buffer(static_cast<int>(peer), entries.size() * tile.bytes);
       for (const Entry& entry : entries)
-        std::memcpy(std::exchange(to, to + tile.bytes), source(entry), tile.bytes);
+        copy_bytes(std::exchange(to, to + tile.bytes), source(entry), tile.bytes);
     }
     rounds.post();
   }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 
 #include <tutti/layers/rms_norm_kernels.hpp>
 #include <tutti/memory/kernel_call.hpp>
@@ -55,7 +54,7 @@ class RmsNormInRounds {
                                    ? rows_
                                    : static_cast<std::int64_t>(rounds.max_bytes / bytes_of<T>(columns));
     const std::size_t first_bytes = bytes_of<T>(chunk * columns);
-    if (first_bytes != 0) std::memcpy(rounds.shared_send_buffer(first_bytes), partial_, first_bytes);
+    if (first_bytes != 0) copy_bytes(rounds.shared_send_buffer(first_bytes), partial_, first_bytes);
     std::int64_t row = 0;
     do {
       const std::int64_t rows = std::min(chunk, rows_ - row);
@@ -82,7 +81,7 @@ class RmsNormInRounds {
     do {
       const std::int64_t count = std::min(chunk, count_ - first);
       const std::size_t bytes = bytes_of<T>(count);
-      if (size_ != 1 && count != 0) std::memcpy(rounds.shared_send_buffer(bytes), partial_ + first, bytes);
+      if (size_ != 1 && count != 0) copy_bytes(rounds.shared_send_buffer(bytes), partial_ + first, bytes);
       rounds.post();
       rounds.collect();
       for (int rank = 0; rank < size_; ++rank) {
@@ -106,7 +105,7 @@ class RmsNormInRounds {
       const std::int64_t own = count_of(rank_);
       for (int peer = 0; peer < size_; ++peer) {
         const std::size_t bytes = bytes_of<T>(count_of(peer));
-        if (peer != rank_) std::memcpy(rounds.send_buffer(peer, bytes), partial_ + first_of(peer), bytes);
+        if (peer != rank_) copy_bytes(rounds.send_buffer(peer, bytes), partial_ + first_of(peer), bytes);
       }
       rounds.post();
       rounds.collect();
@@ -117,7 +116,7 @@ class RmsNormInRounds {
                                             : rounds.recv_buffer(rank, bytes_of<T>(own));
       }
       call_.launch(AddUp<T, float>{1, own, addends_of<T>(rounds.sources), sums, false});
-      std::memcpy(rounds.shared_send_buffer(bytes_of<float>(own)), sums, bytes_of<float>(own));
+      copy_bytes(rounds.shared_send_buffer(bytes_of<float>(own)), sums, bytes_of<float>(own));
       rounds.post();
       rounds.collect();
 

@@ -9,6 +9,7 @@
 #endif
 
 #include <tutti/backend/cpu/cache.hpp>
+#include <tutti/core/copy.hpp>
 
 // Copies between the user's buffers and a transport's.
 namespace tutti::detail::cpu {
@@ -16,9 +17,7 @@ namespace tutti::detail::cpu {
 /// An output this large would not stay in the cache, so it is written with non-temporal stores.
 inline constexpr std::size_t min_non_temporal_bytes = std::size_t{16} << 20;
 
-inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
-  if (bytes != 0 && to != from) std::memcpy(to, from, bytes);
-}
+using detail::copy_bytes;
 
 /// Copies without first reading the destination into the cache. `store_fence` must follow.
 [[gnu::noinline]] inline void copy_non_temporal(std::byte* to, const std::byte* from, std::size_t bytes) {

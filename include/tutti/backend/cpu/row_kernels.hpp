@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -80,10 +79,10 @@ class SimdGroup {
     asm("fsqrt %d0, %d1" : "=w"(root) : "w"(widen(value)));
     return narrow(root);
 #else
-    return narrow(std::sqrt(widen(value)));
+    return narrow(__builtin_sqrt(widen(value)));
 #endif
   }
-  static Float log(const Float& value) { return narrow(std::log(widen(value))); }
+  static Float log(const Float& value) { return narrow(__builtin_log(widen(value))); }
 
   template <Object Any>
   [[gnu::always_inline]] static Any exp(const Any& values) {

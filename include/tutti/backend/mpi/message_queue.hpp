@@ -11,6 +11,7 @@
 
 #include <tutti/backend/mpi/api.hpp>
 #include <tutti/backend/mpi/message.hpp>
+#include <tutti/core/copy.hpp>
 #include <tutti/core/ranks.hpp>
 
 namespace tutti::detail::mpi {
@@ -82,7 +83,7 @@ class MessageQueue {
 
   Message* make_message(std::string_view contents) {
     Message* message = pool.acquire(contents.size());
-    std::memcpy(message->memory.get(), contents.data(), contents.size());
+    copy_bytes(message->memory.get(), contents.data(), contents.size());
     return message;
   }
 
