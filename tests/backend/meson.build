@@ -3,6 +3,7 @@ unit_sources += files(
   'host/host_test.cpp',
   'host/polling_test.cpp',
   'host/rounds_test.cpp',
+  'host/senders_share_test.cpp',
   'host/zero_copy_test.cpp',
   'fast_path/kernel_test.cpp',
 )

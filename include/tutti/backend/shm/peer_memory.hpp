@@ -20,6 +20,10 @@
 // A receiver can read a sender's input where it lies, in place of a copy that is staged in a slot. The sender
 // makes an offer, which says where that is, and waits until it has been read. An input in a window is read
 // through the receiver's own mapping, and any other by cross-memory attach (CMA), Linux's `process_vm_readv`.
+//
+// Where the sender would only wait, the receiver offers an output that lies in a window, and the sender
+// writes a share of it. A sender may be held up for any time, and then write. So a receiver whose call throws
+// first stops sharing those pages.
 namespace tutti::detail::shm {
 
 struct Offer {
@@ -27,11 +31,32 @@ struct Offer {
 
   Access access = none;
   bool accepts_cma = false;   ///< in a collective, where the rank may receive too
-  bool helps = false;         ///< a broadcast's root has no output to fill, so it writes to the receivers'
+  bool root_writes = false;   ///< a broadcast's root has no output to fill, so it writes to the receivers'
   std::uint64_t owner = 0;    ///< the window's number, or the address of the sender's identity
   std::uint64_t address = 0;  ///< in the sender's buffer of the window, or in its process
   std::uint64_t rows = 1;     ///< as in Region
 };
+
+/// The sender's share of an offered output of `bytes`: the whole pages at its end that make `ranks` ranks
+/// copy equally much.
+inline cpu::Chunk senders_share(const Offer& output, std::size_t bytes, int ranks) {
+  if (output.access != Offer::window || output.rows != 1) return {};
+  const std::size_t rest = bytes - bytes / to_size(ranks);
+  const cpu::Chunk pages = whole_pages(output.address + rest, bytes - rest);
+  return {rest + pages.offset, pages.bytes};
+}
+
+/// Copies a chunk between two contiguous buffers of `bytes`.
+inline void copy_chunk(std::byte* to, const std::byte* from, std::size_t bytes, cpu::Chunk chunk) {
+  cpu::PartitionedRegion{{to, bytes}, bytes}.write(0, chunk.offset, chunk.bytes, from + chunk.offset);
+}
+
+/// Copies all but that chunk.
+inline void copy_around(std::byte* to, const std::byte* from, std::size_t bytes, cpu::Chunk chunk) {
+  const std::size_t end = chunk.offset + chunk.bytes;
+  copy_chunk(to, from, bytes, {0, chunk.offset});
+  copy_chunk(to, from, bytes, {end, bytes - end});
+}
 
 /// Makes offers, and reads the peers'.
 class PeerMemory {

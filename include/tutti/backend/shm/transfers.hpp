@@ -13,6 +13,7 @@
 #include <tutti/backend/cpu/partitioned_region.hpp>
 #include <tutti/backend/cpu/transfer_chains.hpp>
 #include <tutti/backend/shm/peer_wait.hpp>
+#include <tutti/backend/shm/senders_share.hpp>
 #include <tutti/core/peer_status.hpp>
 
 // A transfer is a send or a receive. It goes in chunks through the P2pRing from the sender to the receiver:
@@ -20,7 +21,8 @@
 // transfers of one ring go one after another.
 //
 // A send that the ring cannot hold waits for its receiver anyway, so its first chunk is an offer; see
-// peer_memory.hpp. The receiver reads the whole input before it consumes that chunk, or declines.
+// peer_memory.hpp. The receiver reads the whole input before it consumes that chunk, or declines, and the
+// rest goes through bulk slots.
 namespace tutti::detail::shm {
 
 class Transfer;
@@ -111,13 +113,19 @@ class Transfer {
   [[nodiscard]] std::size_t next_bytes() const {
     return std::min(context_->layout.p2p_slot_bytes(), signature_.bytes - done_);
   }
+  [[nodiscard]] std::byte* next_slot(int from, int to) const {
+    return is_bulk_ ? context_->layout.bulk_slot(from, to, counters_->chunks)
+                    : context_->layout.p2p_slot(from, to, counters_->chunks);
+  }
   void finish() { ++counters_->transfers_finished; }
 
   [[gnu::noinline]] bool advance_handshake() {
     if (step_ == Step::offer) return is_send() ? send_offer() : receive_offer();
-    if (ring().consumed.load(std::memory_order_acquire) != counters_->chunks) return false;
+    if (ring().consumed.load(std::memory_order_acquire) != counters_->chunks)
+      return step_ == Step::answer && write_senders_share(*context_, *op_);
     if (step_ == Step::answer && ring().has_declined.load(std::memory_order_relaxed)) {
       step_ = Step::chunks;
+      is_bulk_ = context_->layout.has_bulk_slots();
     } else {
       finish();
     }
@@ -143,11 +151,13 @@ class Transfer {
       trial_ = context_->peer_memory.begin_trial(Kind::recv, op_->out, signature_.bytes);
     trial_.start();
     const bool has_read = (offer.access == Offer::window || trial_.uses_cma()) &&
-                          context_->peer_memory.read(op_->root, offer, {}, op_->out, {});
+                          (receive_with_sender(*context_, *op_, offer) ||
+                           context_->peer_memory.read(op_->root, offer, {}, op_->out, {}));
     if (has_read) context_->check_after_reading_peers(*op_);
     ring().has_declined.store(!has_read, std::memory_order_relaxed);
     consume();
     step_ = Step::chunks;
+    is_bulk_ = offer.access != Offer::none && context_->layout.has_bulk_slots();
     if (!has_read) return true;
     trial_.finish(true);
     finish();
@@ -157,11 +167,10 @@ class Transfer {
   bool send_chunk() {
     const std::size_t bytes = next_bytes();
     const bool fits_header = bytes <= sizeof MessageHeader::payload;
-    MessageHeader* const header = free_header(fits_header ? P2pRing::header_depth : P2pRing::depth);
+    MessageHeader* const header =
+        free_header(fits_header || is_bulk_ ? P2pRing::header_depth : P2pRing::depth);
     if (header == nullptr) return false;
-    std::byte* slot = fits_header
-                          ? header->payload
-                          : context_->layout.p2p_slot(context_->info.rank, op_->root, counters_->chunks);
+    std::byte* slot = fits_header ? header->payload : next_slot(context_->info.rank, op_->root);
     context_->store_tuner.write(
         bytes, [&](StorePolicy policy) { cpu::copy_bytes(slot, op_->in.data + done_, bytes, policy); });
     publish(*header);
@@ -177,9 +186,7 @@ class Transfer {
     if (header == nullptr) return false;
     const std::size_t bytes = next_bytes();
     const std::byte* slot =
-        bytes <= sizeof header->payload
-            ? header->payload
-            : context_->layout.p2p_slot(op_->root, context_->info.rank, counters_->chunks);
+        bytes <= sizeof header->payload ? header->payload : next_slot(op_->root, context_->info.rank);
     cpu::PartitionedRegion{op_->out, op_->out.bytes}.write(0, done_, bytes, slot);
     consume();
     done_ += bytes;
@@ -226,6 +233,7 @@ class Transfer {
   std::uint64_t index_;  // among the ring's transfers
   std::size_t done_ = 0;
   bool synchronous_;
+  bool is_bulk_ = false;
   Step step_;
   PeerMemory::Trial trial_;
 };

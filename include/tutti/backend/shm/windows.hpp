@@ -25,6 +25,12 @@ struct WindowMemory {
   CopyOnFork copy_on_fork;
 };
 
+/// The whole pages among `bytes` bytes at this offset of a window, counted from that offset.
+inline cpu::Chunk whole_pages(std::size_t offset, std::size_t bytes) {
+  const std::size_t first = round_up_to_page(offset), last = (offset + bytes) & ~(page_size() - 1);
+  return first < last ? cpu::Chunk{first - offset, last - first} : cpu::Chunk{};
+}
+
 /// A communicator's windows. A window is a symmetric allocation: the ranks' buffers lie `stride` bytes apart
 /// in memory that all of them map.
 class WindowTable {
@@ -54,10 +60,10 @@ class WindowTable {
       if (window.own.first() <= region.first() && region.last() <= window.own.last() &&
           !window.memory.expired()) {
         const std::size_t begin = region.first() - window.own.first();
-        const std::size_t end = begin + region.bytes;
-        const std::size_t first = round_up_to_page(begin);
-        const std::size_t last = end == window.own.bytes ? end : end & ~(page_size() - 1);
-        return {window.number, begin, window.stride, {first - begin, std::max(first, last) - first}};
+        const bool is_last = region.last() == window.own.last();  // the rest of its page is unused
+        cpu::Chunk pages = whole_pages(begin, is_last ? window.stride - begin : region.bytes);
+        pages.bytes = std::min(pages.bytes, region.bytes - pages.offset);
+        return {window.number, begin, window.stride, pages};
       }
     }
     return {};

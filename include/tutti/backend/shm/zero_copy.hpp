@@ -14,9 +14,8 @@ namespace tutti::detail::shm {
 /// The collectives that read the peers' inputs where they lie; see peer_memory.hpp. The all-reduce is a
 /// proposal. The others begin with a round of offers, and end with one that releases the inputs.
 ///
-/// The all-reduce and the broadcast also write to the peers' outputs, if those lie in windows. A peer may be
-/// held up for any time, and then write. So a rank whose call throws first stops sharing those pages, which
-/// hold nothing but the output.
+/// The all-reduce and the broadcast also write to the peers' outputs, if those lie in windows. They write
+/// only pages that hold nothing but the output, which a rank whose call throws stops sharing.
 class ZeroCopy {
  public:
   /// Below these sizes, a second round costs more than a copy.
@@ -72,7 +71,7 @@ class ZeroCopy {
       reduce(op);
     } else if (op.kind == Kind::reduce_scatter) {
       reduce_scatter(op);
-    } else if (!all_succeeded(offers_[to_size(op.root)].helps ? broadcast(op) : move(op, part))) {
+    } else if (!all_succeeded(offers_[to_size(op.root)].root_writes ? broadcast(op) : move(op, part))) {
       trial_ = {};
       return false;
     }
@@ -80,7 +79,7 @@ class ZeroCopy {
     trial_.finish(true);
     return true;
   } catch (...) {
-    const cpu::Chunk share = roots_share(offer_output(op), op.out.bytes);
+    const cpu::Chunk share = senders_share(offer_output(op), op.out.bytes, size_);
     make_private({op.out.data + share.offset, share.bytes});
     throw;
   }
@@ -100,14 +99,6 @@ class ZeroCopy {
     return op.kind == Kind::broadcast && rank_ != op.root ? memory_.offer(op.out, 0) : Offer{};
   }
 
-  /// The whole pages at the end of an offered output that make all ranks copy equally much.
-  [[nodiscard]] cpu::Chunk roots_share(const Offer& output, std::size_t bytes) const {
-    const std::size_t begin = round_up_to_page(output.address + bytes - bytes / to_size(size_));
-    const std::size_t end = (output.address + bytes) & ~(page_size() - 1);
-    if (output.access != Offer::window || begin >= end) return {};
-    return {begin - output.address, end - begin};
-  }
-
   /// True if all senders' offers can be read. One receiver's tuner decides about CMA for all.
   bool exchange_offers(const Op& op, std::size_t part) {
     const int decider = sends(op, (op.root + 1) % size_) ? op.root : (op.root + 1) % size_;
@@ -116,7 +107,7 @@ class ZeroCopy {
     trial_ = decides ? memory_.begin_trial(op.kind, op.out, bytes) : PeerMemory::Trial{};
     const bool overwrites_input = op.kind == Kind::all_to_all && op.in.overlaps(op.out);
     Offer own = sends(op, rank_) && !overwrites_input ? memory_.offer(op.in, bytes) : offer_output(op);
-    own.helps = op.kind == Kind::broadcast && own.access == Offer::window && op.in.data == op.out.data;
+    own.root_writes = op.kind == Kind::broadcast && own.access == Offer::window && op.in.data == op.out.data;
     own.accepts_cma = decides ? trial_.uses_cma() : memory_.may_use_cma(op.out, bytes);
     std::memcpy(rounds_.shared_send_buffer(sizeof own), &own, sizeof own);
     rounds_.post();
@@ -153,24 +144,18 @@ class ZeroCopy {
   /// a window that it needs.
   bool broadcast(const Op& op) {
     const std::size_t bytes = op.out.bytes;
-    const auto copy = [bytes](std::byte* to, const std::byte* from, cpu::Chunk chunk) {
-      cpu::PartitionedRegion{{to, bytes}, bytes}.write(0, chunk.offset, chunk.bytes, from + chunk.offset);
-    };
     if (rank_ != op.root) {
       const std::shared_ptr<std::byte> input = memory_.map(op.root, offers_[to_size(op.root)]);
       if (!input) return false;
-      const cpu::Chunk share = roots_share(offers_[to_size(rank_)], bytes);
-      const std::size_t end = share.offset + share.bytes;
-      copy(op.out.data, input.get(), {0, share.offset});
-      copy(op.out.data, input.get(), {end, bytes - end});
+      copy_around(op.out.data, input.get(), bytes, senders_share(offers_[to_size(rank_)], bytes, size_));
       return true;
     }
     for (const int peer : peers()) {
-      const cpu::Chunk share = roots_share(offers_[to_size(peer)], bytes);
+      const cpu::Chunk share = senders_share(offers_[to_size(peer)], bytes, size_);
       if (share.bytes == 0) continue;
       const std::shared_ptr<std::byte> output = memory_.map(peer, offers_[to_size(peer)]);
       if (!output) return false;
-      copy(output.get(), op.in.data, share);
+      copy_chunk(output.get(), op.in.data, bytes, share);
     }
     return true;
   }
