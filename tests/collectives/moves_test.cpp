@@ -82,7 +82,7 @@ void check_cuts(Comm& comm, std::size_t count, int root) {
 }  // namespace
 
 TEST_CASE("data moves to the right place on both sides of every threshold") {
-  on_world(GENERATE(1, 2, 3, 4, 8), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 3, 4, 8), [](Comm& world) {
     for (int turn = 0; const std::size_t count : counts_around_thresholds(1, sizeof(int))) {
       CAPTURE(count);
       const int root = turn++ % world.size();
@@ -98,7 +98,7 @@ TEST_CASE("an output too large for the cache is right") {
 }
 
 TEST_CASE("sends arrive in order, at any size") {
-  on_world(GENERATE(2, 3), [](Comm& world) {
+  on_world(GENERATE_RANKS(2, 3), [](Comm& world) {
     for (const std::size_t count : counts_around_thresholds(2, sizeof(int))) {
       CAPTURE(count);
       auto buffer = upload(world, held_by(world.rank(), count));
@@ -135,7 +135,7 @@ TEST_CASE("elements without a dtype can be moved") {
 }
 
 TEST_CASE("a barrier holds every rank until the last has come") {
-  const int ranks = GENERATE(1, 2, 3, 4, 8);
+  const int ranks = GENERATE_RANKS(1, 2, 3, 4, 8);
   const Shared<std::atomic<int>> arrivals;
   on_world(ranks, [&](Comm& world) {
     for (int round = 1; round <= 3; ++round) {

@@ -15,8 +15,13 @@ namespace {
 
 constexpr Reduction all_reductions[] = {tutti::sum, tutti::prod, tutti::min, tutti::max, tutti::avg};
 
-/// Inputs whose sums and products every dtype holds exactly, in any order, on up to 8 ranks.
-double input(Reduction op, bool is_signed, int rank, std::size_t index) {
+/// The inputs repeat after this many elements. It is a prime, so that a misplaced chunk shows.
+constexpr std::size_t period = 2039;
+
+/// Inputs whose sums and products every dtype holds exactly, in any order: at most 8 ranks change a result.
+double input(Reduction op, bool is_signed, int rank, int ranks, std::size_t index) {
+  if ((index + static_cast<std::size_t>(rank)) % static_cast<std::size_t>(ranks) >= 8)
+    return op == tutti::prod ? 1 : 0;
   const std::size_t mixed = (index * 2654435761U >> 7) + static_cast<std::size_t>(rank) * 5;
   const double sign = is_signed && mixed / 8 % 3 == 0 ? -1 : 1;
   if (op == tutti::prod) return sign * (mixed % 4 == 0 ? 2 : 1);
@@ -25,9 +30,9 @@ double input(Reduction op, bool is_signed, int rank, std::size_t index) {
 }
 
 double expected(Reduction op, bool is_signed, int ranks, std::size_t index) {
-  double result = input(op, is_signed, 0, index);
+  double result = input(op, is_signed, 0, ranks, index);
   for (int rank = 1; rank < ranks; ++rank) {
-    const double value = input(op, is_signed, rank, index);
+    const double value = input(op, is_signed, rank, ranks, index);
     result = op == tutti::prod  ? result * value
              : op == tutti::min ? std::min(result, value)
              : op == tutti::max ? std::max(result, value)
@@ -45,7 +50,10 @@ struct Case {
 
   [[nodiscard]] Array<T> inputs(std::size_t count) const {
     std::vector<T> values(count);
-    for (std::size_t i = 0; i < count; ++i) values[i] = static_cast<T>(input(op, is_signed, comm.rank(), i));
+    for (std::size_t i = 0; i < count && i < period; ++i)
+      values[i] = static_cast<T>(input(op, is_signed, comm.rank(), comm.size(), i));
+    for (std::size_t i = period; i < count; i += period)
+      std::copy_n(values.begin(), std::min(period, count - i), &values[i]);
     return upload(comm, values);
   }
 
@@ -53,8 +61,11 @@ struct Case {
     // An average is rounded: once on Host, and at every step by NCCL.
     const double rounding = sizeof(T) == 1 ? 0.25 : sizeof(T) == 2 ? 1.0 / 128 : 1e-6;
     const std::vector<T> values = download(comm, result);
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      double want = expected(op, is_signed, comm.size(), first + i);
+    // If the result repeats too, its first period stands for all.
+    const bool repeats = values.size() > period && std::memcmp(values.data(), &values[period],
+                                                               (values.size() - period) * sizeof(T)) == 0;
+    for (std::size_t i = 0, end = repeats ? period : values.size(); i < end; ++i) {
+      double want = expected(op, is_signed, comm.size(), (first + i) % period);
       if (std::is_integral_v<T>) want = std::trunc(want);
       const double tolerance = op != tutti::avg || std::is_integral_v<T> ? 0
                                : on_host                                 ? std::abs(want) * rounding / 2
@@ -109,7 +120,7 @@ void check_dtype(Comm& comm) {
 }  // namespace
 
 TEST_CASE("every dtype and reduction equals a plain loop") {
-  on_world(GENERATE(1, 2, 3, 4, 8), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 3, 4, 8), [](Comm& world) {
     check_dtype<std::int8_t>(world);
     check_dtype<std::uint8_t>(world);
     check_dtype<std::int32_t>(world);
@@ -125,7 +136,7 @@ TEST_CASE("every dtype and reduction equals a plain loop") {
 
 TEST_CASE("every reduction of 8-bit floats equals a plain loop") {
   SKIP_UNLESS(reduces_float8(), "this NCCL or this GPU cannot reduce 8-bit floats");
-  on_world(GENERATE(1, 2, 3, 4, 8), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 3, 4, 8), [](Comm& world) {
     check_dtype<tutti::float8_e4m3>(world);
     check_dtype<tutti::float8_e5m2>(world);
   });
@@ -155,7 +166,7 @@ TEST_CASE("min and max keep a float8_e5m2 infinity") {
 }
 
 TEST_CASE("reductions are right on both sides of every threshold") {
-  on_world(GENERATE(1, 2, 3, 4, 8), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 3, 4, 8), [](Comm& world) {
     for (const std::size_t count : counts_around_thresholds(world.size(), sizeof(float)))
       Case<float>{world, tutti::sum}.run(count);
   });
@@ -173,7 +184,7 @@ TEST_CASE("a reduction too large for the cache is right") {
 }
 
 TEST_CASE("all ranks get the same bits, run after run") {
-  on_world(GENERATE(3, 8), [](Comm& world) {
+  on_world(GENERATE_RANKS(3, 8), [](Comm& world) {
     for (const std::size_t count : {100U, 100'000U}) {
       std::mt19937 random{static_cast<unsigned>(world.rank())};
       std::vector<float> values(count);
@@ -230,10 +241,10 @@ TEST_CASE("the average of 4,097 floats on one rank changes none") {
 }
 
 TEST_CASE("all_reduce_value combines host numbers") {
-  on_world(GENERATE(1, 2, 3, 4, 8), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 3, 4, 8), [](Comm& world) {
     const int ranks = world.size();
     CHECK(tutti::all_reduce_value(world, world.rank() + 1) == ranks * (ranks + 1) / 2);
-    CHECK(tutti::all_reduce_value(world, 1LL << (40 + world.rank()), tutti::max) == 1LL << (39 + ranks));
+    CHECK(tutti::all_reduce_value(world, (1LL << 60) + world.rank(), tutti::max) == (1LL << 60) + ranks - 1);
     CHECK(std::abs(tutti::all_reduce_value(world, 2.0 * world.rank(), tutti::avg) - (ranks - 1)) < 1e-12);
   });
 }

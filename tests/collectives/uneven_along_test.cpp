@@ -17,7 +17,7 @@ Ints part_of(std::size_t axis, int first, int count, int factor = 1) {
 }  // namespace
 
 TEST_CASE("uneven parts are gathered and scattered along any dimension") {
-  on_world(GENERATE(1, 2, 4), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 4), [](Comm& world) {
     const tutti::Shape shape{2, 7, 3};
     const auto whole = upload(world, counting(42, 0));
     for (const int dim : {0, 1, -1}) {

@@ -21,7 +21,7 @@ std::vector<int> gather_world_ranks(const Comm& comm, int world_rank) {
 }  // namespace
 
 TEST_CASE("the world holds all ranks in order") {
-  const int ranks = GENERATE(1, 2, 3, 4, 8);
+  const int ranks = GENERATE_RANKS(1, 2, 3, 4, 8);
   on_world(ranks, [&](Comm& world) {
     CHECK(world.size() == ranks);
     CHECK(world.name() == "world");

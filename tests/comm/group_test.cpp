@@ -14,7 +14,7 @@ int previous_of(const Comm& comm) { return (comm.rank() + comm.size() - 1) % com
 }  // namespace
 
 TEST_CASE("a ring of sends and receives in a group completes at any size") {
-  on_world(GENERATE(1, 2, 3, 4, 8), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 3, 4, 8), [](Comm& world) {
     for (const std::size_t count : {0U, 1U, 9U, 40'000U, 700'001U}) {
       const auto first = upload(world, counting(count, world.rank()));
       const auto second = upload(world, counting(3, -world.rank()));
@@ -34,7 +34,7 @@ TEST_CASE("a ring of sends and receives in a group completes at any size") {
 }
 
 TEST_CASE("a group takes any mix of calls, dtypes and reductions") {
-  on_world(GENERATE(1, 2, 3, 4, 8), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 3, 4, 8), [](Comm& world) {
     const int ranks = world.size();
     std::vector<Array<int>> small;
     for (int i = 0; i < 150; ++i)

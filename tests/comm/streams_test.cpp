@@ -45,7 +45,7 @@ struct Pipeline {
 }  // namespace
 
 TEST_CASE("a call on a stream runs in that stream's order") {
-  on_world(GENERATE(1, 2, 3), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 3), [](Comm& world) {
     Pipeline data{world};
     const Stream stream;
     const auto on_stream = world.on(stream.get());
@@ -60,7 +60,7 @@ TEST_CASE("a call on a stream runs in that stream's order") {
 }
 
 TEST_CASE("an asynchronous call starts after the work on its stream", "[stream-order]") {
-  on_world(GENERATE(1, 2), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2), [](Comm& world) {
     Pipeline data{world};
     const Stream stream;
     stream.delay();
@@ -125,7 +125,7 @@ TEST_CASE("an asynchronous call returns before its peers have come") {
 }
 
 TEST_CASE("asynchronous and ordinary calls match in the order in which they were made") {
-  on_world(GENERATE(2, 4), [](Comm& world) {
+  on_world(GENERATE_RANKS(2, 4), [](Comm& world) {
     std::vector<Array<int>> buffers;
     for (int i = 0; i < 40; ++i)
       buffers.push_back(upload(world, std::vector(static_cast<std::size_t>(1 + 500 * i), i)));

@@ -79,7 +79,7 @@ TEST_CASE("a mismatch shows each rank's call with its file and line", "[faults]"
 }
 
 TEST_CASE("ranks that disagree about a collective get a MismatchError", "[faults]") {
-  on_fixture(GENERATE(2, 3), [](Fixture& f) {
+  on_fixture(GENERATE_RANKS(2, 3), [](Fixture& f) {
     f.expect({"4 float32", "8 bfloat16"}, [&](Comm& comm) {
       f.is_last ? tutti::all_reduce(comm, f.buffer<tutti::bfloat16>(8))
                 : tutti::all_reduce(comm, f.buffer(4));

@@ -120,7 +120,7 @@ Array<int> ids_of(const Comm& world, const Mixture& mixture) {
 }  // namespace
 
 TEST_CASE("dispatch, combine and their backward passes equal plain loops", "[layers]") {
-  on_world(GENERATE(1, 2, 3, 4), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 3, 4), [](Comm& world) {
     const Mixture many{world, 150, 3, 7};
     const auto routing = tutti::route(world, ids_of(world, many), many.experts);
     check_counts(world, many, routing);
@@ -137,8 +137,31 @@ TEST_CASE("dispatch, combine and their backward passes equal plain loops", "[lay
   });
 }
 
+TEST_CASE("dispatch and combine are right with outputs that exceed the cache", "[layers]") {
+  SKIP_UNLESS(Backend::memory == tutti::Memory::host, "only a CPU writes them differently");
+  on_world(2, [](Comm& world) {
+    constexpr std::size_t tokens = 1100, hidden = 4001;
+    std::vector<int> ids(tokens);
+    std::vector<float> gates(tokens), x(tokens * hidden), expected(x.size());
+    for (std::size_t token = 0; token < tokens; ++token) {
+      ids[token] = static_cast<int>(token * token % 7 % 4);
+      gates[token] = static_cast<float>(token % 3 + 1);
+      float *const row = &x[token * hidden], *const result = &expected[token * hidden];
+      std::iota(row, row + hidden, static_cast<float>(token * 2) + static_cast<float>(world.rank()));
+      for (std::size_t column = 0; column < hidden; ++column) result[column] = row[column] * gates[token];
+    }
+    const auto routing = tutti::route(world, matrix<int>(world, ids, {tokens, 1}), 4);
+    auto in = upload(world, x);
+    auto rows = tutti::allocate<float>(world, {routing.rows(), hidden});
+    auto out = tutti::allocate<float>(world, {tokens, hidden});
+    tutti::dispatch(world, routing, in, rows);
+    tutti::combine(world, routing, rows, upload(world, gates), out);
+    CHECK(std::ranges::equal(download(world, out), expected));
+  });
+}
+
 TEST_CASE("a routing with a capacity pads each expert's rows, and is filled anew", "[layers]") {
-  on_world(GENERATE(1, 2, 3), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 3), [](Comm& world) {
     Mixture mixture{world, 9, 2, 5, 12};
     auto routing = tutti::allocate_routing(
         world, {.tokens = mixture.tokens_of(world.rank()), .k = 2, .experts = 5, .capacity = 12});

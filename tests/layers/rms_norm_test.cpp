@@ -34,7 +34,7 @@ void check_norm(const Comm& world, const To& target, std::int64_t tokens, std::i
 }  // namespace
 
 TEST_CASE("all_reduce_rms_norm equals a plain loop", "[layers]") {
-  on_world(GENERATE(1, 2, 3, 4), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 3, 4), [](Comm& world) {
     // No tokens, a header's payload, one round, several, and rows that are longer than a round.
     const std::pair<std::int64_t, std::int64_t> shapes[] = {{0, 8},    {1, 3},     {5, 100},
                                                             {1, 7001}, {110, 577}, {2, 40'001}};
@@ -50,7 +50,7 @@ TEST_CASE("all_reduce_rms_norm equals a plain loop", "[layers]") {
 
 TEST_CASE("all_reduce_rms_norm rounds the residual once", "[layers]") {
   SKIP_UNLESS(on_host, "NCCL rounds the ranks' sum");
-  on_world(GENERATE(2, 3), [](Comm& world) {
+  on_world(GENERATE_RANKS(2, 3), [](Comm& world) {
     for (const std::int64_t count : {32, 64'000}) {
       const auto filled = [&](double value, std::int64_t size) {
         return matrix<tutti::bfloat16>(world, Doubles(static_cast<std::size_t>(size), value), size);
@@ -65,7 +65,7 @@ TEST_CASE("all_reduce_rms_norm rounds the residual once", "[layers]") {
 
 #ifdef SUITE_ON_NCCL
 TEST_CASE("all_reduce_rms_norm on a FastPath equals a plain loop", "[layers]") {
-  on_world(GENERATE(2, 3), [](Comm& world) {
+  on_world(GENERATE_RANKS(2, 3), [](Comm& world) {
     const tutti::FastPath fast{world, {.max_bytes = 64 << 10, .two_pass_bytes = 4096, .any_topology = true}};
     // Inside the kernel, one-shot and two-shot; after it, for rows that are no whole packs or too long; after
     // NCCL.

@@ -120,7 +120,7 @@ void check_cross_entropy(const Comm& world, const Vocabulary& vocabulary) {
 }  // namespace
 
 TEST_CASE("the calls on a sharded vocabulary equal plain loops", "[layers]") {
-  on_world(GENERATE(1, 2, 3, 4), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 3, 4), [](Comm& world) {
     // With 5 words, the last of 4 ranks has none. With 1101, each has several segments.
     for (const std::int64_t all : {5, 1101}) {
       CAPTURE(all);

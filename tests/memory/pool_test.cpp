@@ -205,7 +205,7 @@ TEST_CASE("the pool is safe across threads") {
 }
 
 TEST_CASE("symmetric memory is reduced like any other, and comes from the pool too") {
-  on_world(GENERATE(1, 2, 3, 8), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 3, 8), [](Comm& world) {
     const int ranks = world.size();
     auto in = tutti::allocate_symmetric<int>(world, 200'000);
     const auto out = Pool::instance().get_symmetric<int>(world, "out", {200'000});

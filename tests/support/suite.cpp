@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
+#include <optional>
 #include <thread>
+
+#include <tutti/os/environment.hpp>
 
 #ifdef SUITE_ON_NCCL
 #include "shared_gpu.hpp"
@@ -68,6 +71,11 @@ void Stream::synchronize() const {}
 void Stream::delay() const {}
 
 #endif
+
+std::vector<int> ranks_to_test(std::vector<int> usual) {
+  if (const std::optional<int> ranks = tutti::detail::env_int("TUTTI_TEST_RANKS", 1)) usual = {*ranks};
+  return usual;
+}
 
 std::vector<std::size_t> counts_around_thresholds(int ranks, std::size_t element_bytes) {
   const auto parts = static_cast<std::size_t>(ranks);

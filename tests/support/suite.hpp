@@ -29,7 +29,12 @@
   if (!(condition)) return [] { WARN("SKIPPED: " reason); }()
 #endif
 
+/// The numbers of ranks of a test that holds for any. TUTTI_TEST_RANKS replaces them.
+#define GENERATE_RANKS(...) GENERATE(from_range(support::ranks_to_test({__VA_ARGS__})))
+
 namespace support {
+
+std::vector<int> ranks_to_test(std::vector<int> usual);
 
 #ifdef SUITE_ON_NCCL
 using Backend = tutti::Nccl;
