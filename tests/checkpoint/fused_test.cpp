@@ -89,7 +89,7 @@ TEST_CASE("a fused weight with shared heads is loaded, trained and saved under i
           "[checkpoint]") {
   const Folder folder;
   const fs::path file = write_projections(folder);
-  on_world(GENERATE_RANKS(1, 2, 4, 5), [&](Comm& world) {
+  on_world(GENERATE(1, 2, 4, 5), [&](Comm& world) {
     const tutti::ParallelContext ctx{world, {.tp = tutti::inferred}};
     check_round_trip<float>(ctx, file, folder);
     check_round_trip<tutti::bfloat16>(ctx, file, folder);

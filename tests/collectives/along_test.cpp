@@ -148,7 +148,7 @@ TEST_CASE("gathers along a dimension equal the reference table", "[along]") {
 }
 
 TEST_CASE("calls along every dimension equal a plain loop, on every kind of target", "[along]") {
-  for (const int ranks : rank_counts) {
+  for (const int ranks : ranks_to_test({1, 2, 3, 4, 8})) {
     on_world(ranks, [](Comm& comm) {
       for (const Shape& shape : {Shape{2, 3, 5}, Shape{3, 0, 2}}) {
         for (std::size_t axis = 0; axis < shape.size(); ++axis) {

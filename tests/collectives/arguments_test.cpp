@@ -35,7 +35,7 @@ struct tutti::buffer_traits<Blob> {
 };
 
 TEST_CASE("wrong sizes, roots and overlaps throw, and take no place in the order") {
-  on_world(GENERATE_RANKS(1, 3), [](Comm& world) {
+  on_world(GENERATE(1, 3), [](Comm& world) {
     const std::size_t ranks = ranks_of(world);
     const std::vector<float> values = counting(24, 1.0F);
     auto memory = upload(world, values);

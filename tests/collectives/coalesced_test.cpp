@@ -127,7 +127,7 @@ TEST_CASE("coalesced calls equal the reference table", "[coalesced]") {
 }
 
 TEST_CASE("coalesced calls equal a plain loop, on every kind of target", "[coalesced]") {
-  for (const int ranks : rank_counts) {
+  for (const int ranks : ranks_to_test({1, 2, 3, 4, 8})) {
     on_world(ranks, [](Comm& comm) {
       for (const TargetKind kind : target_kinds) {
         check_against_loops(comm, kind, {});

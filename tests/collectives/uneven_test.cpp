@@ -98,7 +98,7 @@ void check_all_to_all(Comm& comm, std::size_t unit) {
 }  // namespace
 
 TEST_CASE("uneven calls equal a plain loop, though a rank has nothing to send", "[uneven]") {
-  for (const int ranks : rank_counts) {
+  for (const int ranks : ranks_to_test({1, 2, 3, 4, 8})) {
     on_world(ranks, [](Comm& comm) {
       for (const std::size_t unit : {std::size_t{0}, std::size_t{3}, slot_bytes / sizeof(int) + 5}) {
         check_all_gather(comm, unit);

@@ -17,7 +17,8 @@ struct Mixture {
       : k{choices}, experts{all}, capacity{room} {
     std::minstd_rand random{static_cast<unsigned>(most_tokens + room)};
     for (int rank = 0; rank < world.size(); ++rank) {
-      ids.emplace_back(static_cast<std::size_t>(rank == 1 ? 0 : (most_tokens - rank) * k));
+      ids.emplace_back(
+          static_cast<std::size_t>(rank == 1 ? 0 : std::max<std::int64_t>(most_tokens - rank, 0) * k));
       for (std::int64_t& id : ids.back()) {
         const auto draw = static_cast<std::int64_t>(random() % static_cast<unsigned>(experts + 2));
         id = draw > experts ? -1 : draw < experts - 1 ? draw : 0;
@@ -161,7 +162,7 @@ TEST_CASE("dispatch and combine are right with outputs that exceed the cache", "
 }
 
 TEST_CASE("a routing with a capacity pads each expert's rows, and is filled anew", "[layers]") {
-  on_world(GENERATE_RANKS(1, 2, 3), [](Comm& world) {
+  on_world(GENERATE(1, 2, 3), [](Comm& world) {
     Mixture mixture{world, 9, 2, 5, 12};
     auto routing = tutti::allocate_routing(
         world, {.tokens = mixture.tokens_of(world.rank()), .k = 2, .experts = 5, .capacity = 12});

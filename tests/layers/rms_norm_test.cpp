@@ -20,6 +20,7 @@ void check_norm(const Comm& world, const To& target, std::int64_t tokens, std::i
 
   for (int rank = 0; rank < world.size(); ++rank)
     std::ranges::transform(sums, eighths(tokens * hidden, rank), sums.begin(), std::plus{});
+  for (double& sum : sums) sum = static_cast<float>(Residual{static_cast<float>(sum)});  // exact on few ranks
   Doubles normalised;
   for (auto row = sums.begin(); row != sums.end(); row += hidden) {
     const double mean = std::inner_product(row, row + hidden, row, 0.0) / static_cast<double>(hidden);

@@ -37,6 +37,7 @@ struct Tensor {
     for (std::size_t i = 0; i < count; ++i) {
       double want = 0;
       for (int rank = 0; rank < comm.size(); ++rank) want += scale * value(rank, i);
+      want = static_cast<double>(static_cast<T>(want));  // exact on few ranks
       if (static_cast<double>(values[i]) != want)
         FAIL("element " << i << " of " << count << " " << name_of(tutti::dtype_v<T>) << " is "
                         << static_cast<double>(values[i]) << ", not " << want);
@@ -52,7 +53,7 @@ static_assert(std::constructible_from<Buckets, Comm&, std::vector<Array<float>>&
 }  // namespace
 
 TEST_CASE("buckets launch in their order, whatever order each rank's gradients come in", "[buckets]") {
-  for (const int ranks : rank_counts) {
+  for (const int ranks : ranks_to_test({1, 2, 3, 4, 8})) {
     on_world(ranks, [](Comm& comm) {
       const std::vector<std::size_t> sizes{10, 0, 15, 100, 1, 20'000, 12, 12, 1, 7};
       const std::vector<std::size_t> ends{3, 4, 6, 9, 10};  // where 100 bytes are reached
@@ -87,7 +88,7 @@ TEST_CASE("buckets launch in their order, whatever order each rank's gradients c
 }
 
 TEST_CASE("the scale reaches every element of every float type, on one rank too", "[buckets]") {
-  for (const int ranks : rank_counts) {
+  for (const int ranks : ranks_to_test({1, 2, 3, 4, 8})) {
     on_world(ranks, [](Comm& comm) {
       for (const std::size_t count : {3U, 4097U, 40'001U}) {
         Tensor<float> a{comm, count};

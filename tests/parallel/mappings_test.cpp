@@ -83,7 +83,7 @@ static_assert(split_axis(tutti::Linear::column, tutti::WeightLayout::in_out) == 
 static_assert(split_axis(tutti::Linear::row, tutti::WeightLayout::in_out) == 0);
 
 TEST_CASE("mappings go forward and backward, in order and overlapped", "[parallel]") {
-  on_world(GENERATE_RANKS(1, 2, 3), [](Comm& world) {
+  on_world(GENERATE(1, 2, 3), [](Comm& world) {
     check_mapping(world, tutti::copy_to_ranks);
     check_mapping(world, tutti::reduce_from_ranks);
     check_mapping(world, tutti::gather_from_ranks);

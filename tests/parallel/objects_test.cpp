@@ -70,7 +70,7 @@ void with_little_memory(const std::function<void()>& action) {
 }  // namespace
 
 TEST_CASE("objects of every kind arrive from the root", "[objects]") {
-  for (const int ranks : rank_counts) {
+  for (const int ranks : ranks_to_test({1, 2, 3, 4, 8})) {
     on_world(ranks, [](Comm& comm) {
       check_arrives(comm, "nul \0, \"quote\" and é"s);
       check_arrives(comm, ""s, "stale"s);
@@ -109,7 +109,7 @@ TEST_CASE("an object may be larger than the stack", "[objects]") {
 }
 
 TEST_CASE("a dictionary arrives with the shapes and dtypes that only the root knows", "[objects]") {
-  for (const int ranks : rank_counts) {
+  for (const int ranks : ranks_to_test({1, 2, 3, 4, 8})) {
     on_world(ranks, [](Comm& comm) {
       const int root = comm.size() - 1;
       const Ints many = counting(slot_bytes / sizeof(int) + 7, 3);

@@ -9,8 +9,6 @@
 
 namespace support {
 
-inline constexpr int rank_counts[] = {1, 2, 3, 4, 8};
-
 /// The kinds of target that a call can go to.
 enum class TargetKind { ordered, grouped, asynchronous };
 inline constexpr TargetKind target_kinds[] = {TargetKind::ordered, TargetKind::grouped,
