@@ -217,6 +217,18 @@ template <DType dtype, std::size_t width>
   return reduce_steps<dtype, width>(reduction, sources, out, copy, 0, bytes);
 }
 
+/// Prefetches what the loops do not. Of two ranks, each next writes to the buffer that it has read, so it
+/// takes ownership of a small one at once.
+inline void prefetch_starts(std::span<const std::byte* const> sources, const std::byte* out,
+                            std::size_t bytes) {
+  const bool is_small_pair = sources.size() == 2 && bytes <= prefetch_distance;
+  for (const std::byte* source : sources) {
+    if (is_small_pair && source == out) continue;
+    for (std::size_t at = 0; at < bytes && at < prefetch_distance; at += cache_line)
+      is_small_pair ? prefetch_for_write(source + at) : __builtin_prefetch(source + at);
+  }
+}
+
 /// The reduction of one dtype, for each instruction set.
 template <DType dtype>
 struct ReduceKernel {
@@ -260,10 +272,7 @@ struct ReduceKernel {
     std::size_t done = 0;
     // No processor divides integer vectors.
     if (bytes >= 32 && !(std::is_integral_v<Stored<dtype>> && reduction == Reduction::avg)) {
-      for (const std::byte* source : sources) {
-        for (std::size_t at = 0; at < bytes && at < prefetch_distance; at += cache_line)
-          __builtin_prefetch(source + at);
-      }
+      prefetch_starts(sources, out, bytes);
       auto* vectorised = portable;
 #if defined(__x86_64__)
       const bool compares = reduction == Reduction::min || reduction == Reduction::max;
