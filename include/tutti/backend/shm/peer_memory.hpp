@@ -153,21 +153,22 @@ class PeerMemory {
   }
 
  private:
-  /// A peer's process id may name another process in this rank's PID namespace, so each read takes the
-  /// peer's identity along.
+  /// A peer's process id may name another process in this rank's PID namespace, or after the peer's death. So
+  /// the last read is of the peer's identity. As a second buffer of the same read, that would slow each
+  /// page's copy.
   [[nodiscard]] bool read_by_cma(int peer, const Offer& offer, std::size_t offset, const Region& out) const {
     constexpr std::size_t most_bytes = std::size_t{1} << 30;  // the kernel stops short of 2 GiB
     const Members::Address& expected = members_.addresses[to_size(peer)];
+    const auto read_bytes = [&](void* to, std::uint64_t from, std::size_t bytes) {
+      const iovec local{to, bytes}, remote{std::bit_cast<void*>(from), bytes};
+      return ::process_vm_readv(expected.process, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);
+    };
     for (const cpu::Chunk chunk : cpu::Chunks{out.bytes, most_bytes}) {
-      std::uint64_t identity = 0;
-      const iovec local[] = {{&identity, sizeof identity}, {out.data + chunk.offset, chunk.bytes}};
-      const iovec remote[] = {{std::bit_cast<void*>(offer.owner), sizeof identity},
-                              {std::bit_cast<void*>(offer.address + offset + chunk.offset), chunk.bytes}};
-      const ssize_t copied = ::process_vm_readv(expected.process, local, 2, remote, 2, 0);
-      if (copied != static_cast<ssize_t>(sizeof identity + chunk.bytes) || identity != expected.socket)
+      if (!read_bytes(out.data + chunk.offset, offer.address + offset + chunk.offset, chunk.bytes))
         return false;
     }
-    return true;
+    std::uint64_t identity = 0;
+    return read_bytes(&identity, offer.owner, sizeof identity) && identity == expected.socket;
   }
 
   const Members& members_;
