@@ -8,7 +8,7 @@ if has_cuda and get_option('tests') == 'all'
     executable('average_with_nccl', 'average_with_nccl.cpp', cpp_args: '-DOMPI_SKIP_MPICXX', dependencies: [tutti_nccl_dep, openmpi_dep])
   endif
   if nvcc.found()
-    nvcc_flags = ['-std=c++20', '-Xcompiler=-Wall,-Wextra', '-I' + meson.project_source_root() / 'include']
+    nvcc_flags = ['-std=c++20', '-Xcompiler=-Wall,-Wextra', '-DTUTTI_WARN_OF_HOST_CALLS', '-I' + meson.project_source_root() / 'include']
     nvcc_flags += get_option('werror') ? ['-Werror=all-warnings'] : []
     nvcc_flags += '-I' + nccl_include_dir
     # The fast path needs compute capability 7, which is not the default before CUDA 13.

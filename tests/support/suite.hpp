@@ -19,6 +19,10 @@
 
 #include "checks.hpp"
 
+#if CATCH_VERSION_MAJOR >= 3
+#include <catch2/generators/catch_generators_range.hpp>
+#endif
+
 /// Ends a test that does not apply, and says so in the report. Catch2 2 has no SKIP, so there it is a
 /// warning.
 #ifdef SKIP

@@ -9,6 +9,7 @@
 // it leaves a record for the host. Its outputs are then garbage, but it stays within its buffers. Kernels
 // assert only on what the ranks have gathered, so all ranks find the same.
 namespace tutti::detail {
+TUTTI_BEGIN_ROW_KERNELS
 
 /// Which assertion of a kernel has failed, and the numbers for its message.
 struct AssertionValues {
@@ -46,4 +47,5 @@ struct KernelAssertion {
   }
 };
 
+TUTTI_END_ROW_KERNELS
 }  // namespace tutti::detail

@@ -16,6 +16,7 @@
 // It hands a row's columns to a function of the kernel: one to each thread on a GPU, and a batch of SIMD
 // lanes on a CPU. Values are loaded as float32, have `+`, `-` and `*`, and are rounded when they are stored.
 namespace tutti::detail {
+TUTTI_BEGIN_ROW_KERNELS
 
 /// The elements that row kernels compute with.
 template <class T>
@@ -66,12 +67,11 @@ TUTTI_HOST_DEVICE To with_bits_of(From from) {
 }
 
 /// Turns the bits of floats into integers that compare as the floats do. Both zeros are equal, and a NaN is
-/// the greatest. `Words` is `std::int32_t`, or a vector of them.
-template <Object Words>
-TUTTI_HOST_DEVICE void to_order(Words& bits) {
-  const Words sign = bits >> 31;
-  const Words magnitude = bits & 0x7FFF'FFFF;
-  const Words is_nan = (0x7F80'0000 - magnitude) >> 31;
+/// the greatest.
+TUTTI_HOST_DEVICE void to_order(std::int32_t& bits) {
+  const std::int32_t sign = bits >> 31;
+  const std::int32_t magnitude = bits & 0x7FFF'FFFF;
+  const std::int32_t is_nan = (0x7F80'0000 - magnitude) >> 31;
   bits = (((magnitude ^ sign) - sign) & ~is_nan) | (0x7FC0'0000 & is_nan);
 }
 
@@ -136,4 +136,5 @@ struct Integers {
   }
 };
 
+TUTTI_END_ROW_KERNELS
 }  // namespace tutti::detail

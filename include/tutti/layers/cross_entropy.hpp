@@ -15,6 +15,7 @@ struct CrossEntropyOptions {
 };
 
 namespace detail {
+TUTTI_BEGIN_ROW_KERNELS
 
 /// What a rank tells the others of a token, as floats.
 enum TokenStatistic : std::int64_t {
@@ -129,6 +130,7 @@ void cross_entropy(KernelCall<B>& call, Logits& logits, const FloatOf<Logits>* i
       tokens, statistics, options.ignore_index, out, gradients, static_cast<float>(options.gradient_scale)});
 }
 
+TUTTI_END_ROW_KERNELS
 }  // namespace detail
 
 /// Gives all ranks each token's loss: the negative logarithm of its target's probability. `logits` is

@@ -7,6 +7,7 @@
 
 namespace tutti {
 namespace detail {
+TUTTI_BEGIN_ROW_KERNELS
 
 /// Another rank's word gets negative zeros, which change no bit of a sum.
 template <KernelFloat Table, KernelFloat Out>
@@ -77,6 +78,7 @@ struct AddRowGradients {
   }
 };
 
+TUTTI_END_ROW_KERNELS
 }  // namespace detail
 
 /// Looks `ids` up in a sharded table, and gives all ranks the rows. `table` is [rows, hidden] and starts with

@@ -7,6 +7,7 @@
 #include <tutti/core/row_kernel.hpp>
 
 namespace tutti::detail {
+TUTTI_BEGIN_ROW_KERNELS
 
 /// Gives the row of a slot, or null if it has none.
 template <class Table>
@@ -128,4 +129,5 @@ struct ApplyGates {
   }
 };
 
+TUTTI_END_ROW_KERNELS
 }  // namespace tutti::detail

@@ -6,6 +6,7 @@
 #include <tutti/core/row_kernel.hpp>
 
 namespace tutti::detail {
+TUTTI_BEGIN_ROW_KERNELS
 
 /// The ranks' parts of a sum, which are added in order. After an all-reduce there is one.
 template <KernelFloat T>
@@ -103,4 +104,5 @@ struct RmsNorm {
   }
 };
 
+TUTTI_END_ROW_KERNELS
 }  // namespace tutti::detail

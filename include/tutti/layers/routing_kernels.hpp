@@ -9,6 +9,7 @@
 // one rank sends one expert. With a capacity, every segment has room for that many, so that no size depends
 // on the data. The ranks gather a table of the segments' sizes, from which each lays out its experts' rows.
 namespace tutti::detail {
+TUTTI_BEGIN_ROW_KERNELS
 
 /// The same on all ranks, but for the last two.
 struct ExpertLayout {
@@ -185,4 +186,5 @@ struct PlaceRows {
   }
 };
 
+TUTTI_END_ROW_KERNELS
 }  // namespace tutti::detail

@@ -12,6 +12,7 @@
 // segment.
 namespace tutti {
 namespace detail {
+TUTTI_BEGIN_ROW_KERNELS
 
 inline constexpr std::int64_t words_per_segment = 256;
 
@@ -123,6 +124,7 @@ void find_top_k(KernelCall<B>& call, const Logit* logits, MatrixShape shape, con
   call.launch(MergeKeys<Out>{tokens, k, table, top_logits, top_ids});
 }
 
+TUTTI_END_ROW_KERNELS
 }  // namespace detail
 
 /// Gives all ranks the id of each token's greatest logit. `logits` is [tokens, rows], and each row starts

@@ -26,6 +26,7 @@ constexpr Slice shard_vocabulary(std::int64_t all, int rank, int size, Site site
 }
 
 namespace detail {
+TUTTI_BEGIN_ROW_KERNELS
 
 /// This rank's words, without `Slice::to_end`.
 struct Words {
@@ -180,5 +181,6 @@ void gather_and_check(KernelCall<B>& call, const VocabularyTable& table, const W
   call.launch(CheckVocabulary{1, table, demands, call.assertion(CheckVocabulary::describe)});
 }
 
+TUTTI_END_ROW_KERNELS
 }  // namespace detail
 }  // namespace tutti

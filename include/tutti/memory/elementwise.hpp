@@ -9,6 +9,7 @@
 
 namespace tutti {
 namespace detail {
+TUTTI_BEGIN_ROW_KERNELS
 
 /// An elementwise kernel's row is a run of this many elements.
 inline constexpr std::int64_t elements_per_run = 4096;
@@ -58,6 +59,7 @@ struct Multiply {
   }
 };
 
+TUTTI_END_ROW_KERNELS
 }  // namespace detail
 
 /// Sets every element, in the order of the target's stream. On `Nccl` it needs `<tutti/nccl.cuh>`.

@@ -9,6 +9,7 @@
 // The kernels of the gradients' norm. Each takes a list of gradients in its arguments, so that many tensors
 // need few launches. Doubles are volatile where a compiler might otherwise reorder or fuse their arithmetic.
 namespace tutti::detail {
+TUTTI_BEGIN_ROW_KERNELS
 
 /// By its bits, since under -ffast-math every value counts as finite.
 TUTTI_HOST_DEVICE bool is_finite(double value) {
@@ -169,4 +170,5 @@ struct ClipGradients {
   }
 };
 
+TUTTI_END_ROW_KERNELS
 }  // namespace tutti::detail

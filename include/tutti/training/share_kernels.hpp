@@ -8,6 +8,7 @@
 
 // The kernels that move elements between a segment of a tensor and flat memory.
 namespace tutti::detail {
+TUTTI_BEGIN_ROW_KERNELS
 
 /// The same stretch of `parts` shares of a segment. In flat memory they lie end to end, each of `length`
 /// elements, of which those past the segment's end are left out.
@@ -112,4 +113,5 @@ constexpr bool is_kernel_float(DType dtype, std::size_t element_bytes) {
          element_bytes == size_of(dtype);
 }
 
+TUTTI_END_ROW_KERNELS
 }  // namespace tutti::detail

@@ -37,6 +37,11 @@ template <Object Part>
 }
 #endif
 
+/// A batch, or one value for all of its lanes. The callee converts it, since nvcc's warning of a host
+/// constructor in a row kernel cannot be suppressed.
+template <class T, class Batch>
+concept Operand = std::convertible_to<const T&, Batch>;
+
 /// The values of a row kernel, with the arithmetic of strict_float.hpp: one float, or several vectors of
 /// `width` bytes. `part` numbers those, so that every loop over them is unrolled.
 template <std::size_t width, std::size_t... part>
@@ -47,32 +52,47 @@ struct FloatBatch {
   static constexpr std::int64_t lanes = part_lanes * sizeof...(part);
 
   FloatBatch() = default;
+  TUTTI_HOST_DEVICE FloatBatch(const float& value)
+    requires(lanes == 1)
+      : parts{value} {}
   /// In every lane.
-  [[gnu::always_inline]] FloatBatch(const float& value) { (fill_lanes(parts[part], value), ...); }
+  [[gnu::always_inline]] FloatBatch(const float& value)
+    requires(lanes > 1)
+  {
+    (fill_lanes(parts[part], value), ...);
+  }
   [[gnu::always_inline]] FloatBatch(const std::same_as<FloatBatch<sizeof(float), 0>> auto& one)
     requires(lanes > 1)
       : FloatBatch{one.parts[0]} {}
 
-  [[gnu::always_inline]] friend FloatBatch operator+(const FloatBatch& left, const FloatBatch& right) {
-    FloatBatch result = left;
+  template <Operand<FloatBatch> Right>
+  [[gnu::always_inline]] FloatBatch operator+(const Right& operand) const {
+    FloatBatch result = *this;
+    const FloatBatch& right = operand;
     (add(result.parts[part], right.parts[part]), ...);
     return result;
   }
 
-  [[gnu::always_inline]] friend FloatBatch operator-(const FloatBatch& left, const FloatBatch& right) {
-    FloatBatch result = left;
+  template <Operand<FloatBatch> Right>
+  [[gnu::always_inline]] FloatBatch operator-(const Right& operand) const {
+    FloatBatch result = *this;
+    const FloatBatch& right = operand;
     (subtract(result.parts[part], right.parts[part]), ...);
     return result;
   }
 
-  [[gnu::always_inline]] friend FloatBatch operator*(const FloatBatch& left, const FloatBatch& right) {
-    FloatBatch result = left;
+  template <Operand<FloatBatch> Right>
+  [[gnu::always_inline]] FloatBatch operator*(const Right& operand) const {
+    FloatBatch result = *this;
+    const FloatBatch& right = operand;
     (multiply(result.parts[part], right.parts[part]), ...);
     return result;
   }
 
-  [[gnu::always_inline]] friend FloatBatch operator/(const FloatBatch& left, const FloatBatch& right) {
-    FloatBatch result = left;
+  template <Operand<FloatBatch> Right>
+  [[gnu::always_inline]] FloatBatch operator/(const Right& operand) const {
+    FloatBatch result = *this;
+    const FloatBatch& right = operand;
     (divide<float>(result.parts[part], right.parts[part]), ...);
     return result;
   }
@@ -113,11 +133,13 @@ struct FloatBatch {
     std::memcpy(&series, &bits, sizeof series);
   }
 
+  /// It repeats `to_order`, since nvcc allows no vectors in a function that a GPU could run.
   [[gnu::always_inline]] static void raise_order(Words& orders, const Part& values) {
-    Words next;
-    read_bits(next, values);
-    to_order(next);
-    keep_greater(orders, next);
+    Words bits;
+    read_bits(bits, values);
+    const Words sign = bits >> 31, magnitude = bits & 0x7FFF'FFFF, is_nan = (0x7F80'0000 - magnitude) >> 31;
+    bits = (((magnitude ^ sign) - sign) & ~is_nan) | (0x7FC0'0000 & is_nan);
+    keep_greater(orders, bits);
   }
 };
 
@@ -134,8 +156,8 @@ struct ColumnBatch {
     return values;
   }
 
-  template <KernelFloat T>
-  [[gnu::always_inline]] Values store(T* row, const Values& values) const {
+  template <KernelFloat T, Operand<Values> Given>
+  [[gnu::always_inline]] Values store(T* row, const Given& values) const {
     Values rounded = values;
     store_parts(row + index, rounded.parts[part]...);
     return rounded;
@@ -143,23 +165,28 @@ struct ColumnBatch {
 
   template <KernelFloat T>
   [[gnu::always_inline]] void copy(T* to, const T* from) const {
-    constexpr std::size_t step = Values::lanes == 1 ? 1 : width / sizeof(T);
-#pragma GCC unroll 8
-    for (std::size_t done = 0; done < Values::lanes; done += step) {
-      std::conditional_t<step == 1, T, Vector<std::uint8_t, width>> bits;
-      std::memcpy(&bits, from + index + done, sizeof bits);
-      std::memcpy(static_cast<void*>(to + index + done), &bits, sizeof bits);
-    }
+    (copy_vector<part * width / sizeof(T)>(to + index, from + index), ...);
   }
 
   template <KernelFloat T>
   [[gnu::always_inline]] void prefetch(const T* row) const {
     const auto ahead = reinterpret_cast<std::uintptr_t>(row + index) + row_prefetch_distance;
-    for (std::size_t line = 0; line < Values::lanes * sizeof(T) / cache_line; ++line)
+    for (std::size_t line = 0; line != Values::lanes * sizeof(T) / cache_line; ++line)
       __builtin_prefetch(reinterpret_cast<const void*>(ahead + line * cache_line));
   }
 
   std::int64_t index;
+
+ private:
+  /// Copies one vector from this lane on, if the batch has that lane.
+  template <std::size_t lane, KernelFloat T>
+  [[gnu::always_inline]] static void copy_vector(T* to, const T* from) {
+    if constexpr (lane < Values::lanes) {
+      std::conditional_t<Values::lanes == 1, T, Vector<std::uint8_t, width>> bits;
+      std::memcpy(static_cast<void*>(&bits), from + lane, sizeof bits);
+      std::memcpy(static_cast<void*>(to + lane), &bits, sizeof bits);
+    }
+  }
 };
 
 }  // namespace tutti::detail::cpu

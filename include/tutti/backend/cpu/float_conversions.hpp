@@ -194,9 +194,11 @@ template <Object Part>
 }
 
 /// Stores neighbouring parts.
-template <KernelFloat T, Object... Parts>
-[[gnu::always_inline]] inline void store_parts(T* to, Parts&... parts) {
-  ((store_part(to, parts), to += sizeof parts / sizeof(float)), ...);
+template <KernelFloat T, Object Part, std::same_as<Part>... Rest>
+[[gnu::always_inline]] inline void store_parts(T* to, Part& first, Rest&... rest) {
+  [[maybe_unused]] constexpr std::size_t lanes = sizeof(Like<std::uint8_t, Part>);
+  store_part(to, first);
+  (store_part(to += lanes, rest), ...);
 }
 
 #if defined(__x86_64__)

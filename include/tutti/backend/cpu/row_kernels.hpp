@@ -48,7 +48,8 @@ class SimdGroup {
 
   template <std::invocable<OneColumn> Function>
   [[gnu::always_inline]] static std::int32_t greatest(std::int64_t count, const Function& function) {
-    typename Values::Words orders = typename Values::Words{} + INT32_MIN;
+    typename Values::Words orders{};
+    orders += INT32_MIN;  // nvcc 13 crashes on this sum in an initialiser
     std::int64_t index = 0;
     for (; index + Values::lanes <= count; index += Values::lanes)
       function(Batch{index}).raise_orders(orders);
