@@ -21,8 +21,8 @@
 // transfers of one ring go one after another.
 //
 // A send that the ring cannot hold waits for its receiver anyway, so its first chunk is an offer; see
-// peer_memory.hpp. The receiver reads the whole input before it consumes that chunk, or declines, and the
-// rest goes through bulk slots.
+// peer_memory.hpp. The receiver consumes that chunk once its output is complete, or declines. The data of a
+// declined offer goes through bulk slots, where the layout has them.
 namespace tutti::detail::shm {
 
 class Transfer;
