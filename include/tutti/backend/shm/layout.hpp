@@ -17,7 +17,7 @@
 //   - shared slots, two for each rank, which it writes and all peers read;
 //   - two broadcast rings, of small and of large slots, which a broadcast's root writes;
 //   - pair slots, one for each ordered pair, for the data of a collective that only one peer reads;
-//   - point-to-point slots, those of each P2pRing, for the data of sends, and bulk slots for large ones.
+//   - point-to-point slots, those of each P2pRing, for the data of sends.
 // A page lies on the NUMA node of the rank that first touches it, and no rank reads a slot before it is
 // written.
 namespace tutti::detail::shm {
@@ -146,13 +146,11 @@ class ShmLayout {
         small_ring_{shared_slots_ + ranks_ * 2 * max_slot_bytes},
         large_ring_{small_ring_ + max_lead * small_slot_bytes},
         pair_slots_{large_ring_ + large_ring_depth * max_slot_bytes},
-        p2p_slots_{pair_slots_ + ranks_ * ranks_ * pair_slot_bytes_},
-        bulk_slots_{p2p_slots_ + ranks_ * ranks_ * P2pRing::depth * p2p_slot_bytes()} {}
+        p2p_slots_{pair_slots_ + ranks_ * ranks_ * pair_slot_bytes_} {}
 
   static std::size_t bytes_for(int ranks) {
     const ShmLayout layout{nullptr, ranks};
-    const std::size_t rings = layout.has_bulk_slots() ? layout.ranks_ * layout.ranks_ : 0;
-    return layout.bulk_slots_ + rings * P2pRing::header_depth * layout.p2p_slot_bytes();
+    return layout.p2p_slots_ + layout.ranks_ * layout.ranks_ * P2pRing::depth * layout.p2p_slot_bytes();
   }
 
   [[nodiscard]] ControlBlock& control() const { return *reinterpret_cast<ControlBlock*>(memory_); }
@@ -216,16 +214,7 @@ class ShmLayout {
   }
   [[nodiscard]] std::size_t p2p_slot_bytes() const { return pair_slot_bytes_ / 2; }
 
-  /// The same with a slot for each header, so that it has left the receiver's private caches before it is
-  /// written again. More ranks have none, which bounds the memory.
-  [[nodiscard]] std::byte* bulk_slot(int from, int to, std::uint64_t chunk) const {
-    return memory_ + bulk_slots_ +
-           (pair(from, to) * P2pRing::header_depth + chunk % P2pRing::header_depth) * p2p_slot_bytes();
-  }
-  [[nodiscard]] bool has_bulk_slots() const { return ranks_ <= max_bulk_ranks; }
-
  private:
-  static constexpr std::size_t max_bulk_ranks = 8;
   /// Enough that a slot has left its readers' private caches before it is written again.
   static constexpr std::uint64_t large_ring_depth = 16;
 
@@ -244,7 +233,7 @@ class ShmLayout {
   std::size_t nodes_per_round_;
   // Offsets.
   std::size_t p2p_rings_, nodes_, combined_slots_, shared_slots_, small_ring_, large_ring_, pair_slots_,
-      p2p_slots_, bulk_slots_;
+      p2p_slots_;
 };
 
 }  // namespace tutti::detail::shm

@@ -21,8 +21,7 @@
 // transfers of one ring go one after another.
 //
 // A send that the ring cannot hold waits for its receiver anyway, so its first chunk is an offer; see
-// peer_memory.hpp. The receiver consumes that chunk once its output is complete, or declines. The data of a
-// declined offer goes through bulk slots, where the layout has them.
+// peer_memory.hpp. The receiver consumes that chunk once its output is complete, or declines.
 namespace tutti::detail::shm {
 
 class Transfer;
@@ -113,10 +112,6 @@ class Transfer {
   [[nodiscard]] std::size_t next_bytes() const {
     return std::min(context_->layout.p2p_slot_bytes(), signature_.bytes - done_);
   }
-  [[nodiscard]] std::byte* next_slot(int from, int to) const {
-    return is_bulk_ ? context_->layout.bulk_slot(from, to, counters_->chunks)
-                    : context_->layout.p2p_slot(from, to, counters_->chunks);
-  }
   void finish() { ++counters_->transfers_finished; }
 
   [[gnu::noinline]] bool advance_handshake() {
@@ -125,7 +120,6 @@ class Transfer {
       return step_ == Step::answer && write_senders_share(*context_, *op_);
     if (step_ == Step::answer && ring().has_declined.load(std::memory_order_relaxed)) {
       step_ = Step::chunks;
-      is_bulk_ = context_->layout.has_bulk_slots();
     } else {
       finish();
     }
@@ -157,7 +151,6 @@ class Transfer {
     ring().has_declined.store(!has_read, std::memory_order_relaxed);
     consume();
     step_ = Step::chunks;
-    is_bulk_ = offer.access != Offer::none && context_->layout.has_bulk_slots();
     if (!has_read) return true;
     trial_.finish(true);
     finish();
@@ -167,10 +160,11 @@ class Transfer {
   bool send_chunk() {
     const std::size_t bytes = next_bytes();
     const bool fits_header = bytes <= sizeof MessageHeader::payload;
-    MessageHeader* const header =
-        free_header(fits_header || is_bulk_ ? P2pRing::header_depth : P2pRing::depth);
+    MessageHeader* const header = free_header(fits_header ? P2pRing::header_depth : P2pRing::depth);
     if (header == nullptr) return false;
-    std::byte* slot = fits_header ? header->payload : next_slot(context_->info.rank, op_->root);
+    std::byte* slot = fits_header
+                          ? header->payload
+                          : context_->layout.p2p_slot(context_->info.rank, op_->root, counters_->chunks);
     context_->store_tuner.write(
         bytes, [&](StorePolicy policy) { cpu::copy_bytes(slot, op_->in.data + done_, bytes, policy); });
     publish(*header);
@@ -186,7 +180,9 @@ class Transfer {
     if (header == nullptr) return false;
     const std::size_t bytes = next_bytes();
     const std::byte* slot =
-        bytes <= sizeof header->payload ? header->payload : next_slot(op_->root, context_->info.rank);
+        bytes <= sizeof header->payload
+            ? header->payload
+            : context_->layout.p2p_slot(op_->root, context_->info.rank, counters_->chunks);
     cpu::PartitionedRegion{op_->out, op_->out.bytes}.write(0, done_, bytes, slot);
     consume();
     done_ += bytes;
@@ -233,7 +229,6 @@ class Transfer {
   std::uint64_t index_;  // among the ring's transfers
   std::size_t done_ = 0;
   bool synchronous_;
-  bool is_bulk_ = false;
   Step step_;
   PeerMemory::Trial trial_;
 };
