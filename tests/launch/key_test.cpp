@@ -153,3 +153,20 @@ TEST_CASE("Nccl's control plane serves only the job, and tells nothing to a prog
   CHECK(seen.find(id) == std::string::npos);
   CHECK(seen.find(bytes_of(peers[2].store_secret[0])) == std::string::npos);
 }
+
+TEST_CASE("Nccl's control plane leaves a dead rank's port alone once it has refused", "[launch]") {
+  std::vector<PeerInfo> peers(2);
+  nccl::ControlPlane plane{true, peers[0]};
+  const ReservedPort port;
+  peers[1].store_port = port.at.port;
+  port.at.host.copy(peers[1].host, sizeof peers[1].host - 1);
+  plane.peers = peers;
+  const nccl::RequestHeader request{7, nccl::Topic::last_calls, 0};
+  CHECK(plane.call(1, request, "", false).status == nccl::Reply::Status::gone);
+
+  const Descriptor listener = listen_at(port.at);
+  CHECK(plane.call(1, request, "", false).status == nccl::Reply::Status::gone);
+  CHECK(!plane.post(1, request, ""));
+  plane.call_all(std::vector{1}, request, "");
+  CHECK(!listener.wait_for(POLLIN, Deadline{Milliseconds{20}}));
+}

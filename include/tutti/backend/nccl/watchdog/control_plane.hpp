@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -125,9 +126,16 @@ class ControlPlane final : StoreService {
         unhandled_failures_, [&](const auto& failure) { return failure.first.communicator == communicator; });
   }
 
+  /// A port that has refused once is not tried again: NCCL may listen on it next, and a stray connection
+  /// hangs its proxy thread.
   [[nodiscard]] StoreClient connect_to(int world_rank) const {
+    if (const std::lock_guard lock{connections_mutex_}; refused_.contains(world_rank)) return {};
     const PeerInfo& peer = peers[to_size(world_rank)];
     StoreClient client{{peer.host, peer.store_port}, Deadline{request_timeout}};
+    if (client.status() == StoreClient::Status::refused) {
+      const std::lock_guard lock{connections_mutex_};
+      refused_.insert(world_rank);
+    }
     client.begin_auth(key_of(world_rank));
     return client;
   }
@@ -230,7 +238,8 @@ class ControlPlane final : StoreService {
   std::deque<std::pair<RequestHeader, std::string>>
       unhandled_failures_;  // of communicators not yet made here, or left
   std::atomic<std::size_t> communicators_{0};
-  std::mutex connections_mutex_;
+  mutable std::mutex connections_mutex_;
+  mutable std::set<int> refused_;
   std::deque<Connection> connections_;
   Key key_;
   StoreServer server_;  // after what its thread uses
