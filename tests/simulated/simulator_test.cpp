@@ -213,7 +213,7 @@ TEST_CASE("real NCCL holds a communicator for as long as a graph has its work") 
   });
 }
 
-TEST_CASE("another thread can revoke an init whose peer never comes", "[faults]") {
+TEST_CASE("another thread can abort an init whose peer never comes", "[faults]") {
   in_a_fork([] {
     const ncclUniqueId id = new_id();
     ncclComm_t comm = nullptr;
@@ -221,10 +221,9 @@ TEST_CASE("another thread can revoke an init whose peer never comes", "[faults]"
         std::async(std::launch::async, [&] { return ncclCommInitRankConfig(&comm, 2, id, 0, nullptr); });
     while (__atomic_load_n(&comm, __ATOMIC_ACQUIRE) == nullptr || simulator::idle_polls() < 50) usleep(200);
     SUCCEEDS(ncclGroupStart());
-    SUCCEEDS(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
-    CHECK(!accepted(init.get()));
-    ncclGroupEnd();
     SUCCEEDS(ncclCommAbort(comm));
+    CHECK(!accepted(init.get()));
+    SUCCEEDS(ncclGroupEnd());
   });
 }
 

@@ -1,6 +1,6 @@
 // A rank dies as it enters a call of NCCL's in which the others then wait. The double reports an abort
 // beneath such a call, and the abort of a split's child before its parent, as violations.
-// Also built against NCCL 2.18, which cannot revoke.
+// Also built against NCCL 2.18, whose calls cannot be interrupted.
 #include <filesystem>
 
 #include "fixtures.hpp"
@@ -11,9 +11,9 @@ using namespace support;
 
 namespace {
 
-/// A blocking handle that cannot be revoked is abandoned, with the thread that is in its call.
+/// A blocking handle that cannot be interrupted is abandoned, with the thread that is in its call.
 void check_all_is_released(bool blocking) {
-  if (blocking && !tutti::detail::nccl::has_revoke) return;
+  if (blocking && !tutti::detail::nccl::can_interrupt) return;
   CHECK(eventually([] { return doubled::live() == doubled::Live{}; }));
   CHECK(eventually(
       [] { return std::ranges::distance(std::filesystem::directory_iterator{"/proc/self/task"}) == 1; }));

@@ -3,6 +3,8 @@
 #include <cuda_fp16.h>
 #include <cuda/std/span>
 
+#include <optional>
+
 #include "fixtures.hpp"
 
 using namespace support;
@@ -72,6 +74,40 @@ TEST_CASE("calls of every sort are captured in a graph and replayed", "[stream-o
     CHECK(download(world, plain) == std::vector(8, factor));
     CHECK(download(world, columns.subview(7 * ranks_of(world), ranks_of(world))) ==
           std::vector(ranks_of(world), 7 * factor));
+  });
+}
+
+// A graph tells NCCL of its end by writing to the communicator.
+TEST_CASE("a graph outlives its failed communicator", "[faults]") {
+  const bool is_symmetric = GENERATE(false, true);
+  const bool fails_in_a_call = GENERATE(false, true);
+  CAPTURE(is_symmetric, fails_in_a_call);
+  const faults::Gate captured;
+  on_world(2, [&](Comm& world) {
+    const Stream stream;
+    std::optional<CapturedGraph> graph;
+    {
+      auto values = is_symmetric ? tutti::allocate_symmetric<int>(world, 8) : tutti::allocate<int>(world, 8);
+      const auto step = [&] { tutti::all_reduce(world.on(stream.get()), values); };
+      step();
+      world.synchronize();
+      graph.emplace(stream.get(), step);
+      captured.meet(2);
+      if (world.rank() == 1) {
+        std::this_thread::sleep_for(std::chrono::milliseconds{100});
+        world.abort("enough");
+      } else if (fails_in_a_call) {  // a first one waits inside NCCL, to connect
+        check_throws<tutti::PeerError>([&] {
+          tutti::all_to_all(world, values);
+          world.synchronize();
+        });
+      }
+      check_fails_soon<tutti::Error>(world, {"enough"});
+    }
+    if (world.rank() == 1) return;
+    world = world.shrink();
+    graph.reset();
+    CHECK(tutti::all_reduce_value(world, 1) == 1);
   });
 }
 

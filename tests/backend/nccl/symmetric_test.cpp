@@ -97,7 +97,7 @@ TEST_CASE("a rank that was stopped while its peer's call threw launches nothing 
 
 TEST_CASE("a call on a symmetric array throws only once a late peer's kernel has left its stream",
           "[faults]") {
-  SKIP_UNLESS(tutti::detail::nccl::has_revoke, "this NCCL cannot tell when its kernels have stopped");
+  SKIP_UNLESS(tutti::detail::nccl::can_interrupt, "this NCCL cannot tell when its kernels have stopped");
   const Gate enqueued;
   const Gate released;
   const Gate thrown;

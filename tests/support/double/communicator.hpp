@@ -15,7 +15,6 @@ struct Communicator {
 
   /// Throws unless the communicator can take a call.
   void require_ready() const {
-    if (revoked) throw NcclError{ncclInvalidUsage, "the communicator was revoked"};
     if (aborting) throw NcclError{ncclInvalidUsage, "the communicator is being aborted"};
     if (error != ncclSuccess) throw NcclError{error, "the communicator has failed"};
     require_argument(!in_progress, "the communicator's previous call is still in progress");
@@ -43,8 +42,8 @@ struct Communicator {
   ncclResult_t error = ncclSuccess;
   bool used = false;
   bool finalized = false;
-  bool revoked = false;
   bool aborting = false;
+  bool aborted_in_progress = false;  ///< of a non-blocking call
   bool freed = false;
   std::multiset<std::thread::id>
       callers;  ///< the threads that are in a call on it, or have it in an open group

@@ -117,7 +117,7 @@ struct RankState {
   std::size_t host;
   std::uint64_t process;
   int device;
-  std::atomic<bool> closed;  ///< it has begun to destroy, abort or revoke
+  std::atomic<bool> closed;  ///< it has begun to destroy or abort
 };
 
 /// One rank's view of the shared memory.

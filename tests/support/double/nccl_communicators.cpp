@@ -37,11 +37,7 @@ const char* lasting_obstacle(Communicator& comm) {
 
 /// Raises the abort flag, and that of a split's child, and waits for the group in progress.
 void interrupt(Communicator& comm) {
-  if (const CommunicatorPtr child = comm.unfinished_child) {
-    if (child->freed)
-      violation("the child of a failed split was freed before its parent, which writes to it");
-    child->abort.raise();
-  }
+  if (comm.unfinished_child) comm.unfinished_child->abort.raise();
   comm.abort.raise();
   Group::finish(comm);
 }
@@ -61,7 +57,27 @@ void free_pinned_memory(int device) {
   Stream::pending_on(device)->wait();
 }
 
+/// What an abort does before it frees.
+void drain(Communicator& comm) {
+  if (const char* const what = lasting_obstacle(comm)) {
+    std::fprintf(stderr, "ncclCommAbort is still waiting: the communicator has %s\n", what);
+    wait_until([&] { return obstacle(comm) == nullptr; });
+  }
+}
+
+/// While another thread's group holds the abort.
+void finalize_during_abort(Group& group, const CommunicatorPtr& comm) {
+  if (comm->aborted_in_progress) violation("NCCL frees the state of the call in progress a second time");
+  group.at_end([comm] {
+    const CallScope scope{comm};
+    drain(*comm);
+    comm->finalized = true;
+  });
+}
+
 void discard(Communicator& comm, ncclComm_t handle) {
+  if (comm.unfinished_child && comm.unfinished_child->freed)
+    violation("the child of a failed split was freed before its parent, which writes to it");
   if (comm.fabric) comm.fabric->state(comm.fabric->rank).closed = true;
   free_pinned_memory(comm.device);
   handles<Communicator>().remove(handle);
@@ -97,6 +113,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t handle) {
   return grouped_call(__func__, [&](Group& group) {
     if (handle == nullptr) return;
     const CommunicatorPtr comm = find_communicator(handle);
+    if (comm->aborting) return finalize_during_abort(group, comm);
     group.join(comm);
     require_argument(!comm->finalized, "the communicator has already been finalized");
     comm->finalized = true;
@@ -112,15 +129,14 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
     if (comm->error != ncclSuccess)
       violation("a communicator that has failed must be aborted, not destroyed");
     if (comm->aborting) violation("the communicator is being aborted");
-    if (!comm->revoked) comm->require_ready();
+    comm->require_ready();
     group.at_end([comm, handle] {
       require_no_other_caller(*comm);
       const CallScope scope{comm};
       if (const char* const what = lasting_obstacle(*comm))
         violation(std::string{"the communicator has "} + what);
       bool uses_network = false;
-      if (comm->fabric && !comm->revoked)
-        Task::after({}, [&] { uses_network = disconnect(*comm->fabric); })->wait();
+      if (comm->fabric) Task::after({}, [&] { uses_network = disconnect(*comm->fabric); })->wait();
       // NCCL's proxy thread frees the network's buffers, in CUDA's default capture mode.
       if (uses_network) std::thread{free_pinned_memory, comm->device}.join();
       discard(*comm, handle);
@@ -128,42 +144,18 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
   });
 }
 
-// Ends the communicator's calls and kernels at once. The group's end waits for the kernels to leave their
-// streams.
-ncclResult_t ncclCommRevoke(ncclComm_t handle, int flags) {
-  return nccl_call(__func__, [&] {
-    if (handle == nullptr) return ncclSuccess;
-    require_version(NCCL_VERSION(2, 28, 7));
-    const CommunicatorPtr comm = find_communicator(handle);
-    require_argument(flags == NCCL_REVOKE_DEFAULT, "invalid flags");
-    require_argument(!comm->revoked && !comm->aborting && !comm->finalized,
-                     "the communicator is already ending");
-    if (comm->in_progress) violation("NCCL frees the call in progress here, and goes on using it");
-    comm->revoked = true;
-    interrupt(*comm);
-    Group::start().at_end([comm] {
-      const CallScope scope{comm};
-      Task::after({comm->sequence->last, comm->last_job})->wait();
-      if (comm->fabric) comm->fabric->state(comm->fabric->rank).closed = true;
-    });
-    return Group::end();
-  });
-}
-
-// Releases the communicator's kernels at once, but waits for them to leave their streams. So
+// Ends the communicator's calls and kernels at once, but waits for the kernels to leave their streams. So
 // communicators that are stuck behind one another are aborted in one group, or from several threads.
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
   return grouped_call(__func__, [&](Group& group) {
     if (handle == nullptr) return;
     const CommunicatorPtr comm = find_communicator(handle);
     if (std::exchange(comm->aborting, true)) violation("the communicator is already being aborted");
+    comm->aborted_in_progress = comm->in_progress != nullptr;
     interrupt(*comm);
     group.at_end([comm, handle] {
       require_no_other_caller(*comm);
-      if (const char* const what = lasting_obstacle(*comm)) {
-        std::fprintf(stderr, "ncclCommAbort is still waiting: the communicator has %s\n", what);
-        wait_until([&] { return obstacle(*comm) == nullptr; });
-      }
+      drain(*comm);
       discard(*comm, handle);
     });
   });

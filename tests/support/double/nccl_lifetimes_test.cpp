@@ -71,26 +71,26 @@ TEST_CASE("double: aborted inits and splits leave no descriptor or thread behind
   });
 }
 
-TEST_CASE("double: a revoke ends another thread's init or split, and frees nothing", "[double]") {
-  const auto revoke_beneath = [](ncclComm_t& comm, const std::function<ncclResult_t()>& call) {
+TEST_CASE("double: an abort in a group ends another thread's init or split before it frees", "[double]") {
+  const auto abort_beneath = [](ncclComm_t& comm, const std::function<ncclResult_t()>& call) {
     std::thread caller{[&] { expect(call() != ncclSuccess); }};
     do usleep(30'000);
     while (doubled::live().communicators == 0);
     ok(ncclGroupStart());
-    ok(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
-    caller.join();
-    ok(ncclGroupEnd());
-    expect(sum(upload({1}), comm) == ncclInvalidUsage);
     ok(ncclCommAbort(comm));
+    caller.join();
+    const std::size_t before = doubled::live().communicators;
+    ok(ncclGroupEnd());
+    expect(doubled::live().communicators == before - 1);
   };
   passes(1, [&](const Rank& self) {
     ncclComm_t comm = nullptr;
-    revoke_beneath(comm, [&] { return ncclCommInitRankConfig(&comm, 2, self.id, 0, nullptr); });
+    abort_beneath(comm, [&] { return ncclCommInitRankConfig(&comm, 2, self.id, 0, nullptr); });
   });
   passes(2, [&](const Rank& self) {
     ncclComm_t comm = self.connect();
     ncclComm_t child = nullptr;
-    if (self.rank == 0) revoke_beneath(comm, [&] { return ncclCommSplit(comm, 0, 0, &child, nullptr); });
+    if (self.rank == 0) abort_beneath(comm, [&] { return ncclCommSplit(comm, 0, 0, &child, nullptr); });
   });
 }
 
@@ -111,10 +111,13 @@ TEST_CASE("double: a failed split leaves a child, which is aborted after its par
       ncclComm_t parent = self.connect();
       if (self.rank == 1) return;
       ncclComm_t child = nullptr;
-      expect(blocks(parent, [&] { return ncclCommSplit(parent, 0, 0, &child, nullptr); }) &&
-             child != nullptr);
-      ok(ncclCommAbort(parent_first ? parent : child));
-      ok(ncclCommAbort(parent_first ? child : parent));
+      const auto split = [&] {
+        const ncclResult_t result = ncclCommSplit(parent, 0, 0, &child, nullptr);
+        if (!parent_first) ok(ncclCommAbort(child));
+        return result;
+      };
+      expect(blocks(parent, split) && child != nullptr);
+      if (parent_first) ok(ncclCommAbort(child));
       expect(doubled::live() == doubled::Live{});
     });
   };
@@ -133,12 +136,32 @@ TEST_CASE("double: two threads may not poll a non-blocking communicator's call b
   CHECK(violates(run(1, poll_twice), "non-blocking"));
 }
 
-TEST_CASE("double: a non-blocking call in progress may be aborted, but not revoked", "[double]") {
+TEST_CASE("double: a non-blocking call in progress may be aborted, but not then finalized", "[double]") {
   passes(1, [](const Rank& self) { ok(ncclCommAbort(start_non_blocking(self, 2))); });
-  const auto revoke = [](const Rank& self) {
-    ncclCommRevoke(start_non_blocking(self, 2), NCCL_REVOKE_DEFAULT);
+  const auto finalize = [](const Rank& self) {
+    ncclComm_t comm = start_non_blocking(self, 2);
+    ok(ncclGroupStart());
+    ok(ncclCommAbort(comm));
+    std::thread{[&] { ncclCommFinalize(comm); }}.join();
   };
-  CHECK(violates(run(1, revoke), "in progress"));
+  CHECK(violates(run(1, finalize), "in progress"));
+}
+
+TEST_CASE("double: during an abort, memory is deregistered only after a finalize", "[double]") {
+  const auto deregister = [](bool finalizes) {
+    return run(1, [&](const Rank& self) {
+      ncclComm_t comm = self.connect();
+      void* registration = nullptr;
+      ok(ncclCommRegister(comm, upload({1}), sizeof(int), &registration));
+      ok(ncclGroupStart());
+      ok(ncclCommAbort(comm));
+      if (finalizes) std::thread{[&] { ok(ncclCommFinalize(comm)); }}.join();
+      ok(ncclCommDeregister(comm, registration));
+      ok(ncclGroupEnd());
+    });
+  };
+  CHECK(deregister(true).empty());
+  CHECK(violates(deregister(false), "part of this request"));
 }
 
 TEST_CASE("double: a window's registration reports success early, and a live window leaks", "[double]") {

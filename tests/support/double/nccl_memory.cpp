@@ -15,9 +15,11 @@ Region registrable(const Communicator& comm, const void* buffer, std::size_t byt
 }
 
 void remove_registration(ncclComm_t comm, const void* handle) {
-  Registrations& registrations = find_communicator(comm)->registrations;
+  const CommunicatorPtr owner = find_communicator(comm);
+  if (owner->aborting && !owner->finalized)
+    violation("during an abort, NCCL sends a peer's proxy thread only part of this request");
   bind_context();
-  if (handle != nullptr && !registrations.remove(handle)) {
+  if (handle != nullptr && !owner->registrations.remove(handle)) {
     throw NcclError{ncclInvalidUsage, "the communicator has no such registration"};
   }
 }

@@ -135,14 +135,14 @@ inline ncclResult_t send_recv(int* pair, int peer, ncclComm_t comm, cudaStream_t
   return ncclGroupEnd();
 }
 
-/// Whether `call` blocks its thread until `comm` is revoked.
+/// Whether `call` blocks its thread until `comm` is aborted.
 inline bool blocks(ncclComm_t comm, const std::function<ncclResult_t()>& call) {
   std::atomic<ncclResult_t> result = ncclInProgress;
   std::thread caller{[&] { result = call(); }};
   std::this_thread::sleep_for(std::chrono::milliseconds{100});
   const bool blocked = result == ncclInProgress;
   ok(ncclGroupStart());
-  ok(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+  ok(ncclCommAbort(comm));
   caller.join();
   ok(ncclGroupEnd());
   return blocked && result != ncclSuccess;

@@ -30,6 +30,9 @@ ncclResult_t then_twin(ncclResult_t real, TwinCall call) {
 /// Runs `delivery` once the open group has finished or failed. `pair` is the communicator that tells.
 void deliver_after_group(const std::shared_ptr<Pair>& pair, Delivery delivery);
 
+/// For a communicator that the open group's end will free.
+void withdraw_at_group_end(const std::shared_ptr<Pair>& pair);
+
 /// Runs `body` in a group, so that both libraries have the call before either blocks. Real NCCL itself puts
 /// a group around each call that the simulator does.
 template <std::invocable Body>

@@ -55,23 +55,12 @@ ncclResult_t pncclCommDestroy(ncclComm_t comm) {
 }
 ALIAS_OF_PROFILING_NAME(ncclCommDestroy);
 
-// Real NCCL's revoke and abort raise its flag, and join the thread of a non-blocking call in progress. That
-// call's handles are then final.
-ncclResult_t pncclCommRevoke(ncclComm_t comm, int flags) {
-  const auto pair = Pair::of(comm);
-  return in_group([&] {
-    const ncclResult_t result =
-        then_twin(REAL(ncclCommRevoke)(comm, flags), [&] { return twin_ncclCommRevoke(pair->twin, flags); });
-    if (!failed(result)) pair->deliver();
-    return result;
-  });
-}
-ALIAS_OF_PROFILING_NAME(ncclCommRevoke);
-
+// Real NCCL's abort raises its flag, and joins the thread of a non-blocking call in progress. That call's
+// handles are then final.
 ncclResult_t pncclCommAbort(ncclComm_t comm) {
   const auto pair = Pair::of(comm);
-  pair->withdraw();
   return in_group([&] {
+    withdraw_at_group_end(pair);
     const ncclResult_t result =
         then_twin(REAL(ncclCommAbort)(comm), [&] { return twin_ncclCommAbort(pair->twin); });
     pair->deliver();

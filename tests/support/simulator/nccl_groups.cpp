@@ -11,6 +11,7 @@ namespace {
 struct OpenGroup {
   int depth = 0;
   std::vector<std::pair<std::shared_ptr<Pair>, Delivery>> deliveries;
+  std::vector<std::shared_ptr<Pair>> aborted;
 };
 
 /// Owns the group. A plain pointer, because a thread's locals are destroyed before the static objects.
@@ -26,6 +27,7 @@ void discard_twin_group() {
 
 ncclResult_t end_outermost_group() {
   const std::unique_ptr<OpenGroup> group{std::exchange(open_group, nullptr)};
+  for (const auto& pair : group->aborted) pair->withdraw();
   const ncclResult_t real = REAL(ncclGroupEnd)();
   if (failed(real)) discard_twin_group();
   const ncclResult_t result = then_twin(real, twin_ncclGroupEnd);
@@ -56,6 +58,8 @@ bool twin_failed_last() { return latest_failure_is_twins; }
 void deliver_after_group(const std::shared_ptr<Pair>& pair, Delivery delivery) {
   open_group->deliveries.emplace_back(pair, std::move(delivery));
 }
+
+void withdraw_at_group_end(const std::shared_ptr<Pair>& pair) { open_group->aborted.push_back(pair); }
 
 }  // namespace simulator
 

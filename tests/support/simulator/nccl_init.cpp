@@ -29,7 +29,7 @@ ncclResult_t init_twin(ncclComm_t real, int size, const ncclUniqueId& id, int ra
 }
 
 /// `init_real` makes a communicator at the address that it is given. As in NCCL, the program has the handle
-/// before the call blocks, so that another thread can revoke it.
+/// before the call blocks, so that another thread can abort it.
 template <std::invocable<ncclComm_t*> InitReal>
 ncclResult_t init_pair(ncclComm_t* comm, int size, const ncclUniqueId& twin_id, int rank,
                        ncclConfig_t* config, InitReal init_real) {

@@ -15,7 +15,6 @@ DECLARE_TWIN(ncclCommFinalize);
 DECLARE_TWIN(ncclCommGetAsyncError);
 DECLARE_TWIN(ncclCommInitRankConfig);
 DECLARE_TWIN(ncclCommRegister);
-DECLARE_TWIN(ncclCommRevoke);
 DECLARE_TWIN(ncclCommSplit);
 DECLARE_TWIN(ncclCommWindowDeregister);
 DECLARE_TWIN(ncclCommWindowRegister);

@@ -17,11 +17,11 @@
 
 namespace tutti::detail::nccl {
 
-/// Without ncclCommRevoke, a call that waits to connect can only be abandoned, so it must not be on the
-/// user's thread. NCCL then connects its algorithms in init and split, and the P2pConnector connects all
-/// pairs.
-inline constexpr bool has_revoke = NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7);
-inline const int connect_at_init = has_revoke ? 0 : ::setenv("NCCL_RUNTIME_CONNECT", "0", 0);
+/// Whether ncclCommAbort joins a group, and so can end another thread's call before it frees anything. If
+/// not, a call that waits to connect can only be abandoned, so it must not be on the user's thread. NCCL then
+/// connects its algorithms in init and split, and the P2pConnector connects all pairs.
+inline constexpr bool can_interrupt = NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 0);
+inline const int connect_at_init = can_interrupt ? 0 : ::setenv("NCCL_RUNTIME_CONNECT", "0", 0);
 
 /// An `ncclComm_t`, owned or borrowed. It is shared with what may outlive the communicator: registered
 /// memory, and detached calls.
@@ -119,8 +119,8 @@ class CommHandle : public std::enable_shared_from_this<CommHandle> {
       if (result != ncclSuccess) return result;
       unfinished_child_.reset();
       const Lock of_child = child->try_lock_until(Deadline{Milliseconds::max()});
+      if (child->is_ending_) return ncclCommAbort(child->split_off_);
       child->made_ = child->split_off_;
-      if (child->is_ending_) child->abort_now();
       return child->publish(result);
     });
   }
@@ -138,12 +138,7 @@ class CommHandle : public std::enable_shared_from_this<CommHandle> {
   }
 
   void abort(const Deadline& deadline) {
-    end(deadline, [this] {
-      // A call that stays in NCCL is waiting for a peer.
-      Lock lock = try_lock_until(Deadline{Milliseconds{200}});
-      if (!lock) lock = interrupt();
-      if (lock) abort_now();
-    });
+    end(deadline, [this] { can_interrupt ? abort_in_group() : abort_unless_in_detached_call(); });
   }
 
   /// Whether a destroy or an abort has finished.
@@ -187,63 +182,69 @@ class CommHandle : public std::enable_shared_from_this<CommHandle> {
       registrations.deregister_all(comm_.exchange(nullptr));
   }
 
-#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 7)
-  /// Makes the call in progress return, and takes the lock. ncclCommAbort would free what the call uses.
-  Lock interrupt() {
-    for (Lock lock;; lock = try_lock_until(Deadline{Milliseconds{10}})) {
-      if (lock) return lock;
-      // A blocking init has written the handle by the time that it waits. A non-blocking call is only polled.
-      ncclComm_t comm = std::atomic_ref{made_}.load();
-      if (comm == nullptr || is_non_blocking_) continue;
-      // In a group, revoke only raises the flag that stops the call, and does the rest at the group's end.
-      pncclGroupStart();
-      ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT);
-      lock = try_lock_until(Deadline{Milliseconds::max()});
-      pncclGroupEnd();
-      is_revoked_ = true;
-      return lock;
-    }
-  }
-
-  /// Stops the kernels, after which memory can be deregistered. Not while a non-blocking call is unfinished:
-  /// revoke frees that call's state, and abort would free it again.
-  bool revoke() {
-    if (is_revoked_) return true;
+  /// In a group, ncclCommAbort only raises the flag that ends calls and kernels, and the group's end frees
+  /// the communicator once its graphs are gone. ncclCommRevoke would not do: after it, NCCL waits for no
+  /// graph.
+  void abort_in_group() {
+    Lock lock = try_lock_until(Deadline{time_for_a_call});
+    // A blocking init has written the handle by the time that it waits. A non-blocking call is only polled.
+    while (!lock && (is_non_blocking_ || std::atomic_ref{made_}.load() == nullptr))
+      lock = try_lock_until(Deadline{Milliseconds{10}});
+    ncclComm_t comm = std::atomic_ref{made_}.load();
+    if (comm == nullptr) return;
+    // The abort frees the state of an unfinished non-blocking call, and a finalize would free it again.
     ncclResult_t state = ncclSuccess;
-    if (is_non_blocking_) ncclCommGetAsyncError(made_, &state);
-    if (state != ncclSuccess) return false;
-    state = ncclCommRevoke(made_, NCCL_REVOKE_DEFAULT);
-    for (Backoff backoff; state == ncclInProgress && ncclCommGetAsyncError(made_, &state) == ncclSuccess;)
-      backoff.pause();
-    return true;
-  }
-#else
-  /// With no revoke, a detached call is abandoned with its handle. The user's thread can be in NCCL only
-  /// behind a full launch queue, which nothing but an abort empties.
-  Lock interrupt() {
-    if (is_non_blocking_) return try_lock_until(Deadline{Milliseconds::max()});
-    Lock lock = try_lock_until(Deadline{std::chrono::seconds{1}});
-    if (!lock && !in_detached_call_) abort_now();
-    return lock;
-  }
-
-  static bool revoke() { return false; }
-#endif
-
-  void abort_now() {
-    const bool was_created = comm_.exchange(nullptr) != nullptr;
-    if (made_ == nullptr) return;
+    if (is_non_blocking_ && registrations.has_had_any()) ncclCommGetAsyncError(comm, &state);
+    pncclGroupStart();
+    ncclCommAbort(comm);
+    if (!lock) lock = try_lock_until(Deadline{Milliseconds::max()});
+    comm_ = made_ = nullptr;
     // NCCL leaks the windows that are registered when it frees a communicator.
-    if (was_created && registrations.has_had_any() && revoke()) {
+    if (registrations.has_had_any() && state == ncclSuccess && finalize_during_abort(comm))
+      registrations.deregister_all(comm);
+    pncclGroupEnd();
+    finish_abort();
+  }
+
+  /// Waits until the kernels and graphs are gone, and NCCL has closed its sockets to the peers' proxy
+  /// threads. Before that, a deregistration would send them part of a request. Its own thread keeps the call
+  /// out of the open group.
+  bool finalize_during_abort(ncclComm_t comm) try {
+    const DetachedCall finalize{[this, comm] {
+      cudaSetDevice(device_);
+      const RelaxedCapture relaxed;
+      const ncclResult_t result = ncclCommFinalize(comm);
       has_stopped_kernels_ = true;
-      registrations.deregister_all(made_);
-    }
+      return result;
+    }};
+    if (synchronize_by_freeing() == cudaSuccess) has_stopped_kernels_ = true;  // a graph may live much longer
+    finalize.await(Deadline{Milliseconds::max()});
+    return finalize.result() == ncclSuccess;
+  } catch (const std::exception&) {  // there is no thread or memory for it
+    return false;
+  }
+
+  /// A detached call is abandoned with its handle. The user's thread can be in NCCL only behind a full launch
+  /// queue, which nothing but an abort empties.
+  void abort_unless_in_detached_call() {
+    const Lock lock = try_lock_until(
+        Deadline{is_non_blocking_ ? Milliseconds::max() : time_for_a_call + std::chrono::seconds{1}});
+    if (!lock && in_detached_call_) return;
+    comm_ = nullptr;
+    if (made_ == nullptr) return;
     ncclCommAbort(std::exchange(made_, nullptr));
+    finish_abort();
+  }
+
+  void finish_abort() {
     registrations.clear();
     // Only now: until a split has succeeded, its parent writes to the child's flags.
     if (const auto child = std::move(unfinished_child_); child && child->split_off_ != nullptr)
       ncclCommAbort(child->split_off_);
   }
+
+  /// A call that stays in NCCL for longer is waiting for a peer.
+  static constexpr Milliseconds time_for_a_call{200};
 
   int device_;
   std::atomic<ncclComm_t> comm_{nullptr};
@@ -260,7 +261,6 @@ class CommHandle : public std::enable_shared_from_this<CommHandle> {
   ncclComm_t made_ = nullptr;  // also when its init has failed
   ncclComm_t split_off_ = nullptr;
   std::shared_ptr<CommHandle> unfinished_child_;
-  bool is_revoked_ = false;
 };
 
 }  // namespace tutti::detail::nccl

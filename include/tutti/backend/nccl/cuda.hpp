@@ -160,4 +160,12 @@ inline void enqueue_copy(const Copy& copy, cudaStream_t stream) {
   }
 }
 
+/// Waits for all work on the current device as cudaDeviceSynchronize does, but spoils no stream capture.
+inline cudaError_t synchronize_by_freeing() {
+  void* byte = nullptr;
+  if (cudaMalloc(&byte, 1) == cudaSuccess) return cudaFree(byte);
+  cudaGetLastError();
+  return cudaDeviceSynchronize();
+}
+
 }  // namespace tutti::detail::nccl

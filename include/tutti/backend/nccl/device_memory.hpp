@@ -49,14 +49,6 @@ bool call_when_idle(int device, Call call) noexcept try {
   return false;
 }
 
-/// Waits for all work on the current device as cudaDeviceSynchronize does, but spoils no stream capture.
-inline cudaError_t synchronize_by_freeing() {
-  void* byte = nullptr;
-  if (cudaMalloc(&byte, 1) == cudaSuccess) return cudaFree(byte);
-  cudaGetLastError();
-  return cudaDeviceSynchronize();
-}
-
 /// Between ncclGroupStart and ncclGroupEnd, calls that use the memory may not be enqueued yet.
 struct FreeOnDevice {
   void operator()(std::byte* owned) const {

@@ -229,7 +229,7 @@ class Engine::Launch {
         if (call.engine != engine || filter_for(call.op) != filter) continue;
         // All ranks make an all_to_all_v with all, so NCCL's own handshake suits it, and connects what
         // follows.
-        if (has_revoke && is_in_alltoallv(call.op)) break;
+        if (can_interrupt && is_in_alltoallv(call.op)) break;
         connector.want(call.op);
       }
       connector.begin(engines.size() == 1 && count_alltoallvs(*engine) == 0);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <string>
 
 #include <tutti/backend/nccl/dtype.hpp>
@@ -23,11 +22,7 @@ inline std::string version_text(int code) {
 inline void expect_matching_library() {
   int version = 0;
   ncclGetVersion(&version);
-  // Of the patch releases, only 2.28.7 added a call that tutti uses.
-  constexpr int with_revoke = NCCL_VERSION(2, 28, 7);
-  constexpr int least =
-      std::max(NCCL_VERSION_CODE / 100 * 100, NCCL_VERSION_CODE >= with_revoke ? with_revoke : 0);
-  if (version < least) {
+  if (version / 100 < NCCL_VERSION_CODE / 100) {  // no patch release has added a call that tutti uses
     raise(ErrorKind::backend,
           {"this program was compiled with NCCL ", version_text(NCCL_VERSION_CODE), ", but has loaded ",
            version_text(version),

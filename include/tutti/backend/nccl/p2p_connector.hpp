@@ -20,7 +20,8 @@
 //
 // A rank sends a request to each peer that it needs, and waits. A peer answers from any of tutti's waits,
 // with a proposal. The rank accepts one at a time, and the two are then partners until they have connected:
-//   - directly, by their own launches, if NCCL has revoke, each needs only the other and their directions
+//   - directly, by their own launches, if those can be interrupted, each needs only the other and their
+//   directions
 //     mirror;
 //   - else by a grouped send and receive in a stream capture whose graph is discarded. NCCL connects and no
 //     kernel runs, so this takes no place in either rank's order of calls.
@@ -58,10 +59,10 @@ class P2pConnector {
   /// Whether any in this process needs `advance`.
   static bool any_has_work() { return with_work() != 0; }
 
-  /// Whether a call needs a connection first. With revoke, NCCL itself connects for a collective.
+  /// Whether a call needs a connection first. If it can be interrupted, NCCL connects for a collective.
   [[nodiscard]] TUTTI_FORCE_INLINE bool lacks(const Op& op) const {
     if (is_transfer(op.kind)) return lacks(op.root, direction_of(op));
-    for (int peer = 0; !has_revoke && is_made_of_transfers(op) && peer < info_.size; ++peer) {
+    for (int peer = 0; !can_interrupt && is_made_of_transfers(op) && peer < info_.size; ++peer) {
       if (lacks(peer, directions_with(peer, op))) return true;
     }
     return false;
@@ -85,7 +86,7 @@ class P2pConnector {
   void begin(bool alone) {
     const std::lock_guard lock{mutex_};
     for (auto& [peer, request] : wanted_) {
-      request.alone = has_revoke && alone && wanted_.size() == 1;
+      request.alone = can_interrupt && alone && wanted_.size() == 1;
       unsent_.push_back(peer);
     }
     set_has_work(true);

@@ -48,7 +48,7 @@ TUTTI_INLINE void MonitoredComm::await_abort() {
   if (!failure_state.has_failed() || has_left_ || !handle->owned() || !launches.may_be_unfinished()) return;
   const Deadline deadline{tick + abort_delay + longest_abort};
   for (Backoff backoff; !handle->has_ended() && !has_awaited_abort_ && !deadline.passed();) backoff.pause();
-  if (has_revoke && handle->registrations.has_had_any() && checker && !has_awaited_abort_)
+  if (can_interrupt && handle->registrations.has_had_any() && checker && !has_awaited_abort_)
     await_peers_kernels();
   has_awaited_abort_ = true;
 }
