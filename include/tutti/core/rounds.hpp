@@ -27,7 +27,7 @@ class Rounds {
 
   /// Whether an output of this size is faster to write with non-temporal stores.
   [[nodiscard]] virtual bool exceeds_cache(std::size_t bytes) const = 0;
-  virtual void copy_past_cache(void* to, const void* from, std::size_t bytes) = 0;
+  virtual void copy_non_temporal(void* to, const void* from, std::size_t bytes) = 0;
 
   const std::size_t max_bytes;                ///< of any buffer
   const std::span<const std::byte*> sources;  ///< scratch space, with an element for each rank

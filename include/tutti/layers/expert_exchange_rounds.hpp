@@ -71,7 +71,7 @@ class RoundsExchange {
       const auto source = [&](const Entry& slot) { return in + row_of(slot) * columns + tile.first_column; };
       const auto write = [&](const Entry& row, const void* from) {
         T* const to = rows + row.index * columns + tile.first_column;
-        is_large ? rounds.copy_past_cache(to, from, tile.bytes) : copy_bytes(to, from, tile.bytes);
+        is_large ? rounds.copy_non_temporal(to, from, tile.bytes) : copy_bytes(to, from, tile.bytes);
       };
       send(rounds, tile, schedule_.slots, source);
       const std::span<const Entry> own_rows = tile.of(schedule_.rows[rank_]);
@@ -128,7 +128,8 @@ class RoundsExchange {
       if (staged_row == nullptr) return sum(0, tokens * outputs, to);
       for (std::int64_t row = 0; row < tokens * outputs; ++row) {
         sum(row, 1, staged_row);
-        rounds.copy_past_cache(to + row * columns, staged_row, static_cast<std::size_t>(width) * sizeof(Out));
+        rounds.copy_non_temporal(to + row * columns, staged_row,
+                                 static_cast<std::size_t>(width) * sizeof(Out));
       }
     });
   }

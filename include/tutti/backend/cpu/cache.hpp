@@ -17,6 +17,11 @@ constexpr std::size_t round_up_to_cache_line(std::size_t bytes) {
   return (bytes + cache_line - 1) / cache_line * cache_line;
 }
 
+/// Prefetches what a loop over `bytes` does not, if it prefetches `distance` ahead.
+inline void prefetch_start(const std::byte* buffer, std::size_t bytes, std::size_t distance) {
+  for (std::size_t at = 0; at < bytes && at < distance; at += cache_line) __builtin_prefetch(buffer + at);
+}
+
 /// Takes ownership of a cache line ahead of a store to it.
 inline void prefetch_for_write(const void* address) {
 #if defined(__x86_64__)

@@ -203,8 +203,8 @@ template <KernelFloat T, Object Part, std::same_as<Part>... Rest>
 
 #if defined(__x86_64__)
 /// Rounds two parts with no NaN in 16-bit lanes, which takes half the instructions.
-[[gnu::target("avx2,f16c")]] inline void store_numbers(bfloat16* to, Vector<float, 32>& first,
-                                                       Vector<float, 32>& second) {
+[[gnu::target("avx2,f16c")]] inline void store_without_nans(bfloat16* to, Vector<float, 32>& first,
+                                                            Vector<float, 32>& second) {
   using Halves = Vector<std::uint16_t, 32>;
   constexpr Vector<char, 32> low_halves_first{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15,
                                               0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
@@ -227,8 +227,8 @@ template <KernelFloat T, Object Part, std::same_as<Part>... Rest>
   mark_nans<float>(nans, c, d);
   if (has_sign<float>(nans)) [[unlikely]]
     return store_part(to, a), store_part(to + 8, b), store_part(to + 16, c), store_part(to + 24, d);
-  store_numbers(to, a, b);
-  store_numbers(to + 16, c, d);
+  store_without_nans(to, a, b);
+  store_without_nans(to + 16, c, d);
 }
 #endif
 

@@ -33,16 +33,14 @@ class LentRounds final : public Rounds {
   [[nodiscard]] bool exceeds_cache(std::size_t bytes) const override {
     return bytes >= min_non_temporal_bytes;
   }
-  void copy_past_cache(void* to, const void* from, std::size_t bytes) override {
+  void copy_non_temporal(void* to, const void* from, std::size_t bytes) override {
     needs_fence_ = true;
-    copy_non_temporal(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), bytes);
+    cpu::copy_non_temporal(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), bytes);
   }
 
  private:
-  /// Prefetches the start of a buffer, which a row kernel does not.
   static const std::byte* prefetched(const std::byte* buffer, std::size_t bytes) {
-    for (std::size_t done = 0; done < bytes && done < row_prefetch_distance; done += cache_line)
-      __builtin_prefetch(buffer + done);
+    prefetch_start(buffer, bytes, row_prefetch_distance);
     return buffer;
   }
 

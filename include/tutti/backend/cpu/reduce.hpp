@@ -223,9 +223,11 @@ inline void prefetch_starts(std::span<const std::byte* const> sources, const std
                             std::size_t bytes) {
   const bool is_small_pair = sources.size() == 2 && bytes <= prefetch_distance;
   for (const std::byte* source : sources) {
-    if (is_small_pair && source == out) continue;
-    for (std::size_t at = 0; at < bytes && at < prefetch_distance; at += cache_line)
-      is_small_pair ? prefetch_for_write(source + at) : __builtin_prefetch(source + at);
+    if (!is_small_pair) {
+      prefetch_start(source, bytes, prefetch_distance);
+    } else if (source != out) {
+      for (std::size_t at = 0; at < bytes; at += cache_line) prefetch_for_write(source + at);
+    }
   }
 }
 
