@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -70,6 +71,40 @@ inline void check_calls_of(Comm& world, std::size_t count) {
   if (world.rank() == 0) tutti::send(world, buffer, 1);
   if (world.rank() == 1) tutti::recv(world, buffer, 0);
   if (world.rank() <= 1) CHECK(holds(period_of(0, 0)));
+}
+
+/// The collectives with parts, of `part` elements each.
+inline void check_parts_of(const Comm& world, std::size_t part) {
+  CAPTURE(part);
+  const int size = world.size();
+  const auto first = static_cast<int>(part) * world.rank();
+  const std::vector<int> own = counting(part, first);
+  const std::vector<int> all = counting(part * ranks_of(world), 0);
+  std::vector<int> joined(all.size());
+  tutti::gather(world, own, joined, size - 2);
+  CHECK((joined == (world.rank() == size - 2 ? all : std::vector<int>(all.size()))));
+  tutti::all_gather(world, own, joined);
+  CHECK((joined == all));
+  std::vector<int> piece(part);
+  tutti::scatter(world, all, piece, size - 1);
+  CHECK((piece == own));
+  tutti::reduce_scatter(world, all, piece);
+  CHECK(std::ranges::equal(piece, own, [&](int sum, int value) { return sum == size * value; }));
+  tutti::all_to_all(world, joined);
+  CHECK(std::ranges::equal(std::span{joined}.last(part), own));
+}
+
+/// Rank 0's first and second rows are 0 to 13 and 14 to 27.
+inline void check_columns(const Comm& world) {
+  auto rows = tutti::allocate<int>(world, {2, 14});
+  auto columns = tutti::allocate<int>(world, {2, 2});
+  std::iota(rows.data(), rows.data() + 28, 0);
+  tutti::reduce_scatter(world, rows, columns, tutti::max, tutti::Dim{1});
+  const int first = 2 * world.rank();
+  CHECK(download(world, columns) == std::vector{first, first + 1, first + 14, first + 15});
+  std::fill_n(rows.data(), 28, 0);
+  tutti::all_gather(world, columns, rows, tutti::Dim{1});
+  CHECK(download(world, rows) == counting(28, 0));
 }
 
 /// Sums values whose result depends on the order, and on when it is rounded.

@@ -10,8 +10,9 @@ quick_start = {
 }
 as_root = {'OMPI_ALLOW_RUN_AS_ROOT': '1', 'OMPI_ALLOW_RUN_AS_ROOT_CONFIRM': '1'}
 own_session = find_program('../../support/own_mpi_session.sh')
+two_machines = find_program('../../support/two_machines.sh')
 rank_proxy = executable('rank_proxy', '../../support/rank_proxy.cpp', override_options: quickly)
-own_sources = files('mpi_test.cpp', 'shared_memory_test.cpp', 'tree_test.cpp')
+own_sources = files('machines_test.cpp', 'mpi_test.cpp', 'shared_memory_test.cpp', 'tree_test.cpp')
 
 mpis = {
   'openmpi': {
@@ -96,6 +97,8 @@ foreach name, mpi : mpis
     test('mpi-huge', program, args: '[huge]', suite: 'world', kwargs: test_options + launch + {'is_parallel': false, 'priority': 3})
     example = executable('with_mpi', top / 'examples/with_mpi.cpp', override_options: quickly, kwargs: plain)
     test('mpi-launchers', own_session, args: [files('launchers.sh'), example, tutti_run], env: as_root, suite: 'world', timeout: 120)
+    spread = executable('mpi_on_two_machines', 'two_machines.cpp', override_options: quickly, kwargs: plain)
+    test('mpi-on-two-machines', two_machines, args: [files('spread.sh'), '4', spread], env: as_root, suite: 'world', timeout: 120)
   endif
 
   if has_cuda
@@ -110,8 +113,7 @@ foreach name, mpi : mpis
     world = {'env': as_root, 'suite': 'world', 'timeout': 120}
     test(name + '-with-nccl', own_session, args: [mpirun.full_path(), in_full ? '--oversubscribe' : [], '-n', '4', with_nccl], kwargs: world)
     if in_full
-      two_machines = find_program('../../support/two_machines.sh')
-      test('mpi-on-two-machines', two_machines, args: [files('spread.sh'), with_nccl], kwargs: world)
+      test('mpi-with-nccl-on-two-machines', two_machines, args: [files('spread.sh'), '2', with_nccl, '2'], kwargs: world)
     endif
   endif
 endforeach

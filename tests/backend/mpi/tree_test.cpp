@@ -1,12 +1,10 @@
 // Communicators that are large enough for Mpi's tree. Of 7 ranks, 1 to 4 are the children of rank 0, and 5
 // and 6 those of rank 4.
-#include <algorithm>
 #include <optional>
 #include <set>
 
-#include <netinet/in.h>
-
 #include "fixtures.hpp"
+#include "tcp_connections.hpp"
 
 using namespace faults;
 using namespace support;
@@ -20,53 +18,6 @@ constexpr bool is_open_mpi = false;
 #endif
 
 std::atomic<int> freed_comms{0};
-
-/// The TCP connections of this process, with the one to its launcher.
-int count_connections() {
-  int count = 0;
-  std::istringstream names{listing("/proc/self/fd")};
-  for (std::string name; names >> name;) {
-    sockaddr_storage peer{};
-    socklen_t length = sizeof peer;
-    if (name[0] != '.' && getpeername(std::stoi(name), reinterpret_cast<sockaddr*>(&peer), &length) == 0)
-      count += peer.ss_family == AF_INET || peer.ss_family == AF_INET6 ? 1 : 0;
-  }
-  return count;
-}
-
-/// The collectives with parts, of `part` elements each.
-void check_parts_of(const Comm& world, std::size_t part) {
-  CAPTURE(part);
-  const int size = world.size();
-  const auto first = static_cast<int>(part) * world.rank();
-  const std::vector<int> own = counting(part, first);
-  const std::vector<int> all = counting(part * ranks_of(world), 0);
-  std::vector<int> joined(all.size());
-  tutti::gather(world, own, joined, size - 2);
-  CHECK((joined == (world.rank() == size - 2 ? all : std::vector<int>(all.size()))));
-  tutti::all_gather(world, own, joined);
-  CHECK((joined == all));
-  std::vector<int> piece(part);
-  tutti::scatter(world, all, piece, size - 1);
-  CHECK((piece == own));
-  tutti::reduce_scatter(world, all, piece);
-  CHECK(std::ranges::equal(piece, own, [&](int sum, int value) { return sum == size * value; }));
-  tutti::all_to_all(world, joined);
-  CHECK(std::ranges::equal(std::span{joined}.last(part), own));
-}
-
-/// Rank 0's first and second rows are 0 to 13 and 14 to 27.
-void check_columns(const Comm& world) {
-  auto rows = tutti::allocate<int>(world, {2, 14});
-  auto columns = tutti::allocate<int>(world, {2, 2});
-  std::iota(rows.data(), rows.data() + 28, 0);
-  tutti::reduce_scatter(world, rows, columns, tutti::max, tutti::Dim{1});
-  const int first = 2 * world.rank();
-  CHECK(download(world, columns) == std::vector{first, first + 1, first + 14, first + 15});
-  std::fill_n(rows.data(), 28, 0);
-  tutti::all_gather(world, columns, rows, tutti::Dim{1});
-  CHECK(download(world, rows) == counting(28, 0));
-}
 
 }  // namespace
 
@@ -85,7 +36,7 @@ TEST_CASE("on 32 ranks over TCP, small calls leave a rank with at most 16 connec
     setenv("OMPI_MCA_btl_tcp_if_include", "lo", 1);
     disable_shared_memory();
     const Comm world = start(with_long_timeout());
-    const int at_start = count_connections();
+    const std::size_t at_start = tcp_connections().size();
     {
       const Comm copy = world.split(0);
       if (world.rank() == 21) std::this_thread::sleep_for(500ms);  // so the others search for a deadlock
@@ -103,7 +54,7 @@ TEST_CASE("on 32 ranks over TCP, small calls leave a rank with at most 16 connec
       return tutti::all_reduce_value(world, freed_comms.load(), tutti::min) != 0;
     }));
     CHECK(at_start >= 2);  // or this is not TCP
-    CHECK(count_connections() <= 16);
+    CHECK(tcp_connections().size() <= 16);
     counted.meet(32);
     MPI_Finalize();
   });

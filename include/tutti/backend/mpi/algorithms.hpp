@@ -13,7 +13,7 @@ namespace tutti::detail::mpi {
 
 /// The collectives over MPI; cpu/algorithms.hpp defines the terms. A large broadcast is two-shot too: a
 /// scatter of its segments, then an all-gather. Where the Tree is used, each call starts with a TreeRound,
-/// which is all of a small one.
+/// which is all of a small one, and what all ranks get is relayed, so it crosses to each machine once.
 class Algorithms {
  public:
   explicit Algorithms(MpiContext& context)
@@ -142,12 +142,12 @@ class Algorithms {
         cpu::copy_bytes(rounds.send_buffer(index * stride, segments.bytes(index)),
                         op.in.data + segments.offset(index), segments.bytes(index));
       }
-      rounds.post({.senders = 1, .receivers = stride});
+      rounds.post({.senders = 1, .receivers = stride, .is_relayed = false});
       rounds.collect();
 
       if (rank_ % stride == 0)
         finish_segment(op, {segments.offset(rank_ / stride), segments.bytes(rank_ / stride)});
-      rounds.post({.senders = stride, .receivers = 1});
+      rounds.post({.senders = stride, .receivers = 1, .is_relayed = op.kind != Kind::reduce});
       rounds.collect();
 
       if (is_broadcast && has_input) {
@@ -174,7 +174,8 @@ class Algorithms {
     cpu::copy_bytes(result, in, segment.bytes);
     if (has_input) return;
     cpu::copy_bytes(out, result, segment.bytes);
-    rounds.send_buffer(op.root, 0);  // the root has all segments
+    // The root has all segments, but on another machine it may be this rank's relay.
+    if (context_.placement.share_machine(rank_, op.root)) rounds.send_buffer(op.root, 0);
   }
 
   void exchange_parts(const Op& op, std::size_t part) {
@@ -195,7 +196,7 @@ class Algorithms {
       rounds.complete_round();
       if (std::byte* buffer = sends ? result_buffer(op, chunk.bytes) : nullptr)
         cpu::copy_bytes(buffer, op.in.data + chunk.offset, chunk.bytes);
-      rounds.post();
+      rounds.post({.senders = 1, .receivers = 1, .is_relayed = op.kind == Kind::all_gather});
       if (sends && op.out.bytes != 0)
         out.write(all_send ? rank_ : 0, chunk.offset, chunk.bytes, op.in.data + chunk.offset);
       if (!receives) continue;

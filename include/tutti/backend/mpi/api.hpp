@@ -9,9 +9,11 @@
 #endif
 #include <mpi.h>
 
+#include <cstdint>
 #include <string>
 
 #include <tutti/core/error.hpp>
+#include <tutti/core/hash.hpp>
 
 static_assert(MPI_VERSION >= 3, "tutti::Mpi needs MPI-3 or later");
 
@@ -27,6 +29,14 @@ inline std::string error_text(int code, const char* function) {
 
 inline void expect_success(int code, const char* function) {
   if (code != MPI_SUCCESS) raise(ErrorKind::backend, {error_text(code, function)});
+}
+
+/// Equal on the ranks of one machine, between which MPI uses its own shared memory.
+inline std::uint64_t machine_id() {
+  char name[MPI_MAX_PROCESSOR_NAME]{};
+  int length = 0;
+  expect_success(MPI_Get_processor_name(name, &length), "MPI_Get_processor_name");
+  return digest_of(static_cast<const char*>(name));
 }
 
 inline bool is_finalised() {

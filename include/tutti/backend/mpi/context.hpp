@@ -81,15 +81,20 @@ class MpiContext {
         threads{support},
         mutex{support.mutex_or(own_mutex_)},
         info{std::move(members)},
-        tree{info.rank, info.size},
         messages{handles.internal, info.size},
         handles_{handles},
         peers_(to_size(info.size)) {
     if (!Tree::is_used_by(info.size)) {
       for (int rank = 0; rank < info.size; ++rank) messages.add_contact(rank);
     }
-    if (!tree.is_top()) messages.add_contact(tree.parent);
-    for (const int child : tree.children) messages.add_contact(child);
+    add_tree_contacts();
+  }
+
+  /// Between two collectives, on all ranks. Until then they count as being on one machine.
+  void set_placement(Placement known) {
+    placement = std::move(known);
+    tree = Tree{info.rank, placement};
+    add_tree_contacts();
   }
 
   PeerState& peer(int rank) { return peers_[to_size(rank)]; }
@@ -247,7 +252,8 @@ class MpiContext {
   ThreadSupport& threads;
   std::mutex& mutex;
   CommInfo info;
-  const Tree tree;
+  Placement placement = Placement::on_one_machine(info.size);
+  Tree tree{info.rank, placement};
   MessageQueue messages;
   Recorder recorder;
   /// See cpu/order_check.hpp. It is set before the first call.
@@ -262,6 +268,11 @@ class MpiContext {
     int rank;
     std::uint64_t number;
   };
+
+  void add_tree_contacts() {
+    if (!tree.is_top()) messages.add_contact(tree.parent);
+    for (const int child : tree.children) messages.add_contact(child);
+  }
 
   void set_failure(Failure own, const Failure& for_peers) {
     if (has_failed()) return;

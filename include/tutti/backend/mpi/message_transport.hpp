@@ -172,14 +172,20 @@ class MessageTransport {
   }
 
  private:
-  /// The ranks learn whether any asks for the order check, and MPI connects the contacts. Returns a random
-  /// number that is the same on all.
+  /// The ranks learn each other's machines and whether any asks for the order check, and MPI connects the
+  /// contacts. Returns a random number that is the same on all.
   std::uint64_t handshake(bool asks_for_check, const Op& op) {
     struct Greeting {
       std::uint64_t id;
+      std::uint64_t machine;
       std::uint64_t asks_for_check;
     };
-    const std::vector<Greeting> all = exchange(op, Greeting{random_u64(), asks_for_check ? 1U : 0U});
+    const std::vector<Greeting> all =
+        exchange(op, Greeting{random_u64(), runtime_.machine, asks_for_check ? 1U : 0U});
+    std::vector<std::uint64_t> machines(all.size());
+    std::ranges::transform(all, machines.begin(), &Greeting::machine);
+    const std::lock_guard lock{context_->mutex};
+    if (Tree::is_used_by(info().size)) context_->set_placement(Placement{machines});
     context_->checks_order =
         std::ranges::any_of(all, [](const Greeting& one) { return one.asks_for_check != 0; });
     return all[0].id;

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -20,12 +21,17 @@ namespace tutti::detail::mpi {
 /// tell who is missing, take a mismatch for data, and reduce in an order of their own.
 class RoundProtocol {
  public:
-  /// Who takes part in a round: each rank that is a multiple of `senders` posts to each multiple of
-  /// `receivers`. Unless both are 1, the ranks must know already that they agree about the call.
-  struct Strides {
+  /// Who sends to whom in a round. Unless it is all to all, the ranks must know already that they agree about
+  /// the call.
+  struct Pattern {
+    /// Each rank that is a multiple of `senders` posts to each multiple of `receivers`.
     int senders;
     int receivers;
+    /// A sender's shared send buffer goes to one rank of each other machine, its relay there, which passes it
+    /// on to the rest. All ranks must then collect the round within their call.
+    bool is_relayed;
   };
+  static constexpr Pattern all_to_all{.senders = 1, .receivers = 1, .is_relayed = false};
 
   explicit RoundProtocol(MpiContext& context)
       : context_{context},
@@ -66,23 +72,24 @@ class RoundProtocol {
     return recv_buffer(peer);
   }
 
-  void post(Strides strides = {1, 1}) {
+  void post(Pattern pattern = all_to_all) {
     const std::lock_guard lock{context_.mutex};
     context_.check(*op_);
+    pattern_ = pattern;
     MessageQueue& messages = context_.messages;
     if (shared_outgoing_ == nullptr) shared_outgoing_ = messages.pool.acquire(sizeof(MessageHeader));
     shared_outgoing_->set_header(header_);
     for (const int peer : peers()) {
       Message* own = std::exchange(outgoing_[to_size(peer)], nullptr);
       if (own != nullptr) own->set_header(header_);
-      if (rank_ % strides.senders == 0 && peer % strides.receivers == 0)
+      if (rank_ % pattern.senders == 0 && peer % pattern.receivers == 0 && last_hop(rank_, peer) == rank_)
         messages.send(peer, Tag::round, own != nullptr ? own : shared_outgoing_);
       if (own != nullptr) messages.pool.release(own);
       if (Message* read = std::exchange(incoming_[to_size(peer)], nullptr)) messages.pool.release(read);
     }
     messages.pool.release(std::exchange(shared_outgoing_, nullptr));
-    sender_stride_ = strides.senders;
-    is_collected_ = rank_ % strides.receivers != 0;
+    has_relayed_ = false;
+    is_collected_ = rank_ % pattern.receivers != 0;
   }
 
   /// Waits for all senders to post.
@@ -134,18 +141,52 @@ class RoundProtocol {
     return context_.messages.pool.acquire(sizeof(MessageHeader) + bytes);
   }
 
+  /// The rank from which `receiver` gets the message of `sender`. A machine's ranks take turns as relays.
+  [[nodiscard]] int last_hop(int sender, int receiver) const {
+    if (!pattern_.is_relayed || context_.placement.share_machine(sender, receiver)) return sender;
+    const std::span<const int> ranks = context_.placement.local_ranks(receiver);
+    const int relay = ranks[to_size(sender / pattern_.senders) % ranks.size()];
+    return relay == receiver ? sender : relay;
+  }
+
+  /// Takes the messages that come straight from their senders, and after `relay` the others too: a relay
+  /// sends its own first, and then the others in their senders' order. False if one is of another call.
+  bool take_messages() {
+    awaited_.clear();
+    bool agreed = true;
+    for (int sender = 0; sender < size_; sender += pattern_.senders) {
+      const int from = last_hop(sender, rank_);
+      if (sender == rank_ || (from != sender && !has_relayed_)) continue;
+      Message*& message = incoming_[to_size(sender)];
+      if (message == nullptr) message = context_.take_round_message(from);
+      if (message == nullptr) awaited_.push_back(from);
+      agreed = agreed && (message == nullptr || message->header().signature == header_.signature);
+    }
+    if (has_relayed_) {
+      std::ranges::sort(awaited_);
+      awaited_.erase(std::ranges::unique(awaited_).begin(), awaited_.end());
+    }
+    return agreed;
+  }
+
+  void relay() {
+    has_relayed_ = true;
+    for (int sender = 0; sender < size_; sender += pattern_.senders) {
+      if (context_.placement.share_machine(sender, rank_) || last_hop(sender, rank_) != sender) continue;
+      for (const int peer : context_.placement.local_ranks(rank_)) {
+        if (peer != rank_) context_.messages.send(peer, Tag::round, incoming_[to_size(sender)]);
+      }
+    }
+  }
+
   bool try_to_collect(PeerWait& wait, OnFailure on_failure) {
     const std::lock_guard lock{context_.mutex};
     context_.poll();
     if (on_failure == OnFailure::throw_at_once || !context_.may_call_mpi()) context_.check(*op_);
-    awaited_.clear();
-    bool agreed = true;
-    for (int peer = 0; peer < size_; peer += sender_stride_) {
-      if (peer == rank_) continue;
-      Message*& message = incoming_[to_size(peer)];
-      if (message == nullptr) message = context_.take_round_message(peer);
-      if (message == nullptr) awaited_.push_back(peer);
-      agreed = agreed && (message == nullptr || message->header().signature == header_.signature);
+    bool agreed = take_messages();
+    if (agreed && awaited_.empty() && pattern_.is_relayed && !has_relayed_) {
+      relay();
+      agreed = take_messages();
     }
     if (!agreed && (awaited_.empty() || wait.waited() >= failures::mismatch_grace)) fail_for_mismatch();
     if (awaited_.empty()) return is_collected_ = true;
@@ -175,7 +216,8 @@ class RoundProtocol {
   const Op* op_ = nullptr;
   MessageHeader header_;
   std::uint64_t call_ = 0;
-  int sender_stride_ = 1;
+  Pattern pattern_ = all_to_all;
+  bool has_relayed_ = false;
   bool is_collected_ = true;
   Message* shared_outgoing_ = nullptr;
   std::vector<Message*> outgoing_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdint>
 #include <cstdlib>
 #include <memory>
 #include <mutex>
@@ -33,6 +34,7 @@ class MpiRuntime {
   static constexpr Milliseconds grace{10'000};
 
   ThreadSupport threads;
+  const std::uint64_t machine = machine_id();
 
   std::shared_ptr<MpiContext> add_context(CommInfo info, const CommHandles& handles) {
     const std::lock_guard lock{mutex_};

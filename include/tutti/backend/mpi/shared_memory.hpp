@@ -29,9 +29,10 @@ namespace tutti::detail::mpi {
     std::uint64_t socket;  ///< 0 if the rank will not share memory
     std::int64_t process;
   };
-  if (members.info.size > shm::max_ranks) return false;
+  // All ranks exchange in any case, since that connects the tree which follows their machines.
   try {
-    if (!env_flag("TUTTI_SHM_DISABLE")) members.own_socket = messages.runtime().local_socket();
+    if (members.info.size <= shm::max_ranks && !env_flag("TUTTI_SHM_DISABLE"))
+      members.own_socket = messages.runtime().local_socket();
   } catch (const BackendError&) {  // NOLINT(bugprone-empty-catch): messages need no socket
   }
   const Location own{network_id(), members.own_socket ? members.own_socket->name() : 0, ::getpid()};

@@ -42,7 +42,7 @@ class TreeAlgorithms {
     const std::span<std::byte> inputs = round.gather(op, call, input_of(op, part));
     if (rank_ == 0 && reduces(op.kind)) {
       for (int rank = 0; rank < size_; ++rank)
-        sources_[to_size(rank)] = inputs.data() + to_size(rank) * op.in.bytes;
+        sources_[to_size(rank)] = inputs.data() + position_of(rank) * op.in.bytes;
       op.kernel(op.reduction, sources_, inputs.data(), nullptr, op.in.bytes);
     }
     const std::span<const std::byte> result = round.broadcast(reduces(op.kind) ? op.in.bytes : inputs.size());
@@ -51,7 +51,8 @@ class TreeAlgorithms {
       cpu::copy_bytes(op.out.data, result.data() + to_size(rank_) * part, part);
     } else if (traits_of(op.kind).joins_out) {
       const cpu::PartitionedRegion out{op.out, part};
-      for (int rank = 0; rank < size_; ++rank) out.write(rank, 0, part, result.data() + to_size(rank) * part);
+      for (int rank = 0; rank < size_; ++rank)
+        out.write(rank, 0, part, result.data() + position_of(rank) * part);
     } else {
       cpu::copy_bytes(op.out.data, result.data(), part);
     }
@@ -70,13 +71,17 @@ class TreeAlgorithms {
               std::span<std::byte> all) {
     const HoldBackScope holds_back{context_};
     round.gather(op, call, own);
-    cpu::copy_bytes(all.data(), round.broadcast(all.size(), OnFailure::throw_if_incomplete).data(),
-                    all.size());
+    const std::byte* result = round.broadcast(all.size(), OnFailure::throw_if_incomplete).data();
+    for (int rank = 0; rank < size_; ++rank)
+      cpu::copy_bytes(all.data() + to_size(rank) * own.size(), result + position_of(rank) * own.size(),
+                      own.size());
   }
 
  private:
   static constexpr std::size_t small_part_bytes = 256;
   static constexpr std::size_t max_moved_bytes = 64 << 10;
+
+  [[nodiscard]] std::size_t position_of(int rank) const { return context_.placement.position_of(rank); }
 
   /// With its parts one after another.
   std::span<const std::byte> input_of(const Op& op, std::size_t part) {

@@ -21,16 +21,17 @@ namespace tutti::detail::mpi {
 /// disagree would not hear from each other. No rank returns before all have come.
 class TreeRound {
  public:
-  explicit TreeRound(MpiContext& context)
-      : context_{context}, tree_{context.tree}, from_children_(tree_.children.size()) {}
+  explicit TreeRound(MpiContext& context) : context_{context}, tree_{context.tree} {}
 
   void advance_while_waiting(TransferSet* transfers) { transfers_ = transfers; }
 
-  /// Starts the round of `op`. Rank 0 gets the bytes of all ranks, in rank order, and may overwrite them.
+  /// Starts the round of `op`. Rank 0 gets the bytes of all ranks, in the Tree's order, and may overwrite
+  /// them.
   std::span<std::byte> gather(const Op& op, const MpiContext::Collective& call,
                               std::span<const std::byte> own) {
     op_ = &op;
     call_ = call;
+    from_children_.resize(tree_.children.size());
     {
       const std::lock_guard lock{context_.mutex};
       context_.begin_collective(call);
