@@ -72,6 +72,13 @@ TEST_CASE("results do not depend on how the ranks are placed on machines", "[mpi
   });
 }
 
+TEST_CASE("a large call is right where a machine has more ranks than own a segment", "[mpi]") {
+  on_machines("abbbbbbbbbabbbbbbbb", [](Comm& world) {
+    check_calls_of(world, 3'000'001);
+    check_rank_order(world);
+  });
+}
+
 TEST_CASE("what all ranks get crosses to each machine once", "[mpi]") {
   const std::string_view machines = GENERATE("aaabbbccc", "abcabcabc");
   on_machines(machines, [&](Comm& world) {

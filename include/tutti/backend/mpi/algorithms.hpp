@@ -76,6 +76,8 @@ class Algorithms {
  private:
   /// A two-shot call has fewer segments than ranks, where they would be smaller than this.
   static constexpr std::size_t min_segment_bytes = 32 << 10;
+  /// Nor has a machine more owners than this. They share its network link, so more would only add messages.
+  static constexpr int max_local_owners = 16;
 
   [[nodiscard]] bool uses_tree() const { return Tree::is_used_by(size_); }
 
@@ -122,31 +124,36 @@ class Algorithms {
     reduce_received(op, op.in.data, op.in.bytes, op.out.data);
   }
 
-  /// The ranks that own a segment are the multiples of this, so they are spread over the machines.
+  /// The ranks that own a segment have positions that are multiples of this, so they are spread over the
+  /// machines.
   [[nodiscard]] int owner_stride(std::size_t bytes) const {
     if (!uses_tree()) return 1;
     const std::size_t least = std::min(min_segment_bytes, rounds.max_bytes_per_peer() / 2);
-    return size_ / static_cast<int>(std::clamp<std::size_t>(bytes / least, 1, to_size(size_)));
+    return std::max(size_ / static_cast<int>(std::clamp<std::size_t>(bytes / least, 1, to_size(size_))),
+                    (context_.placement.most_local_ranks() + max_local_owners - 1) / max_local_owners);
   }
 
   /// A reduction or a broadcast of `total` bytes.
   void two_shot(const Op& op, std::size_t total) {
     const bool is_broadcast = op.kind == Kind::broadcast;
     const bool has_input = op.in.bytes != 0;
+    const Placement& placement = context_.placement;
+    const int position = placement.position_of(rank_);
     for (const cpu::Chunk chunk : cpu::Chunks{total, rounds.max_bytes_per_peer() * to_size(size_)}) {
       const int stride = owner_stride(chunk.bytes);
       const int owners = (size_ + stride - 1) / stride;
       const cpu::Segments segments{chunk, owners};
       for (int index = 0; has_input && index < owners; ++index) {
-        if (index * stride == rank_) continue;
-        cpu::copy_bytes(rounds.send_buffer(index * stride, segments.bytes(index)),
-                        op.in.data + segments.offset(index), segments.bytes(index));
+        const int owner = placement.rank_at(index * stride);
+        if (owner == rank_) continue;
+        cpu::copy_bytes(rounds.send_buffer(owner, segments.bytes(index)), op.in.data + segments.offset(index),
+                        segments.bytes(index));
       }
       rounds.post({.senders = 1, .receivers = stride, .is_relayed = false});
       rounds.collect();
 
-      if (rank_ % stride == 0)
-        finish_segment(op, {segments.offset(rank_ / stride), segments.bytes(rank_ / stride)});
+      if (position % stride == 0)
+        finish_segment(op, {segments.offset(position / stride), segments.bytes(position / stride)});
       rounds.post({.senders = stride, .receivers = 1, .is_relayed = op.kind != Kind::reduce});
       rounds.collect();
 
@@ -155,8 +162,9 @@ class Algorithms {
         continue;
       }
       for (int index = 0; op.out.bytes != 0 && index < owners; ++index) {
-        if (index * stride == rank_) continue;
-        cpu::copy_bytes(op.out.data + segments.offset(index), rounds.recv_buffer(index * stride),
+        const int owner = placement.rank_at(index * stride);
+        if (owner == rank_) continue;
+        cpu::copy_bytes(op.out.data + segments.offset(index), rounds.recv_buffer(owner),
                         segments.bytes(index));
       }
     }

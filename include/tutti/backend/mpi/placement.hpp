@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -25,8 +26,12 @@ class Placement {
       machine_of_.push_back(entry->second);
       machines_[entry->second].push_back(rank++);
     }
-    for (std::size_t position = 0; const std::vector<int>& ranks : machines_) {
-      for (const int rank : ranks) positions_[to_size(rank)] = position++;
+    for (const std::vector<int>& ranks : machines_) {
+      most_local_ranks_ = std::max(most_local_ranks_, static_cast<int>(ranks.size()));
+      for (const int rank : ranks) {
+        positions_[to_size(rank)] = static_cast<int>(by_position_.size());
+        by_position_.push_back(rank);
+      }
     }
   }
 
@@ -40,18 +45,23 @@ class Placement {
     return machines_[machine_of_[to_size(rank)]];
   }
 
+  [[nodiscard]] int most_local_ranks() const { return most_local_ranks_; }
+
   [[nodiscard]] bool share_machine(int one, int other) const {
     return machine_of_[to_size(one)] == machine_of_[to_size(other)];
   }
 
   /// A rank's index when all are sorted by machine, and then by rank.
-  [[nodiscard]] std::size_t position_of(int rank) const { return positions_[to_size(rank)]; }
+  [[nodiscard]] int position_of(int rank) const { return positions_[to_size(rank)]; }
+  [[nodiscard]] int rank_at(int position) const { return by_position_[to_size(position)]; }
 
  private:
   std::vector<std::vector<int>> machines_;
   std::vector<int> leaders_;
   std::vector<std::size_t> machine_of_;
-  std::vector<std::size_t> positions_;
+  std::vector<int> positions_;
+  std::vector<int> by_position_;
+  int most_local_ranks_ = 0;
 };
 
 }  // namespace tutti::detail::mpi

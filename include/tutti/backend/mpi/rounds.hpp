@@ -24,7 +24,8 @@ class RoundProtocol {
   /// Who sends to whom in a round. Unless it is all to all, the ranks must know already that they agree about
   /// the call.
   struct Pattern {
-    /// Each rank that is a multiple of `senders` posts to each multiple of `receivers`.
+    /// Each rank whose position in the Placement is a multiple of `senders` posts to those at the multiples
+    /// of `receivers`.
     int senders;
     int receivers;
     /// A sender's shared send buffer goes to one rank of each other machine, its relay there, which passes it
@@ -35,6 +36,7 @@ class RoundProtocol {
 
   explicit RoundProtocol(MpiContext& context)
       : context_{context},
+        placement_{context.placement},
         rank_{context.info.rank},
         size_{context.info.size},
         outgoing_(to_size(size_)),
@@ -44,7 +46,7 @@ class RoundProtocol {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] cpu::Peers peers() const { return {rank_, size_}; }
 
-  /// It keeps the memory of a round near 4 MiB.
+  /// It keeps what a rank sends in a round near 4 MiB.
   [[nodiscard]] std::size_t max_bytes_per_peer() const { return max_bytes_per_peer_; }
 
   void advance_while_waiting(TransferSet* transfers) { transfers_ = transfers; }
@@ -76,20 +78,21 @@ class RoundProtocol {
     const std::lock_guard lock{context_.mutex};
     context_.check(*op_);
     pattern_ = pattern;
+    const bool sends = placement_.position_of(rank_) % pattern.senders == 0;
     MessageQueue& messages = context_.messages;
     if (shared_outgoing_ == nullptr) shared_outgoing_ = messages.pool.acquire(sizeof(MessageHeader));
     shared_outgoing_->set_header(header_);
     for (const int peer : peers()) {
       Message* own = std::exchange(outgoing_[to_size(peer)], nullptr);
       if (own != nullptr) own->set_header(header_);
-      if (rank_ % pattern.senders == 0 && peer % pattern.receivers == 0 && last_hop(rank_, peer) == rank_)
+      if (sends && receives(peer) && last_hop(rank_, peer) == rank_)
         messages.send(peer, Tag::round, own != nullptr ? own : shared_outgoing_);
       if (own != nullptr) messages.pool.release(own);
       if (Message* read = std::exchange(incoming_[to_size(peer)], nullptr)) messages.pool.release(read);
     }
     messages.pool.release(std::exchange(shared_outgoing_, nullptr));
     has_relayed_ = false;
-    is_collected_ = rank_ % pattern.receivers != 0;
+    is_collected_ = !receives(rank_);
   }
 
   /// Waits for all senders to post.
@@ -141,11 +144,15 @@ class RoundProtocol {
     return context_.messages.pool.acquire(sizeof(MessageHeader) + bytes);
   }
 
+  [[nodiscard]] bool receives(int rank) const {
+    return placement_.position_of(rank) % pattern_.receivers == 0;
+  }
+
   /// The rank from which `receiver` gets the message of `sender`. A machine's ranks take turns as relays.
   [[nodiscard]] int last_hop(int sender, int receiver) const {
-    if (!pattern_.is_relayed || context_.placement.share_machine(sender, receiver)) return sender;
-    const std::span<const int> ranks = context_.placement.local_ranks(receiver);
-    const int relay = ranks[to_size(sender / pattern_.senders) % ranks.size()];
+    if (!pattern_.is_relayed || placement_.share_machine(sender, receiver)) return sender;
+    const std::span<const int> ranks = placement_.local_ranks(receiver);
+    const int relay = ranks[to_size(placement_.position_of(sender) / pattern_.senders) % ranks.size()];
     return relay == receiver ? sender : relay;
   }
 
@@ -154,7 +161,8 @@ class RoundProtocol {
   bool take_messages() {
     awaited_.clear();
     bool agreed = true;
-    for (int sender = 0; sender < size_; sender += pattern_.senders) {
+    for (int position = 0; position < size_; position += pattern_.senders) {
+      const int sender = placement_.rank_at(position);
       const int from = last_hop(sender, rank_);
       if (sender == rank_ || (from != sender && !has_relayed_)) continue;
       Message*& message = incoming_[to_size(sender)];
@@ -162,18 +170,15 @@ class RoundProtocol {
       if (message == nullptr) awaited_.push_back(from);
       agreed = agreed && (message == nullptr || message->header().signature == header_.signature);
     }
-    if (has_relayed_) {
-      std::ranges::sort(awaited_);
-      awaited_.erase(std::ranges::unique(awaited_).begin(), awaited_.end());
-    }
     return agreed;
   }
 
   void relay() {
     has_relayed_ = true;
-    for (int sender = 0; sender < size_; sender += pattern_.senders) {
-      if (context_.placement.share_machine(sender, rank_) || last_hop(sender, rank_) != sender) continue;
-      for (const int peer : context_.placement.local_ranks(rank_)) {
+    for (int position = 0; position < size_; position += pattern_.senders) {
+      const int sender = placement_.rank_at(position);
+      if (placement_.share_machine(sender, rank_) || last_hop(sender, rank_) != sender) continue;
+      for (const int peer : placement_.local_ranks(rank_)) {
         if (peer != rank_) context_.messages.send(peer, Tag::round, incoming_[to_size(sender)]);
       }
     }
@@ -195,6 +200,8 @@ class RoundProtocol {
   }
 
   void check_health(PeerWait& wait) {
+    std::ranges::sort(awaited_);
+    awaited_.erase(std::ranges::unique(awaited_).begin(), awaited_.end());
     context_.check_senders(*op_, {call_, header_}, awaited_);
     wait.check_health(context_, *op_, header_, call_, awaited_);
   }
@@ -208,6 +215,7 @@ class RoundProtocol {
   }
 
   MpiContext& context_;
+  const Placement& placement_;
   int rank_;
   int size_;
   std::size_t max_bytes_per_peer_ =

@@ -81,7 +81,9 @@ class TreeAlgorithms {
   static constexpr std::size_t small_part_bytes = 256;
   static constexpr std::size_t max_moved_bytes = 64 << 10;
 
-  [[nodiscard]] std::size_t position_of(int rank) const { return context_.placement.position_of(rank); }
+  [[nodiscard]] std::size_t position_of(int rank) const {
+    return to_size(context_.placement.position_of(rank));
+  }
 
   /// With its parts one after another.
   std::span<const std::byte> input_of(const Op& op, std::size_t part) {
