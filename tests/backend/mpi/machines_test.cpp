@@ -1,16 +1,14 @@
-// Communicators that span machines. TUTTI_TEST_MACHINES has a letter for each rank, and repeats: ranks with
-// one letter claim to be one machine. two_machines.cpp has machines that MPI tells apart too.
+// Communicators whose ranks claim to be on several machines. two_machines.cpp has machines that MPI tells
+// apart too.
 #include <map>
 
 #include "fixtures.hpp"
+#include "interposed.hpp"
 
 using namespace faults;
 using namespace support;
 
 namespace {
-
-/// By the receiver's rank.
-std::map<int, std::size_t>* bytes_sent = nullptr;
 
 void on_machines(std::string_view machines, const std::function<void(Comm&)>& body,
                  const tutti::Options& options = with_long_timeout()) {
@@ -41,23 +39,6 @@ std::vector<std::size_t> bytes_from_other_machines(const Comm& world, std::strin
 }
 
 }  // namespace
-
-// NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
-extern "C" int MPI_Get_processor_name(char* name, int* length) {
-  const char* const machines = std::getenv("TUTTI_TEST_MACHINES");
-  if (machines == nullptr) return PMPI_Get_processor_name(name, length);
-  int rank = 0;
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  *length = std::snprintf(name, 2, "%c", machines[static_cast<std::size_t>(rank) % std::strlen(machines)]);
-  return MPI_SUCCESS;
-}
-
-extern "C" int MPI_Isend(const void* buffer, int count, MPI_Datatype type, int peer, int tag, MPI_Comm comm,
-                         MPI_Request* request) {
-  if (bytes_sent != nullptr) (*bytes_sent)[peer] += static_cast<std::size_t>(count);
-  return PMPI_Isend(buffer, count, type, peer, tag, comm, request);
-}
-// NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
 
 TEST_CASE("results do not depend on how the ranks are placed on machines", "[mpi]") {
   on_machines(GENERATE("aaabbbb", "abcabca", "abbbbbb", "abcdefa"), [](Comm& world) {

@@ -8,6 +8,7 @@
 #include <tutti/backend/mpi/algorithms.hpp>
 
 #include "fixtures.hpp"
+#include "interposed.hpp"
 
 using namespace faults;
 using namespace support;
@@ -17,18 +18,6 @@ using tutti::PeerError;
 using tutti::detail::mpi::max_chunk_bytes;
 
 namespace {
-
-std::atomic<int> largest_send{0};
-std::atomic<bool> next_send_fails{false};
-/// The name of the MPI function at whose next call this process stops.
-std::atomic<const char*> stops_in{nullptr};
-
-void stop_if_asked(std::string_view function) {
-  if (const char* asked = stops_in; asked != nullptr && asked == function) {
-    stops_in = nullptr;
-    std::raise(SIGSTOP);
-  }
-}
 
 /// Initialises MPI as a program would. Returns the rank.
 int start_own_mpi(int level) {
@@ -59,27 +48,6 @@ void count_finalisation(std::atomic<int>& count) {
 }
 
 }  // namespace
-
-// MPI's profiling interface lets a program stand between tutti and MPI.
-// NOLINTNEXTLINE(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
-extern "C" int MPI_Isend(const void* data, int count, MPI_Datatype type, int peer, int tag, MPI_Comm comm,
-                         MPI_Request* request) {
-  stop_if_asked("MPI_Isend");
-  largest_send = std::max(largest_send.load(), count);
-  return PMPI_Isend(data, next_send_fails.exchange(false) ? -1 : count, type, peer, tag, comm, request);
-}
-
-// NOLINTNEXTLINE(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
-extern "C" int MPI_Comm_split(MPI_Comm comm, int color, int key, MPI_Comm* part) {
-  stop_if_asked("MPI_Comm_split");
-  return PMPI_Comm_split(comm, color, key, part);
-}
-
-// NOLINTNEXTLINE(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
-extern "C" int MPI_Comm_idup(MPI_Comm comm, MPI_Comm* copy, MPI_Request* request) {
-  stop_if_asked("MPI_Comm_idup");
-  return PMPI_Comm_idup(comm, copy, request);
-}
 
 TEST_CASE("a rank that stops inside split is a timeout for the others", "[mpi]") {
   const auto stop_in = [](const char* function) {

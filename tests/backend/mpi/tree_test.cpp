@@ -4,6 +4,7 @@
 #include <set>
 
 #include "fixtures.hpp"
+#include "interposed.hpp"
 #include "tcp_connections.hpp"
 
 using namespace faults;
@@ -17,15 +18,7 @@ constexpr bool is_open_mpi = true;
 constexpr bool is_open_mpi = false;
 #endif
 
-std::atomic<int> freed_comms{0};
-
 }  // namespace
-
-// NOLINTNEXTLINE(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
-extern "C" int MPI_Comm_free(MPI_Comm* comm) {
-  ++freed_comms;
-  return PMPI_Comm_free(comm);
-}
 
 TEST_CASE("on 32 ranks over TCP, small calls leave a rank with at most 16 connections", "[mpi]") {
   SKIP_UNLESS(is_open_mpi, "only Open MPI is told to use TCP");
