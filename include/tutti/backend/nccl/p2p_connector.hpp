@@ -21,8 +21,7 @@
 // A rank sends a request to each peer that it needs, and waits. A peer answers from any of tutti's waits,
 // with a proposal. The rank accepts one at a time, and the two are then partners until they have connected:
 //   - directly, by their own launches, if those can be interrupted, each needs only the other and their
-//   directions
-//     mirror;
+//     directions mirror;
 //   - else by a grouped send and receive in a stream capture whose graph is discarded. NCCL connects and no
 //     kernel runs, so this takes no place in either rank's order of calls.
 namespace tutti::detail::nccl {
