@@ -149,6 +149,8 @@ Outcome run_trial(const Phase& phase, const Trial& trial) {
       if (own_rank() == trial.victim) {
         watch_cuda_calls(*log, &trial.point);
         phase.run(rank);
+        std::this_thread::sleep_for(
+            20s);  // the call may be on a thread that NCCL starts and does not wait for
         std::raise(SIGKILL);
       }
       support::check_throws<tutti::PeerError>([&] {
@@ -188,6 +190,8 @@ void kill_at_each_call(const char* name, const Phase& phase) {
     for (std::size_t next = 0; progress->failures < 5 && (next = progress->next++) < trials.size();) {
       const Outcome outcome = run_trial(phase, trials[next]);
       progress->reached += outcome.reached_the_call ? 1 : 0;
+      if (const simulator::CudaCall call = trials[next].point.call; !outcome.reached_the_call)
+        std::fprintf(stderr, "no call of %s came from 0x%zx\n", call.name, call.site);
       if (outcome.failure.empty()) continue;
       ++progress->failures;
       std::fprintf(stderr, "%s\n", outcome.failure.c_str());

@@ -199,29 +199,31 @@ class CommHandle : public std::enable_shared_from_this<CommHandle> {
     ncclCommAbort(comm);
     if (!lock) lock = try_lock_until(Deadline{Milliseconds::max()});
     comm_ = made_ = nullptr;
-    // NCCL leaks the windows that are registered when it frees a communicator.
-    if (registrations.has_had_any() && state == ncclSuccess && finalize_during_abort(comm))
-      registrations.deregister_all(comm);
+    if (registrations.has_had_any()) {
+      // NCCL leaks the windows that are registered when it frees a communicator.
+      const auto finalize = state == ncclSuccess ? finalize_during_abort(comm) : nullptr;
+      // Peers wait to hear of this, and a graph may hold up the rest for much longer.
+      if (synchronize_by_freeing() == cudaSuccess) has_stopped_kernels_ = true;
+      if (finalize) finalize->await(Deadline{Milliseconds::max()});
+      if (finalize && finalize->result() == ncclSuccess) registrations.deregister_all(comm);
+    }
     pncclGroupEnd();
     finish_abort();
   }
 
-  /// Waits until the kernels and graphs are gone, and NCCL has closed its sockets to the peers' proxy
+  /// It is done once the kernels and graphs are gone, and NCCL has closed its sockets to the peers' proxy
   /// threads. Before that, a deregistration would send them part of a request. Its own thread keeps the call
-  /// out of the open group.
-  bool finalize_during_abort(ncclComm_t comm) try {
-    const DetachedCall finalize{[this, comm] {
+  /// out of the open group. Null if there is no thread or memory for it.
+  std::unique_ptr<DetachedCall> finalize_during_abort(ncclComm_t comm) try {
+    return std::make_unique<DetachedCall>([this, comm] {
       cudaSetDevice(device_);
       const RelaxedCapture relaxed;
       const ncclResult_t result = ncclCommFinalize(comm);
       has_stopped_kernels_ = true;
       return result;
-    }};
-    if (synchronize_by_freeing() == cudaSuccess) has_stopped_kernels_ = true;  // a graph may live much longer
-    finalize.await(Deadline{Milliseconds::max()});
-    return finalize.result() == ncclSuccess;
-  } catch (const std::exception&) {  // there is no thread or memory for it
-    return false;
+    });
+  } catch (const std::exception&) {
+    return nullptr;
   }
 
   /// A detached call is abandoned with its handle. The user's thread can be in NCCL only behind a full launch
