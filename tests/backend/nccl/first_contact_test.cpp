@@ -89,6 +89,7 @@ TEST_CASE("a group of an all_to_all_v and a send meets two separate calls", "[fi
 
 TEST_CASE("first calls on two communicators in opposite orders are refused", "[first-contact][faults]") {
   const bool sends = GENERATE(true, false);
+  const Gate started;
   const Gate refused;
   on_network(sends ? Network::shared_memory : Network::sockets, 2, [&](Comm& world) {
     const Comm pp = world.split(0, 0, {.name = "pp"});
@@ -101,6 +102,7 @@ TEST_CASE("first calls on two communicators in opposite orders are refused", "[f
       if (sends) world.rank() == 0 ? tutti::send(pp, message, 1) : tutti::recv(pp, message, 0);
       if (world.rank() == 0) tutti::all_reduce(tp, sums);
     };
+    started.meet(2);  // a rank that still waits in tutti would connect the send, which ends the deadlock
     if (sends && is_non_blocking_nccl()) {
       crossed();
       return check_holds(world, sums, Ints(4, 2));
