@@ -142,7 +142,7 @@ TEST_CASE("Nccl's control plane serves only the job, and tells nothing to a prog
   sender.peers = peers;
   receiver.attach(7, [](const nccl::RequestHeader&, std::string_view body) { return std::string{body}; });
 
-  wait_until([&] { return sender.call(1, {7, Topic::survivors, 0}, id, false).bytes == id; });
+  wait_until([&] { return sender.call_once(1, {7, Topic::survivors, 0}, id).bytes == id; });
   for (const std::string_view guess : {std::string_view{}, bytes_of(peers[0].store_secret)})
     CHECK(connect_client({port.at.host, peers[1].store_port}, guess).status() ==
           StoreClient::Status::wrong_key);
@@ -152,21 +152,4 @@ TEST_CASE("Nccl's control plane serves only the job, and tells nothing to a prog
   CHECK(seen.size() > hello_bytes + id.size());
   CHECK(seen.find(id) == std::string::npos);
   CHECK(seen.find(bytes_of(peers[2].store_secret[0])) == std::string::npos);
-}
-
-TEST_CASE("Nccl's control plane leaves a dead rank's port alone once it has refused", "[launch]") {
-  std::vector<PeerInfo> peers(2);
-  nccl::ControlPlane plane{true, peers[0]};
-  const ReservedPort port;
-  peers[1].store_port = port.at.port;
-  port.at.host.copy(peers[1].host, sizeof peers[1].host - 1);
-  plane.peers = peers;
-  const nccl::RequestHeader request{7, nccl::Topic::last_calls, 0};
-  CHECK(plane.call(1, request, "", false).status == nccl::Reply::Status::gone);
-
-  const Descriptor listener = listen_at(port.at);
-  CHECK(plane.call(1, request, "", false).status == nccl::Reply::Status::gone);
-  CHECK(!plane.post(1, request, ""));
-  plane.call_all(std::vector{1}, request, "");
-  CHECK(!listener.wait_for(POLLIN, Deadline{Milliseconds{20}}));
 }

@@ -80,6 +80,14 @@ class StoreClient {
   void begin_get(std::string_view key) { request(Opcode::get, {key}); }
   std::string finish_get() { return receive_string(); }
 
+  /// False if the deadline passes before the next reply begins. That is no failure: it may still be read.
+  bool wait_for_reply() {
+    const auto would_wait = [this] { return is_open() && !socket_.wait_for(POLLIN, deadline_); };
+    if (key_ && would_wait()) return false;
+    finish_auth();
+    return !would_wait();
+  }
+
   /// Asks to be told once the key is set, which makes the socket readable. `finish_wait` comes next.
   void begin_wait(std::string_view key) { request(Opcode::wait, {key}); }
 

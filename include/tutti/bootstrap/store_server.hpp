@@ -12,6 +12,7 @@
 
 #include <tutti/bootstrap/store_handler.hpp>
 #include <tutti/os/backoff.hpp>
+#include <tutti/os/close_on_fork.hpp>
 #include <tutti/os/socket.hpp>
 #include <tutti/os/thread.hpp>
 
@@ -90,7 +91,10 @@ class StoreServer {
 
  private:
   struct Connection : StoreHandler::Client {
+    explicit Connection(Descriptor accepted) : socket{std::move(accepted)} {}
+
     Descriptor socket;
+    CloseOnFork close_on_fork{socket.get()};
   };
 
   void wake() const { ::eventfd_write(wakeup_.get(), 1); }
@@ -168,7 +172,7 @@ class StoreServer {
       }
       if (peer_is_other_user(socket) || connections_.size() == max_connections) continue;
       set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
-      connections_.emplace_front().socket = std::move(socket);
+      connections_.emplace_front(std::move(socket));
     }
     return max_unauthenticated;
   }

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <algorithm>
 #include <mutex>
-#include <vector>
+#include <set>
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -14,26 +13,26 @@
 namespace tutti::detail {
 
 /// Closes a descriptor in children that are forked while this object lives. Peers learn of a rank's death
-/// when its port refuses them, which a child that outlives it, such as a data loader, would prevent.
+/// when its connections end and its port refuses them, which a child that outlives it, such as a data loader,
+/// would prevent.
 class CloseOnFork {
  public:
   explicit CloseOnFork(int descriptor) : descriptor_{descriptor} {
     const std::lock_guard lock{registry().mutex};
-    registry().descriptors.push_back(descriptor);
+    registry().descriptors.insert(descriptor);
   }
   CloseOnFork(const CloseOnFork&) = delete;
   CloseOnFork& operator=(const CloseOnFork&) = delete;
 
   ~CloseOnFork() {
     const std::lock_guard lock{registry().mutex};
-    std::vector<int>& descriptors = registry().descriptors;
-    descriptors.erase(std::find(descriptors.begin(), descriptors.end(), descriptor_));
+    registry().descriptors.erase(descriptor_);
   }
 
  private:
   struct Registry {
     std::mutex mutex;
-    std::vector<int> descriptors;
+    std::set<int> descriptors;
   };
 
   /// One for all shared libraries. It is never destroyed, since static objects may own descriptors.

@@ -121,7 +121,7 @@ int main() {
         ranks, cost.sockets, cost.connections, cost.message_bytes, cost.bytes_per_event);
     costs.push_back(cost);
   }
-  // The logarithm of 256 is twice that of 16. A connection is made anew only after a slow answer.
+  // The logarithm of 256 is twice that of 16. A connection outlasts a slow answer.
   const Cost& small = costs[0];
   const bool is_logarithmic = cost.sockets <= 2 * small.sockets && cost.connections <= small.sockets &&
                               cost.message_bytes <= 2 * small.message_bytes &&

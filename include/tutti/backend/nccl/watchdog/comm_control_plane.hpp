@@ -47,12 +47,12 @@ class CommControlPlane {
 
   /// For a rank that is asked often.
   [[nodiscard]] Reply call(int rank, Topic topic, std::string_view body = {}) const {
-    return plane_->call(world_rank(rank), header(topic), body, true);
+    return plane_->call(world_rank(rank), header(topic), body);
   }
 
   /// The same without keeping a connection.
   Reply call_once(int rank, Topic topic, std::string_view body = {}) const {
-    return plane_->call(world_rank(rank), header(topic), body, false);
+    return plane_->call_once(world_rank(rank), header(topic), body);
   }
 
   [[nodiscard]] bool post(int rank, Topic topic, std::string_view body) const {

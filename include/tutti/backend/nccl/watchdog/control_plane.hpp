@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include <tutti/backend/nccl/watchdog/peer_connections.hpp>
 #include <tutti/bootstrap/rendezvous.hpp>
 #include <tutti/os/close_on_fork.hpp>
 #include <tutti/os/random.hpp>
@@ -129,45 +130,44 @@ class ControlPlane final : StoreService {
   /// A port that has refused once is not tried again: NCCL may listen on it next, and a stray connection
   /// hangs its proxy thread.
   [[nodiscard]] StoreClient connect_to(int world_rank) const {
-    if (const std::lock_guard lock{connections_mutex_}; refused_.contains(world_rank)) return {};
+    if (const std::lock_guard lock{refused_mutex_}; refused_.contains(world_rank)) return {};
     const PeerInfo& peer = peers[to_size(world_rank)];
     StoreClient client{{peer.host, peer.store_port}, Deadline{request_timeout}};
     if (client.status() == StoreClient::Status::refused) {
-      const std::lock_guard lock{connections_mutex_};
+      const std::lock_guard lock{refused_mutex_};
       refused_.insert(world_rank);
     }
     client.begin_auth(key_of(world_rank));
     return client;
   }
 
-  /// `keep` leaves the connection open for the next request.
-  Reply call(int world_rank, const RequestHeader& header, std::string_view body, bool keep) {
-    StoreClient client = take_connection(world_rank);
-    keep = keep || client.is_open();
-    std::string bytes;
-    // A server under load may drop a connection, so only a second one shows that it has gone.
-    for (int attempt = 0; attempt < 2 && bytes.empty() && client.status() != StoreClient::Status::timed_out;
-         ++attempt) {
-      if (!client.is_open()) client = connect_to(world_rank);
-      client.begin_call(bytes_of(header), body_for(world_rank, header, body));
-      bytes = client.finish_get();
+  /// For a rank that is asked often, to which it keeps a connection. The request is not sent while that
+  /// rank owes a reply.
+  Reply call(int world_rank, const RequestHeader& header, std::string_view body) {
+    const auto connection = keep_connection(world_rank);
+    const auto lock = lock_if_ready(*connection, request_timeout);
+    return lock ? call_over(*connection, world_rank, header, body) : Reply{Reply::Status::silent};
+  }
+
+  /// Keeps no new connection. A rank that is stopped gets the request when it resumes.
+  Reply call_once(int world_rank, const RequestHeader& header, std::string_view body) {
+    if (const auto kept = connections_.find(world_rank)) {
+      if (const auto lock = lock_if_ready(*kept, Milliseconds{0}))
+        return call_over(*kept, world_rank, header, body);
     }
-    if (!client.is_open())
-      return {client.status() == StoreClient::Status::timed_out ? Reply::Status::silent
-                                                                : Reply::Status::gone};
-    if (keep) keep_connection(world_rank, std::move(client));
-    return bytes.starts_with(handled) ? Reply{Reply::Status::answered, bytes.substr(1)}
-                                      : Reply{Reply::Status::unknown};
+    PeerConnection temporary;
+    return call_over(temporary, world_rank, header, body);
   }
 
   /// Sends a request and waits for no reply. False if it could not be sent.
   bool post(int world_rank, const RequestHeader& header, std::string_view body) {
-    StoreClient client = take_connection(world_rank);
+    const auto connection = keep_connection(world_rank);
+    const auto lock = lock_if_ready(*connection, request_timeout);
+    if (!lock) return false;
+    StoreClient& client = connection->client.until(Deadline{request_timeout});
     if (!client.is_open()) (client = connect_to(world_rank)).finish_auth();
     client.post(bytes_of(header), body_for(world_rank, header, body));
-    if (!client.is_open()) return false;
-    keep_connection(world_rank, std::move(client));
-    return true;
+    return client.is_open();
   }
 
   /// Calls many ranks at a time, so that stopped ones do not delay the rest. Those get it when they resume.
@@ -187,8 +187,6 @@ class ControlPlane final : StoreService {
   static constexpr char handled = '+';
   static constexpr std::size_t connections_per_communicator = 12;
   static constexpr std::size_t most_unhandled_failures = 64;
-
-  using Connection = std::pair<int, StoreClient>;
 
   [[nodiscard]] Key key_of(int world_rank) const {
     return Key{bytes_of(peers[to_size(world_rank)].store_secret)};
@@ -215,22 +213,32 @@ class ControlPlane final : StoreService {
     return "-";
   }
 
-  /// A closed client if there is none.
-  StoreClient take_connection(int world_rank) {
-    const std::lock_guard lock{connections_mutex_};
-    const auto found = std::ranges::find(connections_, world_rank, &Connection::first);
-    if (found == connections_.end()) return {};
-    StoreClient client = std::move(found->second.until(Deadline{request_timeout}));
-    connections_.erase(found);
-    return client;
+  std::shared_ptr<PeerConnection> keep_connection(int world_rank) {
+    return connections_.keep(world_rank, connections_per_communicator * communicators_);
   }
 
-  /// Keeps one connection to a rank, and closes those that were used longest ago.
-  void keep_connection(int world_rank, StoreClient client) {
-    const std::lock_guard lock{connections_mutex_};
-    if (std::ranges::find(connections_, world_rank, &Connection::first) == connections_.end())
-      connections_.emplace_back(world_rank, std::move(client));
-    while (connections_.size() > connections_per_communicator * communicators_) connections_.pop_front();
+  /// No lock if, after `timeout`, another thread has the connection or a late reply is still to come.
+  static std::unique_lock<std::timed_mutex> lock_if_ready(PeerConnection& connection, Milliseconds timeout) {
+    const Deadline deadline{timeout};
+    std::unique_lock lock{connection.in_use, timeout};
+    if (lock && !connection.prepare(deadline)) lock.unlock();
+    return lock;
+  }
+
+  Reply call_over(PeerConnection& connection, int world_rank, const RequestHeader& header,
+                  std::string_view body) const {
+    StoreClient& client = connection.client.until(Deadline{request_timeout});
+    // A server under load may drop a connection, so only a second one shows that it has gone.
+    for (int attempt = 0; attempt < 2; ++attempt) {
+      if (!client.is_open()) client = connect_to(world_rank);
+      client.begin_call(bytes_of(header), body_for(world_rank, header, body));
+      const std::optional<std::string> bytes = connection.finish_call();
+      if (!bytes || client.status() == StoreClient::Status::timed_out) return {Reply::Status::silent};
+      if (!client.is_open()) continue;
+      return bytes->starts_with(handled) ? Reply{Reply::Status::answered, bytes->substr(1)}
+                                         : Reply{Reply::Status::unknown};
+    }
+    return {Reply::Status::gone};
   }
 
   std::mutex handlers_mutex_;
@@ -238,9 +246,9 @@ class ControlPlane final : StoreService {
   std::deque<std::pair<RequestHeader, std::string>>
       unhandled_failures_;  // of communicators not yet made here, or left
   std::atomic<std::size_t> communicators_{0};
-  mutable std::mutex connections_mutex_;
+  mutable std::mutex refused_mutex_;
   mutable std::set<int> refused_;
-  std::deque<Connection> connections_;
+  PeerConnections connections_;
   Key key_;
   StoreServer server_;  // after what its thread uses
   std::optional<CloseOnFork> listener_;
