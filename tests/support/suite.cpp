@@ -72,9 +72,17 @@ void Stream::delay() const {}
 
 #endif
 
+std::optional<int> requested_ranks() { return tutti::detail::env_int("TUTTI_TEST_RANKS", 1); }
+
 std::vector<int> ranks_to_test(std::vector<int> usual) {
-  if (const std::optional<int> ranks = tutti::detail::env_int("TUTTI_TEST_RANKS", 1)) usual = {*ranks};
+  if (const std::optional<int> ranks = requested_ranks()) usual = {*ranks};
   return usual;
+}
+
+tutti::Mesh mesh_to_test(tutti::Mesh mesh) {
+  const int ranks = requested_ranks().value_or(1);
+  if (ranks % ranks_of(mesh) == 0) mesh.dp *= ranks / ranks_of(mesh);
+  return mesh;
 }
 
 std::vector<std::size_t> counts_around_thresholds(int ranks, std::size_t element_bytes) {

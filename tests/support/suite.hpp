@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <functional>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -38,7 +39,15 @@
 
 namespace support {
 
+/// TUTTI_TEST_RANKS, if it is set.
+std::optional<int> requested_ranks();
+
 std::vector<int> ranks_to_test(std::vector<int> usual);
+
+/// `mesh`, with dp raised to fill TUTTI_TEST_RANKS if that is a multiple of its size.
+tutti::Mesh mesh_to_test(tutti::Mesh mesh);
+
+constexpr int ranks_of(const tutti::Mesh& mesh) { return mesh.ep * mesh.pp * mesh.dp * mesh.cp * mesh.tp; }
 
 #ifdef SUITE_ON_NCCL
 using Backend = tutti::Nccl;

@@ -94,17 +94,18 @@ inline void check_parts_of(const Comm& world, std::size_t part) {
   CHECK(std::ranges::equal(std::span{joined}.last(part), own));
 }
 
-/// Rank 0's first and second rows are 0 to 13 and 14 to 27.
+/// Cuts two rows into two columns for each rank, and joins them again.
 inline void check_columns(const Comm& world) {
-  auto rows = tutti::allocate<int>(world, {2, 14});
+  const int width = 2 * world.size();
+  auto rows = tutti::allocate<int>(world, {2, width});
   auto columns = tutti::allocate<int>(world, {2, 2});
-  std::iota(rows.data(), rows.data() + 28, 0);
+  std::iota(rows.data(), rows.data() + rows.size(), 0);
   tutti::reduce_scatter(world, rows, columns, tutti::max, tutti::Dim{1});
   const int first = 2 * world.rank();
-  CHECK(download(world, columns) == std::vector{first, first + 1, first + 14, first + 15});
-  std::fill_n(rows.data(), 28, 0);
+  CHECK(download(world, columns) == std::vector{first, first + 1, first + width, first + width + 1});
+  std::fill_n(rows.data(), rows.size(), 0);
   tutti::all_gather(world, columns, rows, tutti::Dim{1});
-  CHECK(download(world, rows) == counting(28, 0));
+  CHECK(download(world, rows) == counting(rows.size(), 0));
 }
 
 /// Sums values whose result depends on the order, and on when it is rounded.

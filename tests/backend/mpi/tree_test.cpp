@@ -54,7 +54,7 @@ TEST_CASE("on 32 ranks over TCP, small calls leave a rank with at most 16 connec
 }
 
 TEST_CASE("the tree and the calls that are too large for it give the right results", "[mpi]") {
-  on_messages(7, [](Comm& world) {
+  on_messages(GENERATE_RANKS(7), [](Comm& world) {
     for (const std::size_t count :
          {0U, 1U, 16'384U, 16'385U, 65'536U, 65'537U, 100'000U, 300'000U, 1'900'000U})
       check_calls_of(world, count);
@@ -92,15 +92,25 @@ TEST_CASE("a mismatch in the tree shows the call of each rank", "[mpi]") {
   on_messages(7, body, with_long_timeout());
 }
 
+TEST_CASE("a deadlock of more ranks than its error lists says how many they are", "[mpi]") {
+  const auto body = [](Comm& world) {
+    std::vector<float> values(4);
+    check_throws<tutti::MismatchError>([&] { tutti::recv(world, values, (world.rank() + 1) % 17); },
+                                       {"waits for rank", "in a cycle of 17 ranks"});
+  };
+  on_messages(17, body, with_long_timeout());
+}
+
 TEST_CASE("a timeout in the tree names the late ranks, not those that wait for them", "[mpi]") {
   const auto be_late = [](const std::set<int>& late, const char* names, bool in_split) {
     const Gate told;
     const auto body = [&](Comm& world) {
+      const std::string site = at_line(__LINE__ + 1);
       static_cast<void>(tutti::all_reduce_value(world, 1.0F, tutti::max));
       if (!late.contains(world.rank())) {
         check_throws<tutti::TimeoutError>(
             [&] { in_split ? static_cast<void>(world.split(0)) : tutti::barrier(world); },
-            {names, "did not arrive " + within_short_timeout(), "all_reduce max of 1 float32"});
+            {names, "did not arrive " + within_short_timeout(), "all_reduce max of 1 float32", site});
       }
       told.meet(7);
     };

@@ -198,8 +198,8 @@ class MpiContext {
     const PeerState& other = peer(rank);
     if (!other.last_calls.empty()) return text({"\n  rank ", rank, " last called:", other.last_calls});
     if (other.last_heard_in < agreed_.number)
-      return text(
-          {"\n  rank ", rank, " last called, with this rank:\n    ", describe(agreed_.header.signature)});
+      return text({"\n  rank ", rank, " last called, with this rank:\n    ", agreed_.header.call(),
+                   " (the line is rank ", info.rank, "'s)"});
     if (other.last_header.line == 0)
       return text({"\n  rank ", rank, " has made no call on it with this rank"});
     return text({"\n  rank ", rank, " last called, with this rank:\n    ", other.last_header.call()});

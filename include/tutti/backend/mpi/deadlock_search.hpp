@@ -31,7 +31,7 @@ class DeadlockSearch {
       // A message that is still on its way to the sender may end its wait.
       if (probe.received != context.messages.traffic(sender).sent) continue;
       if (probe.initiator == info.rank && probe.stall == stall)
-        return cpu::deadlock_failure(info, context.checks_order, reader.rest());
+        return cpu::deadlock_failure(info, context.checks_order, text({reader.rest(), unlisted(probe)}));
       if (probe.initiator != info.rank && probe.hops < info.size)
         forward(context, own, awaited, probe, reader.rest());
     }
@@ -51,6 +51,11 @@ class DeadlockSearch {
     std::uint64_t stall;     ///< tells the initiator's stall from its later ones
     std::uint64_t received;  ///< the messages that the probe's sender has had from its addressee
   };
+
+  static std::string unlisted(const Probe& probe) {
+    if (probe.hops <= failures::listed_ranks) return {};
+    return text({"\n  and so on, in a cycle of ", probe.hops, " ranks"});
+  }
 
   static void forward(MpiContext& context, const MessageHeader& own, int awaited, const Probe& probe,
                       std::string_view path) {
