@@ -219,8 +219,8 @@ template <DType dtype, std::size_t width>
 
 /// Prefetches what the loops do not. Of two ranks, each next writes to the buffer that it has read, so it
 /// takes ownership of a small one at once.
-inline void prefetch_starts(std::span<const std::byte* const> sources, const std::byte* out,
-                            std::size_t bytes) {
+inline void prefetch_operands(std::span<const std::byte* const> sources, const std::byte* out,
+                              std::size_t bytes) {
   const bool is_small_pair = sources.size() == 2 && bytes <= prefetch_distance;
   for (const std::byte* source : sources) {
     if (!is_small_pair) {
@@ -274,7 +274,7 @@ struct ReduceKernel {
     std::size_t done = 0;
     // No processor divides integer vectors.
     if (bytes >= 32 && !(std::is_integral_v<Stored<dtype>> && reduction == Reduction::avg)) {
-      prefetch_starts(sources, out, bytes);
+      prefetch_operands(sources, out, bytes);
       auto* vectorised = portable;
 #if defined(__x86_64__)
       const bool compares = reduction == Reduction::min || reduction == Reduction::max;
