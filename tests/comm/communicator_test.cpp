@@ -32,12 +32,13 @@ TEST_CASE("the world holds all ranks in order") {
 }
 
 TEST_CASE("split groups by color and orders by key, again and again") {
-  on_world(8,
+  on_world(GENERATE_RANKS(8),
            [](Comm& world) {
              const int rank = world.rank();
              const Comm half = world.split(rank % 2 * 1000, -rank, {.name = "half"});
-             const std::vector<int> members =
-                 rank % 2 == 0 ? std::vector{6, 4, 2, 0} : std::vector{7, 5, 3, 1};
+             std::vector<int> members;
+             for (int other = rank % 2; other < world.size(); other += 2)
+               members.insert(members.begin(), other);
              CHECK(half.global_ranks() == members);
              CHECK(gather_world_ranks(half, rank) == members);
              CHECK(half.global_rank(half.rank()) == rank);
@@ -45,11 +46,13 @@ TEST_CASE("split groups by color and orders by key, again and again") {
              CHECK(half.timeout() == 77s);
              check_throws<ArgumentError>([&] { static_cast<void>(half.group_rank(rank ^ 1)); },
                                          {"not a member", "\"half\""});
-             check_throws<ArgumentError>([&] { static_cast<void>(half.global_rank(4)); }, {"no rank 4"});
+             check_throws<ArgumentError>([&] { static_cast<void>(half.global_rank(half.size())); },
+                                         {"no rank " + std::to_string(members.size())});
 
              const Comm pair = half.split(half.rank() / 2, 0, {.timeout = 33s});
+             const auto first = members.begin() + (world.size() - 1 - rank) / 4 * 2;
              CHECK(gather_world_ranks(pair, rank) ==
-                   (rank >= 4 ? std::vector{members[0], members[1]} : std::vector{members[2], members[3]}));
+                   std::vector(first, first + std::min<std::ptrdiff_t>(2, members.end() - first)));
              CHECK(pair.timeout() == 33s);
              CHECK(gather_world_ranks(pair.split(pair.rank()), rank) == std::vector{rank});
            },
@@ -77,16 +80,17 @@ TEST_CASE("a mismatch names a function that only the peer has called", "[faults]
 }
 
 TEST_CASE("new_group keeps the order given, and is empty on the other ranks") {
-  on_world(4, [](Comm& world) {
+  on_world(GENERATE_RANKS(4), [](Comm& world) {
     const auto group = world.new_group({3, 1});
-    REQUIRE(group.has_value() == (world.rank() % 2 == 1));
+    REQUIRE(group.has_value() == (world.rank() == 1 || world.rank() == 3));
     if (group) CHECK(gather_world_ranks(*group, world.rank()) == std::vector{3, 1});
 
     check_throws<ArgumentError>([&] { static_cast<void>(world.new_group({})); }, {"empty"});
     check_throws<ArgumentError>([&] { static_cast<void>(world.new_group({1, 2, 1})); },
                                 {"rank 1 is listed twice"});
-    check_throws<ArgumentError>([&] { static_cast<void>(world.new_group(std::vector<std::size_t>{0, 4})); },
-                                {"no rank 4"});
+    check_throws<ArgumentError>(
+        [&] { static_cast<void>(world.new_group(std::vector<std::size_t>{0, ranks_of(world)})); },
+        {"no rank " + std::to_string(world.size())});
     check_throws<ArgumentError>([&] { static_cast<void>(world.split(-1)); }, {"color is -1"});
     check_throws<ArgumentError>([&] { static_cast<void>(world.split(0, 0, {.timeout = 0s})); },
                                 {"Options::timeout"});
@@ -96,7 +100,7 @@ TEST_CASE("new_group keeps the order given, and is empty on the other ranks") {
 }
 
 TEST_CASE("a root is a rank of the communicator in the call") {
-  on_world(4, [](Comm& world) {
+  on_world(GENERATE_RANKS(4), [](Comm& world) {
     const auto upper = world.new_group({2, 3});
     if (!upper) return;
     const auto own = upload(*upper, std::vector{world.rank()});

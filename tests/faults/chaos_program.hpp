@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <random>
 #include <vector>
 
@@ -48,7 +49,8 @@ class Rng {
 
 class Program {
  public:
-  explicit Program(Rng& rng) : ranks{2 + static_cast<int>(rng.below(7))} {
+  Program(Rng& rng, std::optional<int> given_ranks)
+      : ranks{given_ranks.value_or(2 + static_cast<int>(rng.below(7)))} {
     std::vector<int> all;
     all.reserve(to_size(ranks));
     for (int rank = 0; rank < ranks; ++rank) all.push_back(rank);

@@ -263,7 +263,7 @@ TEST_CASE("random programs give the model's results, and survive a random fault"
       const std::size_t seed = to_size(first_seed) + to_size(index);
       INFO("TUTTI_CHAOS_SEED=" << seed);
       Rng rng{seed};
-      const Program program{rng};
+      const Program program{rng, requested_ranks()};
       const auto type = static_cast<Fault::Type>(survives_losses ? seed % 3 : 1 + seed % 2);
       const Fault fault = plan(type, program, rng);
       const bool check = rng.below(2) == 0;
@@ -272,7 +272,7 @@ TEST_CASE("random programs give the model's results, and survive a random fault"
       ++totals->survived[fault.type];
     }
   };
-  constexpr int workers = on_host ? 6 : 3;  // NCCL's init is bound by the CPU
+  const int workers = requested_ranks() ? 1 : on_host ? 6 : 3;  // NCCL's init is bound by the CPU
   tutti::on_ranks(workers, worker, {.deadline = 5min + programs * 5 * short_timeout()});
   const int killed = totals->survived[Fault::kill];
   const int stopped = totals->survived[Fault::stop];

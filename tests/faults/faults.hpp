@@ -107,8 +107,13 @@ class FreshCommunicators {
   int arrivals_ = 0;
 };
 
-/// Runs slow scenarios at the same time, since they mostly sleep.
+/// Runs slow scenarios at the same time, since they mostly sleep. With TUTTI_TEST_RANKS, which may be large,
+/// they run in turn.
 inline void concurrently(const std::vector<std::function<void()>>& scenarios) {
+  if (support::requested_ranks()) {
+    for (const auto& scenario : scenarios) scenario();
+    return;
+  }
   const support::Shared<std::atomic<std::size_t>> next;
   tutti::on_ranks(static_cast<int>(scenarios.size()), [&] { scenarios[next->fetch_add(1)](); },
                   {.deadline = 3min + 4 * short_timeout()});
@@ -171,6 +176,15 @@ inline ResourceCounts baseline_resources() {
 /// How errors quote a line of the caller's file.
 inline std::string at_line(int line, tutti::Site site = tutti::Site::current()) {
   return tutti::detail::text({" at ", tutti::detail::file_of(site), ":", line});
+}
+
+/// What the error says of a ring in which each rank waits for the next in `call`. Of a long one, Mpi's
+/// messages carry only a part, which may begin anywhere.
+inline std::string ring_edge(int from, int ranks, std::string_view call) {
+  using tutti::detail::text;
+  if (support::on_mpi && ranks > 16 && tutti::detail::env_string("TUTTI_SHM_DISABLE"))
+    return text({"in a cycle of ", ranks, " ranks"});
+  return text({"rank ", from, " waits for rank ", (from + 1) % ranks, ": ", call});
 }
 
 /// Checks that a communicator works, and has these world ranks.

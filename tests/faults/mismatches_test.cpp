@@ -118,7 +118,7 @@ TEST_CASE("ranks that disagree about a collective get a MismatchError", "[faults
 }
 
 TEST_CASE("a mismatch is found inside groups and asynchronous calls", "[faults]") {
-  on_fixture(3, [](Fixture& f) {
+  on_fixture(GENERATE_RANKS(3), [](Fixture& f) {
     f.expect({"call 2", "of 8 float32", "of 9 float32"}, [&](Comm& comm) {
       tutti::Group group{comm};
       tutti::all_reduce(group, f.buffer(4));
@@ -190,14 +190,15 @@ TEST_CASE("a ring of ranks that each wait for the next ends with an error", "[fa
   const auto body = [](Comm& world) {
     auto buffer = upload(world, std::vector<float>(4));
     const auto receive = [&] {
-      tutti::recv(world, buffer, (world.rank() + 1) % 3);
+      tutti::recv(world, buffer, (world.rank() + 1) % world.size());
       world.synchronize();
     };
-    on_host ? check_throws<MismatchError>(receive, {"rank 0 waits for rank 1", "rank 2 waits for rank 0"})
+    const auto edge = [&](int from) { return ring_edge(from, world.size(), "recv"); };
+    on_host ? check_throws<MismatchError>(receive, {edge(0), edge(world.size() - 1)})
             : check_throws<tutti::TimeoutError>(receive, {"recv of 4 float32"});
   };
   const bool check = GENERATE(false, true);
-  on_world(3, body, on_host ? with_long_timeout(check) : with_short_timeout(check));
+  on_world(GENERATE_RANKS(3), body, on_host ? with_long_timeout(check) : with_short_timeout(check));
 }
 
 TEST_CASE("ranks that group their calls differently, or run far apart, do not disagree", "[faults]") {

@@ -39,8 +39,9 @@ const Wait in_group = [](Comm& comm, Array<float>& buffer) {
 
 enum class Absence { late, stopped, killed, leaves };
 
-/// After one call of all ranks, rank 1 of 3 goes missing while the others wait for it.
+/// After one call of all ranks, rank 1 goes missing while the others wait for it.
 void lose_rank(Absence absence, const Wait& wait, bool check) {
+  const int ranks = requested_ranks().value_or(3);
   const Gate met;
   const Gate told;
   const bool times_out = absence == Absence::late || absence == Absence::stopped;
@@ -51,11 +52,11 @@ void lose_rank(Absence absence, const Wait& wait, bool check) {
     world.synchronize();
     // On Nccl, what a rank did last is what its watchdog has shown.
     if (!on_host) std::this_thread::sleep_for(500ms);
-    met.meet(3);
+    met.meet(ranks);
     if (world.rank() == 1) {
       if (absence == Absence::leaves) return;
       if (absence != Absence::late) std::raise(absence == Absence::killed ? SIGKILL : SIGSTOP);
-      told.await(2);
+      told.await(ranks - 1);
       return check_throws<TimeoutError>([&] { in_collective(world, buffer); }, {"rank 1 of"});
     }
     if (times_out) {
@@ -67,7 +68,7 @@ void lose_rank(Absence absence, const Wait& wait, bool check) {
     }
     told.arrive();
   };
-  on_world(3, body, times_out ? with_short_timeout(check) : with_long_timeout(check),
+  on_world(ranks, body, times_out ? with_short_timeout(check) : with_long_timeout(check),
            {.casualties = absence == Absence::stopped || absence == Absence::killed ? std::vector{1}
                                                                                     : std::vector<int>{}});
 }
@@ -155,11 +156,11 @@ TEST_CASE("a rank that waits learns of a loss even while another is late", "[fau
 TEST_CASE("rank 0 leaves without waiting for a call that only the others have made", "[faults]") {
   const Gate met;
   const auto body = [&](Comm& world) {
-    met.meet(3);
+    met.meet(world.size());
     if (world.rank() == 0) return std::this_thread::sleep_for(200ms);
     check_throws<PeerError>([&] { tutti::barrier(world); }, {"rank 0 of", "left"});
   };
-  on_world(3, body, with_long_timeout());
+  on_world(GENERATE_RANKS(3), body, with_long_timeout());
 }
 
 TEST_CASE("a group learns of a leaver while it waits for a late rank", "[faults]") {
@@ -230,13 +231,13 @@ TEST_CASE("a death fails the communicators that the rank was in, and no others",
 
 TEST_CASE("one rank throws and leaves while the others wait", "[faults]") {
   const Gate met;
-  tutti::on_ranks(3, [&] {
+  tutti::on_ranks(GENERATE_RANKS(3), [&] {
     bool thrower = false;
     const auto program = [&] {
       Comm world = start(with_long_timeout());
       const Comm copy = world.split(0);
       auto buffer = upload(world, std::vector<float>(5));
-      met.meet(3);
+      met.meet(world.size());
       thrower = world.rank() == 0;
       tutti::Group unlaunched{copy};
       tutti::barrier(unlaunched);

@@ -1,15 +1,10 @@
 // NCCL's rules of order and grouping. Nccl enforces them by default, and Host and Mpi with the check.
-//
-//   TUTTI_ORDER_PROGRAMS  how many random programs to run on each number of ranks (24; on Nccl, 10)
-//   TUTTI_ORDER_SEED      the first one's seed; each next one has the next (1)
 #include <cstdlib>
-#include <map>
 #include <span>
 
 #include <tutti/bootstrap/job_config.hpp>
 
-#include "faults.hpp"
-#include "order_model.hpp"
+#include "trials.hpp"
 
 using namespace faults;
 using namespace support;
@@ -17,65 +12,8 @@ using tutti::MismatchError;
 
 namespace {
 
-/// What makes the back end enforce the rules.
-constexpr std::optional<bool> enforcing = on_host ? std::optional{true} : std::nullopt;
-
 /// Counts of floats: no bytes, 4, 64 KiB and 256 KiB.
 constexpr std::size_t sizes[] = {0, 1, 16'384, 65'536};
-
-/// Runs series of calls, each on a new communicator.
-class Trials {
- public:
-  using Calls = std::function<void(Comm&)>;
-
-  Trials(Comm& world, const Gate& gate) : rank{world.rank()}, world_{world}, fresh_{world, gate} {}
-
-  const int rank;
-
-  /// `count` floats that hold `value`, until the end of the next trial.
-  std::span<float> buffer(std::size_t count, float value = 0) {
-    return {buffers_.emplace_back(upload(world_, std::vector(count, value))).data(), count};
-  }
-
-  /// Every rank must get a MismatchError that holds `parts`, at the latest when it waits for its peers.
-  void refuses(std::initializer_list<std::string_view> parts, const Calls& calls,
-               tutti::Site site = tutti::Site::current()) {
-    Comm comm = fresh_.next();
-    check_throws<MismatchError>([&] { finish(comm, calls); }, parts, site);
-    fresh_.recover();
-    buffers_.clear();
-  }
-
-  /// Afterwards each buffer in `results` must be filled with its value.
-  void accepts(const std::vector<std::pair<std::span<float>, float>>& results, const Calls& calls) {
-    Comm comm = fresh_.next();
-    finish(comm, calls);
-    for (const auto& [result, value] : results)
-      CHECK((download(comm, result) == std::vector(result.size(), value)));
-    buffers_.clear();
-  }
-
- private:
-  static void finish(Comm& comm, const Calls& calls) {
-    calls(comm);
-    comm.synchronize();
-    tutti::barrier(comm);
-  }
-
-  Comm& world_;
-  FreshCommunicators fresh_;
-  std::vector<Array<float>> buffers_;
-};
-
-void try_on(int ranks, const std::function<void(Trials&)>& body) {
-  const Gate gate;
-  const auto with_trials = [&](Comm& world) {
-    Trials trials{world, gate};
-    body(trials);
-    tutti::barrier(world);
-  };
-  on_world(ranks, with_trials, with_long_timeout(enforcing), {.deadline = 10min});
-}
 
 void try_at_each_size(int ranks, const std::function<void(Trials&, std::size_t)>& body) {
   try_on(ranks, [&](Trials& trials) {
@@ -105,40 +43,6 @@ bool is_checked(const Comm& comm) {
     return true;
   }
   return false;
-}
-
-/// Runs this rank's part of a program, which must be accepted or else refused.
-void try_program(Trials& t, const order::Program& program, bool accepted) {
-  using order::Kind;
-  std::vector<std::pair<std::span<float>, float>> results;  // one for each call
-  std::map<std::pair<Kind, int>, int> messages;
-  for (const order::Launch& launch : program[order::to_size(t.rank)]) {
-    for (const order::Call& call : launch) {
-      // A message holds its sender and its place among that pair's.
-      const int place = ++messages[{call.kind, call.peer}];
-      const int before = call.kind == Kind::send ? 100 * place + t.rank : t.rank + 1;
-      const auto ranks = static_cast<int>(program.size());
-      const int after = call.kind == Kind::all_reduce  ? ranks * (ranks + 1) / 2
-                        : call.kind == Kind::broadcast ? call.peer + 1
-                        : call.kind == Kind::recv      ? 100 * place + call.peer
-                                                       : before;
-      results.emplace_back(t.buffer(call.count, static_cast<float>(before)), static_cast<float>(after));
-    }
-  }
-  const auto calls = [&](Comm& comm) {
-    auto result = results.begin();
-    for (const order::Launch& launch : program[order::to_size(t.rank)]) {
-      tutti::Group group{comm};
-      for (const order::Call& call : launch) {
-        const std::span<float> buffer = result++->first;
-        if (call.kind == Kind::all_reduce) tutti::all_reduce(group, buffer);
-        if (call.kind == Kind::broadcast) tutti::broadcast(group, buffer, call.peer);
-        if (call.kind == Kind::send) tutti::send(group, buffer, call.peer);
-        if (call.kind == Kind::recv) tutti::recv(group, buffer, call.peer);
-      }
-    }
-  };
-  accepted ? t.accepts(results, calls) : t.refuses({"rank ", " at order_test.cpp:"}, calls);
 }
 
 }  // namespace
@@ -197,7 +101,7 @@ TEST_CASE("one rank turns the check on for all, and children inherit it", "[faul
 }
 
 TEST_CASE("collectives must be cut into the same launches", "[faults][order]") {
-  try_at_each_size(GENERATE(2, 3), [](Trials& t, std::size_t count) {
+  try_at_each_size(GENERATE_RANKS(2, 3), [](Trials& t, std::size_t count) {
     const std::string call = "all_reduce sum of " + std::to_string(count) + " float32";
     auto first = t.buffer(count);
     auto second = t.buffer(count);
@@ -324,15 +228,15 @@ TEST_CASE("a deadlock names the call that waits, not the last of its Group", "[f
 
 TEST_CASE("a ring of ranks that all send first is refused at any size", "[faults][order]") {
   SKIP_UNLESS(on_host, "on Nccl, a ring is a TimeoutError where it blocks");
-  try_at_each_size(GENERATE(3, 4), [](Trials& t, std::size_t count) {
+  const int ranks = GENERATE_RANKS(3, 4);
+  const auto edge = [&](int from) { return ring_edge(from, ranks, "send"); };
+  try_at_each_size(ranks, [&](Trials& t, std::size_t count) {
     const auto sent = t.buffer(count);
     const auto received = t.buffer(count);
-    t.refuses({"in one Group", "rank 0 waits for rank 1: send", "rank 1 waits for rank 2: send",
-               "waits for rank 0: send"},
-              [&](Comm& comm) {
-                tutti::send(comm, sent, (t.rank + 1) % comm.size());
-                tutti::recv(comm, received, (t.rank + comm.size() - 1) % comm.size());
-              });
+    t.refuses({"in one Group", edge(0), edge(1), edge(ranks - 1)}, [&](Comm& comm) {
+      tutti::send(comm, sent, (t.rank + 1) % comm.size());
+      tutti::recv(comm, received, (t.rank + comm.size() - 1) % comm.size());
+    });
   });
 }
 
@@ -473,32 +377,4 @@ TEST_CASE("in a Group over two communicators, each one's collectives are compare
     refused.meet(2);
   };
   on_world(2, body, with_long_timeout(enforcing));
-}
-
-TEST_CASE("random programs are refused exactly when they break a rule", "[faults][order]") {
-  const int programs = tutti::detail::env_int("TUTTI_ORDER_PROGRAMS", 1).value_or(on_host ? 24 : 10);
-  const int first_seed = tutti::detail::env_int("TUTTI_ORDER_SEED", 0).value_or(1);
-  const int ranks = GENERATE(2, 3, 4);
-  try_on(ranks, [&](Trials& t) {
-    for (int seed = first_seed; seed < first_seed + programs; ++seed) {
-      order::Rng rng{order::to_size(seed)};
-      const order::Program program = order::random_program(ranks, rng);
-      const order::Verdict verdict = order::Rules{program}.verdict();
-      INFO("TUTTI_ORDER_SEED=" << seed << order::describe(program));
-      // On Nccl a ring passes if its messages fit NCCL's buffers.
-      if (on_host || verdict != order::Verdict::ring)
-        try_program(t, program, verdict == order::Verdict::accepted);
-    }
-  });
-}
-
-TEST_CASE("the default seeds' programs break each rule, and some break none", "[faults][order]") {
-  std::map<order::Verdict, int> verdicts;
-  for (const int ranks : {2, 3, 4}) {
-    for (std::size_t seed = 1; seed <= 24; ++seed) {
-      order::Rng rng{seed};
-      ++verdicts[order::Rules{order::random_program(ranks, rng)}.verdict()];
-    }
-  }
-  CHECK(verdicts.size() == 6);
 }

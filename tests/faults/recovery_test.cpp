@@ -15,14 +15,14 @@ TEST_CASE("peers see the reason for an abort, in sub-communicators too", "[fault
   const Gate told;
   const auto body = [&](Comm& world) {
     const Comm outer = world.split(world.rank() % 2);
-    met.meet(3);
+    met.meet(world.size());
     const std::string reason = "aborted" + at_line(__LINE__ + 1) + ": loss is 100% \"NaN\" {}";
     if (world.rank() == 2) world.abort("loss is 100% \"NaN\" {}");
     check_throws<PeerError>([&] { tutti::barrier(world.rank() == 0 ? outer : world); },
                             {"rank 2 of", reason});
-    told.meet(3);
+    told.meet(world.size());
   };
-  on_world(3, body, with_long_timeout());
+  on_world(GENERATE_RANKS(3), body, with_long_timeout());
 }
 
 TEST_CASE("after a failure every call throws the first cause", "[faults]") {

@@ -162,7 +162,7 @@ TEST_CASE("dispatch and combine are right with outputs that exceed the cache", "
 }
 
 TEST_CASE("a routing with a capacity pads each expert's rows, and is filled anew", "[layers]") {
-  on_world(GENERATE(1, 2, 3), [](Comm& world) {
+  on_world(GENERATE_RANKS(1, 2, 3), [](Comm& world) {
     Mixture mixture{world, 9, 2, 5, 12};
     auto routing = tutti::allocate_routing(
         world, {.tokens = mixture.tokens_of(world.rank()), .k = 2, .experts = 5, .capacity = 12});
@@ -177,8 +177,9 @@ TEST_CASE("a routing with a capacity pads each expert's rows, and is filled anew
       std::fill_n(ids.begin(), std::min<std::int64_t>(2 * tokens, 12), expert);
       tutti::route(world, upload(world, ids), routing);
       Ids filled(mixture.filled.size());
-      if (expert >= mixture.own.start && expert < mixture.own.stop)
-        at(filled, expert - mixture.own.start) = world.size() == 3 ? 24 : 12;
+      for (int rank = 0; rank < world.size() && expert >= mixture.own.start && expert < mixture.own.stop;
+           ++rank)
+        at(filled, expert - mixture.own.start) += std::min<std::int64_t>(2 * mixture.tokens_of(rank), 12);
       CHECK(download(world, routing.filled_counts()) == filled);
     }
     tutti::route(world, ids_of(world, mixture), routing);

@@ -76,8 +76,10 @@ bool check_against_one_rank(Model& model, const RandomLayout& layout) {
   return true;
 }
 
-void check_random_layouts(int ranks, std::initializer_list<tutti::Mesh> meshes, unsigned seeds) {
-  on_world(ranks, [&](Comm& world) {
+/// The meshes have one size.
+void check_random_layouts(std::vector<tutti::Mesh> meshes, unsigned seeds) {
+  std::ranges::transform(meshes, meshes.begin(), mesh_to_test);
+  on_world(ranks_of(meshes[0]), [&](Comm& world) {
     unsigned seed = 0;
     unsigned refused = 0;
     for (const tutti::Mesh& mesh : meshes) {
@@ -98,9 +100,9 @@ void check_random_layouts(int ranks, std::initializer_list<tutti::Mesh> meshes, 
 
 TEST_CASE("random marks give the model of one rank, or are refused", "[layout]") {
   if (on_host) {
-    check_random_layouts(4, {{.pp = 2, .tp = 2}, {.ep = 2, .dp = 2}, {.dp = 4}, {.tp = 4}}, on_mpi ? 6 : 30);
+    check_random_layouts({{.pp = 2, .tp = 2}, {.ep = 2, .dp = 2}, {.dp = 4}, {.tp = 4}}, on_mpi ? 6 : 30);
   } else {
-    check_random_layouts(4, {{.ep = 2, .tp = 2}}, 4);
+    check_random_layouts({{.ep = 2, .tp = 2}}, 4);
   }
 }
 
@@ -108,9 +110,8 @@ TEST_CASE("random marks on three axes give the model of one rank, or are refused
   SKIP_UNLESS(on_host && !on_mpi,
               "it makes hundreds of communicators, and the proof is the same on all back ends");
   check_random_layouts(
-      8, {{.pp = 2, .dp = 2, .tp = 2}, {.ep = 2, .cp = 2, .tp = 2}, {.pp = 2, .dp = 4}, {.ep = 4, .tp = 2}},
-      20);
-  check_random_layouts(6, {{.pp = 3, .tp = 2}, {.dp = 3, .cp = 2}}, 10);
+      {{.pp = 2, .dp = 2, .tp = 2}, {.ep = 2, .cp = 2, .tp = 2}, {.pp = 2, .dp = 4}, {.ep = 4, .tp = 2}}, 20);
+  check_random_layouts({{.pp = 3, .tp = 2}, {.dp = 3, .cp = 2}}, 10);
 }
 
 TEST_CASE("experts are scaled on a mesh that has no group of one rank", "[layout]") {

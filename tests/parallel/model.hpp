@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <deque>
 #include <initializer_list>
@@ -18,7 +19,7 @@ struct MarkedModel {
   MarkedModel(const Comm& comm, const tutti::Mesh& mesh) : world{comm}, ctx{comm, mesh} {}
 
   void add(const std::string& name, const tutti::Shape& shape) {
-    const Floats start(element_count(shape), static_cast<float>(1 << world.rank()));
+    const Floats start(element_count(shape), std::ldexp(1.0F, world.rank()));
     auto& values = memory.emplace_back(upload(world, start));
     parameters.add(name, view(values, shape), memory.emplace_back(upload(world, start)));
   }

@@ -176,7 +176,7 @@ TEST_CASE("a root is a rank of the communicator, and the tensors keep to its str
 }
 
 TEST_CASE("if the root's input is bad, every rank gets the error and keeps what it had", "[objects]") {
-  for (const int ranks : {1, 3}) {
+  for (const int ranks : ranks_to_test({1, 3})) {
     on_world(ranks, [](Comm& comm) {
       const bool is_root = comm.rank() == 0;
       std::string words(is_root ? tutti::max_object_bytes : 4, 'x');
@@ -214,7 +214,8 @@ TEST_CASE("if the root's input is bad, every rank gets the error and keeps what 
 }
 
 TEST_CASE("ranks that expect another type or root all get a MismatchError", "[objects][faults]") {
-  on_world(3, [](Comm& world) {
+  const int ranks = GENERATE_RANKS(3);
+  on_world(ranks, [](Comm& world) {
     std::string words = "four";
     Ints numbers{1};
     check_throws<MismatchError>(
@@ -224,7 +225,7 @@ TEST_CASE("ranks that expect another type or root all get a MismatchError", "[ob
         },
         {"rank 0: string", "rank 2: vector<int32>"});
   });
-  on_world(3, [](Comm& world) {
+  on_world(ranks, [](Comm& world) {
     std::string words = "four";
     check_throws<MismatchError>([&] { tutti::broadcast_object(world, words, world.rank() % 2); },
                                 {"rank 0: string with root 0", "rank 1: string with root 1"});

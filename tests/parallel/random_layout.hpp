@@ -119,7 +119,7 @@ class RandomLayout {
 
   /// The gradient of a rank's own loss.
   [[nodiscard]] float local_gradient(std::size_t rank, int element) const {
-    return static_cast<float>((1 << computed_by(rank)) + element);
+    return static_cast<float>((1 << computed_by(rank) % 8) + element);
   }
 
   /// The gradient of the mean loss: every part that some rank has computed, once.

@@ -149,8 +149,8 @@ Outcome run_trial(const Phase& phase, const Trial& trial) {
       if (own_rank() == trial.victim) {
         watch_cuda_calls(*log, &trial.point);
         phase.run(rank);
-        std::this_thread::sleep_for(
-            20s);  // the call may be on a thread that NCCL starts and does not wait for
+        // The call may be on a thread that NCCL starts and does not wait for.
+        std::this_thread::sleep_for(20s);
         std::raise(SIGKILL);
       }
       support::check_throws<tutti::PeerError>([&] {

@@ -82,11 +82,13 @@ inline void for_random_layouts(const std::function<void(MarkedModel&, const Rand
   const std::vector<tutti::Mesh> of_eight{
       {.pp = 2, .dp = 2, .tp = 2}, {.pp = 2, .dp = 4}, {.ep = 2, .dp = 2, .cp = 2}, {.dp = 2, .tp = 4}};
   const bool is_thorough = on_host && !on_mpi;
-  on_world(is_thorough ? 8 : 4, [&](Comm& world) {
+  std::vector<tutti::Mesh> meshes = is_thorough ? of_eight : of_four;
+  std::ranges::transform(meshes, meshes.begin(), mesh_to_test);
+  on_world(ranks_of(meshes[0]), [&](Comm& world) {
     const auto seeds =
         static_cast<unsigned>(tutti::detail::env_int("TUTTI_TEST_LAYOUTS", 1).value_or(is_thorough ? 24 : 2));
     unsigned seed = 0, accepted = 0;
-    for (const tutti::Mesh& mesh : is_thorough ? of_eight : of_four) {
+    for (const tutti::Mesh& mesh : meshes) {
       MarkedModel model{world, mesh};
       for (const unsigned end = seed + seeds; seed < end; ++seed) {
         INFO("seed " << seed << " on " << to_string(mesh));

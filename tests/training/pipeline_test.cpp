@@ -82,10 +82,13 @@ void pass_on_zeros(const Comm& comm, const Arguments& pass) {
 
 // With the check, Host and Mpi buffer no send. On two stages with chunks, a stage's neighbours coincide.
 TEST_CASE("a pipeline delivers every message under each schedule, at any size", "[training]") {
-  const int stages = GENERATE(1, 2, 3);
+  const int stages = GENERATE_RANKS(1, 2, 3);
   const auto body = [&](Comm& world) {
     const Stream stream;
-    const auto large = [](int /*microbatch*/, int /*part*/) { return tutti::Shape{300, 1000}; };
+    // The work grows with the square of the stages.
+    const auto large = [&](int /*microbatch*/, int /*part*/) {
+      return tutti::Shape{stages <= 8 ? 300 : 17, 1000};
+    };
     const auto varied = [](int microbatch, int part) { return tutti::Shape{microbatch % 3, part + 1}; };
     for (PipelineOptions options :
          {PipelineOptions{.chunks = 2}, {}, {Schedule::gpipe}, {Schedule::zero_bubble}}) {

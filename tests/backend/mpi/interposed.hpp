@@ -33,7 +33,7 @@ inline void stop_if_asked(std::string_view function) {
 
 }  // namespace support
 
-// Only one file of a program includes this.
+// Only one translation unit of a program includes this.
 // NOLINTBEGIN(misc-definitions-in-headers, readability-identifier-naming)
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" int MPI_Isend(const void* data, int count, MPI_Datatype type, int peer, int tag, MPI_Comm comm,

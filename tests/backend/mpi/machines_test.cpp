@@ -10,13 +10,12 @@ using namespace support;
 
 namespace {
 
-void on_machines(std::string_view machines, const std::function<void(Comm&)>& body,
-                 const tutti::Options& options = with_long_timeout()) {
+void on_machines(std::string_view machines, const std::function<void(Comm&)>& body) {
   CAPTURE(machines);
   tutti::on_ranks(static_cast<int>(machines.size()), [&] {
     disable_shared_memory();
     setenv("TUTTI_TEST_MACHINES", std::string{machines}.c_str(), 1);
-    Comm world = start_with_long_init(options);
+    Comm world = start(with_long_timeout());
     body(world);
   });
 }

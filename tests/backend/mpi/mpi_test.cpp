@@ -305,7 +305,7 @@ TEST_CASE("an error of MPI's is a BackendError, and reaches the peers", "[mpi]")
 }
 
 TEST_CASE("calls of any size reach MPI in chunks", "[mpi]") {
-  on_messages(GENERATE(2, 3), [](Comm& world) {
+  on_messages(GENERATE_RANKS(2, 3), [](Comm& world) {
     const std::size_t one_shot = tutti::detail::mpi::Algorithms::max_one_shot_bytes(world.size());
     for (const std::size_t edge :
          {one_shot, max_chunk_bytes, max_chunk_bytes * ranks_of(world), 9 * max_chunk_bytes}) {
@@ -325,12 +325,16 @@ TEST_CASE("calls of any size reach MPI in chunks", "[mpi]") {
       for (std::size_t i = 0; i < part; ++i) sums[i] -= sent[i];
     }
     CHECK((sums == std::vector<int>(part)));
-    CHECK(static_cast<std::size_t>(largest_send) ==
-          max_chunk_bytes + sizeof(tutti::detail::mpi::MessageHeader));
+    // Among many ranks, only some send a full chunk.
+    const int largest = world.size() <= 4 ? largest_send.load()
+                                          : tutti::all_reduce_value(world, largest_send.load(), tutti::max);
+    CHECK(static_cast<std::size_t>(largest) == max_chunk_bytes + sizeof(tutti::detail::mpi::MessageHeader));
   });
 }
 
-TEST_CASE("Mpi sums in rank order, and rounds narrow floats once", "[mpi]") { on_world(4, check_rank_order); }
+TEST_CASE("Mpi sums in rank order, and rounds narrow floats once", "[mpi]") {
+  on_world(GENERATE_RANKS(4), check_rank_order);
+}
 
 // It takes 4 GiB, so it runs only when named.
 TEST_CASE("counts past 2^31", "[.][huge]") {

@@ -2,20 +2,19 @@
 // talk over TCP, and a broadcast must cross the network once.
 #include <algorithm>
 #include <cstdio>
+#include <exception>
 #include <fstream>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include <tutti/mpi.hpp>
 
+#include "require.hpp"
 #include "tcp_connections.hpp"
 
 namespace {
 
-void require(bool condition, tutti::Site site = tutti::Site::current()) {
-  if (!condition) throw std::runtime_error{"line " + std::to_string(site.line()) + " has failed"};
-}
+using support::require;
 
 std::size_t bytes_received_by_this_machine() {
   std::size_t bytes = 0;

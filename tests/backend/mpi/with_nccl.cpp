@@ -10,11 +10,11 @@
 #include <tutti/mpi.hpp>
 #include <tutti/nccl.hpp>
 
+#include "require.hpp"
+
 namespace {
 
-void require(bool condition, tutti::Site site = tutti::Site::current()) {
-  if (!condition) throw std::runtime_error{"line " + std::to_string(site.line()) + " has failed"};
-}
+using support::require;
 
 template <tutti::Backend B>
 void check_calls(const tutti::Communicator<B>& comm) {
