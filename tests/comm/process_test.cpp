@@ -153,3 +153,22 @@ TEST_CASE("a communicator can be destroyed when no thread can start") {
     CHECK(tutti::all_reduce_value(world, 1) == 1);
   });
 }
+
+TEST_CASE("a thread can fork while another runs the exit hooks, and its child runs none") {
+  tutti::on_ranks(1, [] {
+    int status = -1;
+    const auto fork_on_thread = [](void* result) {
+      std::thread{[&] {
+        const pid_t child = ::fork();
+        if (child == 0) {
+          tutti::detail::ExitHook::run_all();
+          ::_exit(0);
+        }
+        ::waitpid(child, static_cast<int*>(result), 0);
+      }}.join();
+    };
+    const tutti::detail::ExitHook hook{fork_on_thread, &status};
+    tutti::detail::ExitHook::run_all();
+    CHECK(status == 0);
+  });
+}

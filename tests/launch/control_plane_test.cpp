@@ -66,11 +66,22 @@ TEST_CASE("Nccl's control plane keeps a connection whose reply is late, and disc
 
   planes.is_paused = true;
   CHECK(planes.asker.call(1, query, "late").status == Status::silent);
-  CHECK(planes.asker.call(1, query, "not sent").status == Status::silent);
-  CHECK(!planes.asker.post(1, query, "not sent"));
   planes.is_paused = false;
   CHECK(planes.echo("next") == "next");
   CHECK(open_sockets() == sockets);
+}
+
+TEST_CASE("Nccl's control plane connects anew after a long silence", "[launch]") {
+  Planes planes;
+  CHECK(planes.echo("first") == "first");
+  const std::set<std::string> sockets = open_sockets();
+  planes.is_paused = true;
+  wait_until([&] {
+    CHECK(planes.asker.call(1, query, "late").status == Status::silent);
+    return open_sockets() != sockets;
+  });
+  planes.is_paused = false;
+  CHECK(planes.echo("next") == "next");
 }
 
 TEST_CASE("Nccl's control plane delivers a single request to a rank that owes a reply", "[launch]") {

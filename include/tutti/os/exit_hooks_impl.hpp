@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <list>
+#include <memory>
 #include <mutex>
 
 #include <pthread.h>
@@ -18,13 +19,15 @@ struct ExitHookRegistry {
   [[gnu::visibility("default")]] static ExitHookRegistry& instance() {
     static ExitHookRegistry& registry = *new ExitHookRegistry;
     [[maybe_unused]] static const int registered =
-        std::atexit(ExitHook::run_all) +
-        ::pthread_atfork([] { registry.mutex.lock(); }, [] { registry.mutex.unlock(); },
-                         [] {
-                           registry.hooks.clear();  // a forked child is not the rank that they belong to
-                           registry.mutex.unlock();
-                         });
+        std::atexit(ExitHook::run_all) + ::pthread_atfork(nullptr, nullptr, [] { reset_in_child(registry); });
     return registry;
+  }
+
+  /// A forked child is not the rank that the hooks belong to. `fork` must not wait for the mutex: it may
+  /// already hold others that a running hook needs.
+  static void reset_in_child(ExitHookRegistry& registry) {
+    if (const std::unique_lock lock{registry.mutex, std::try_to_lock}) registry.hooks.clear();
+    std::construct_at(&registry);
   }
 };
 

@@ -65,8 +65,9 @@ void measure(Cost& most) {
   tutti::all_to_all_v(world, in, out, ones, ones);
   for (int made = 0; made < steps; ++made) step();
   const long ticks = (std::chrono::steady_clock::now() - began) / std::chrono::milliseconds{50};
-  const Cost own{open_sockets(), connections_made - connections, largest_send,
-                 (bytes_sent - bytes) / (steps + ticks)};
+  const long bytes_per_event = (bytes_sent - bytes) / (steps + ticks);
+  std::this_thread::sleep_for(std::chrono::milliseconds{250});  // the longest message is that of a tick
+  const Cost own{open_sockets(), connections_made - connections, largest_send, bytes_per_event};
   for (long Cost::* const figure :
        {&Cost::sockets, &Cost::connections, &Cost::message_bytes, &Cost::bytes_per_event})
     most.*figure = tutti::all_reduce_value(world, own.*figure, tutti::max);
@@ -121,7 +122,7 @@ int main() {
         ranks, cost.sockets, cost.connections, cost.message_bytes, cost.bytes_per_event);
     costs.push_back(cost);
   }
-  // The logarithm of 256 is twice that of 16. A connection outlasts a slow answer.
+  // The logarithm of 256 is twice that of 16. A connection is made anew only after 2 s of silence.
   const Cost& small = costs[0];
   const bool is_logarithmic = cost.sockets <= 2 * small.sockets && cost.connections <= small.sockets &&
                               cost.message_bytes <= 2 * small.message_bytes &&

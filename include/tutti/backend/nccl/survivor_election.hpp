@@ -66,7 +66,10 @@ class SurvivorElection {
   }
 
   Participation status_of(int rank) {
-    const Reply reply = control_.call(rank, Topic::shrink_state);
+    // After silence, a new connection may be answered sooner than the one that owes a reply.
+    const Reply reply = was_silent_ ? control_.call_once(rank, Topic::shrink_state)
+                                    : control_.call(rank, Topic::shrink_state);
+    was_silent_ = reply.status == Reply::Status::silent;
     const auto attempt = ByteReader{reply.bytes}.take<std::uint64_t>();
     if (std::exchange(asked_, rank) != rank || reply.answered()) silence_ = Deadline{longest_silence};
     if (reply.is_absent() || attempt == declined) return Participation::out;
@@ -104,6 +107,7 @@ class SurvivorElection {
   std::map<std::uint64_t, std::string> decisions_;  // by attempt
   Deadline deadline_{Milliseconds{0}};
   int asked_ = -1;
+  bool was_silent_ = false;
   Deadline silence_{longest_silence};
 };
 

@@ -149,7 +149,7 @@ class ControlPlane final : StoreService {
     return lock ? call_over(*connection, world_rank, header, body) : Reply{Reply::Status::silent};
   }
 
-  /// Keeps no new connection. A rank that is stopped gets the request when it resumes.
+  /// For any other rank. One that is stopped gets the request when it resumes.
   Reply call_once(int world_rank, const RequestHeader& header, std::string_view body) {
     if (const auto kept = connections_.find(world_rank)) {
       if (const auto lock = lock_if_ready(*kept, Milliseconds{0}))
@@ -220,7 +220,9 @@ class ControlPlane final : StoreService {
   /// No lock if, after `timeout`, another thread has the connection or a late reply is still to come.
   static std::unique_lock<std::timed_mutex> lock_if_ready(PeerConnection& connection, Milliseconds timeout) {
     const Deadline deadline{timeout};
-    std::unique_lock lock{connection.in_use, timeout};
+    std::unique_lock lock{connection.in_use, std::defer_lock};
+    while (!lock.try_lock_for(Milliseconds{deadline.milliseconds_left()}) && !deadline.passed()) {
+    }
     if (lock && !connection.prepare(deadline)) lock.unlock();
     return lock;
   }

@@ -40,8 +40,8 @@ class PeerConnection {
   }
 
  private:
-  /// After this the connection is made anew: one whose machine has restarted would stay silent.
-  static constexpr std::chrono::seconds longest_late_reply{10};
+  /// After this the connection is made anew: TCP retransmits ever more rarely while a link is down.
+  static constexpr std::chrono::seconds longest_late_reply{2};
 
   std::optional<Deadline> late_reply_;
 };
