@@ -175,3 +175,29 @@ TEST_CASE("a mismatch that was thrown is not printed again by the device's other
     CHECK(stderr_of([&] { other.reset(); }).find("MismatchError") == std::string::npos);
   });
 }
+
+TEST_CASE("a mismatch shows the call of a rank that is slow to answer", "[faults]") {
+  const Gate called;
+  const auto body = [&](Comm& world) {
+    const auto slow = static_cast<pid_t>(tutti::all_reduce_value(world, world.rank() * ::getpid()));
+    auto values = upload(world, std::vector(4, 1));
+    tutti::all_reduce(world, values);
+    world.synchronize();
+    if (world.rank() == 1) tutti::all_reduce(world, values, tutti::max);
+    called.meet(2);
+    std::jthread resumer;
+    if (world.rank() == 0) {
+      ::kill(slow, SIGSTOP);
+      resumer = std::jthread{[&] {
+        std::this_thread::sleep_for(1s);
+        ::kill(slow, SIGCONT);
+      }};
+    }
+    const auto finish = [&] {
+      if (world.rank() == 0) tutti::all_reduce(world, values);
+      world.synchronize();
+    };
+    check_throws<tutti::MismatchError>(finish, {"rank 0: all_reduce sum", "rank 1: all_reduce max"});
+  };
+  on_world(2, body, with_long_timeout());
+}

@@ -47,10 +47,14 @@ class FailureDescriber {
     const Deadline grace{failures::mismatch_grace};
     std::string calls;
     for (const int rank : ranks) {
+      // The error says little without the two ranks that differ, so it waits longer for a slow one of those.
+      const Deadline longer_grace{std::min<Milliseconds>(info_.timeout, std::chrono::seconds{5})};
+      const bool differs = rank == mismatch.first || rank == mismatch.second;
       Reply reply{Reply::Status::answered};
       for (Backoff backoff; !failure_state_.has_failed(); backoff.pause()) {
         reply = control_.call_once(rank, Topic::describe_collective, bytes_of(mismatch.number));
-        if (!reply.bytes.empty() || grace.passed()) break;
+        const Deadline& deadline = differs && reply.status == Reply::Status::silent ? longer_grace : grace;
+        if (!reply.bytes.empty() || deadline.passed()) break;
       }
       calls += failures::call_line(rank, !reply.answered()     ? "does not answer"
                                          : reply.bytes.empty() ? failures::call_not_made
